@@ -1,0 +1,57 @@
+"""What the code inside a replica can know about the replica and the request that it serves."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from miniserve.exceptions import MiniserveError
+
+
+class RequestContext(NamedTuple):
+    request_id: str = ""
+    route: str = ""
+    """The application's route prefix, for a request that began as HTTP."""
+    model_id: str = ""
+    calls: set[Any] | None = None
+    """Its unfinished handle calls, which are cancelled with it. None where nothing owns them."""
+
+
+@dataclass(frozen=True)
+class ReplicaID:
+    unique_id: str
+
+
+@dataclass
+class ReplicaContext:
+    """Which replica this is."""
+
+    app_name: str
+    deployment: str
+    replica_id: ReplicaID
+    servable_object: Any = None
+
+    @property
+    def replica_tag(self) -> str:
+        return self.replica_id.unique_id
+
+    def __getattr__(self, name: str) -> Any:
+        advice = (
+            ": replicas have no ranks; use replica_tag" if name in {"rank", "world_size"} else ""
+        )
+        raise AttributeError(f"a replica context has no {name!r}{advice}")
+
+
+request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039
+
+# A replica sets these as it starts.
+replica: ReplicaContext | None = None
+announce_models: Callable[[Sequence[str]], None] | None = None
+"""Tells the routers which multiplexed models are loaded here. Call it on the replica's loop."""
+
+
+def get_replica_context() -> ReplicaContext:
+    """Describe the replica that runs the calling code, from its constructor on."""
+    if replica is None:
+        raise MiniserveError("get_replica_context() works only inside a deployment.")
+    return replica

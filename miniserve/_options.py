@@ -1,0 +1,135 @@
+"""How a group of options is checked, and how its faults are put into words."""
+
+import difflib
+import logging
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import pydantic
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from miniserve.exceptions import ConfigError
+
+# The validation context for what another miniserve process wrote: a newer one may know more keys.
+LENIENT = {"lenient": True}
+
+log = logging.getLogger("miniserve")
+
+
+class UnknownOptionError(ConfigError, TypeError):
+    """Also a TypeError, as an unknown keyword is anywhere in Python."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the likely spelling, or else all the names."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1, cutoff=0.6):
+        return f"Did you mean {close[0]!r}?"
+    return f"There are: {', '.join(names)}." if names else "There are none."
+
+
+def fault(key: str | int, message: str, *more_keys: str | int) -> PydanticCustomError:
+    """For a validator of a whole group to blame one of its keys."""
+    return PydanticCustomError("option", "{text}", {"text": message, "keys": (key, *more_keys)})
+
+
+class Options(pydantic.BaseModel):
+    """A group of options. What was never set stays unset when the group is dumped."""
+
+    model_config = pydantic.ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
+
+    renamed: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Older spellings, with the names that they stand for."""
+    absent: ClassVar[Mapping[str, str]] = {}
+    """Ray Serve's options that miniserve lacks, with what to do instead."""
+    place: ClassVar[str] = ""
+    """Where this group is written, for a key that was put in the wrong one."""
+
+    @classmethod
+    def parse(cls, values: Any, subject: str = "") -> Self:
+        """Validate, or raise a ConfigError that names the key and the cause."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as invalid:
+            raise _explain(invalid.errors()[0], values, subject) from None
+
+    def overlaid(self, values: Mapping[str, Any], subject: str = "") -> Self:
+        """A copy in which each given key replaces the present value whole."""
+        kept = self.model_dump()
+        for key in values:
+            for name in self.renamed.get(key, ()):
+                kept.pop(name, None)
+        return self.parse(kept | dict(values), subject)
+
+    @pydantic.model_serializer(mode="wrap")
+    def _only_what_was_set(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, values: Any, info: pydantic.ValidationInfo) -> Any:
+        if not isinstance(values, Mapping) or info.context == LENIENT:
+            return values
+        current = {key: value for key, value in values.items() if key not in cls.renamed}
+        for old, names in cls.renamed.items():
+            if old in values:
+                log.warning("%r is an older spelling: write %s", old, " and ".join(names))
+                current |= {name: values[old] for name in names if current.get(name) is None}
+        for key in current:
+            if key not in cls.model_fields:
+                context = {"text": cls._unknown(str(key)), "keys": (key,)}
+                raise PydanticCustomError("unknown_option", "{text}", context)
+        return current
+
+    @classmethod
+    def _unknown(cls, key: str) -> str:
+        if key in cls.absent:
+            return f"miniserve has no option {key!r}: {cls.absent[key]}."
+        for group in Options.__subclasses__():
+            if group.place and key in group.model_fields:
+                return f"option {key!r} does not go here. It belongs {group.place}."
+        return f"unknown option {key!r}. {nearest(key, cls.model_fields)}"
+
+
+def _explain(error: ErrorDetails, values: Any, subject: str) -> ConfigError:
+    context = error.get("ctx", {})
+    path = _written_path(error["loc"], values)
+    if "keys" in context:
+        text, where, path = error["msg"], path, [*path, *context["keys"]]
+    elif error["type"] == "missing":
+        text, where = f"{error['loc'][-1]!r} is required.", path
+    else:
+        cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        cause = "should be a mapping of options" if error["type"] == "model_type" else cause
+        # A wrong value under env_vars may still be a secret.
+        got = "" if "env_vars" in path else f", got {reprlib.repr(error['input'])}"
+        keys = [index for index, key in enumerate(path) if isinstance(key, str)]
+        name, where = (path[keys[-1]], path[: keys[-1]]) if keys else ("the value", [])
+        text = f"{name} {cause}{got}."
+    kind = UnknownOptionError if error["type"] == "unknown_option" else ConfigError
+    return kind(": ".join(filter(None, [subject, *_owners(where, values), text])), path)
+
+
+def _written_path(location: Sequence[str | int], values: Any) -> list[str | int]:
+    """The part of pydantic's location that is in the input: it also names a union's branches."""
+    path: list[str | int] = []
+    for key in location:
+        in_list = isinstance(values, list) and isinstance(key, int)
+        if in_list or (isinstance(values, Mapping) and key in values):
+            path.append(key)
+            values = values[key]
+    return path
+
+
+def _owners(path: Sequence[str | int], values: Any) -> list[str]:
+    """Words for a path: ["deployments", 0] becomes "deployment Ranker"."""
+    words: list[str] = []
+    for key in path:
+        values = values[key]
+        if isinstance(key, int) and words:
+            name = values.get("name") if isinstance(values, Mapping) else None
+            words[-1] = f"{words[-1].removesuffix('s')} {name or key + 1}"
+        else:
+            words.append(str(key))
+    return words

@@ -1,0 +1,50 @@
+"""What an autoscaling policy is told, and what it answers."""
+
+from dataclasses import dataclass
+
+TICK_S = 0.25
+"""How often routers report, and policies decide, while a deployment is busy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A deployment's traffic over all its routers, since the sample before."""
+
+    mean: float = 0.0
+    """Requests in flight, averaged over that time."""
+    peak: int = 0
+    running: int = 0
+    """Requests at a replica, at the end of that time."""
+    queued: int = 0
+    arrivals: int = 0
+    """New requests, refused ones too."""
+    completed: int = 0
+    """Requests that left a replica."""
+    service_s: float = 0.0
+    """The time that the completed requests spent at replicas, in sum."""
+    oldest_s: float = 0.0
+    """How long the oldest running request has been at its replica."""
+    cpu: float = 0.0
+    """Cores that the ready replicas use, in sum. It lags by up to half a second."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    """A deployment's replicas at the moment of a decision."""
+
+    target: int
+    ready: int
+    slots: int
+    """max_ongoing_requests."""
+    startup_s: float | None = None
+    """How long its replicas lately took to start, if one has."""
+    cpus: float = float("inf")
+    """The cores that its replicas could have between them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A new replica count, and the reason in numbers: "9.3 in flight, target 2 each"."""
+
+    target: int
+    reason: str
