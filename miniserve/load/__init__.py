@@ -1,0 +1,1 @@
+"""Traces, the load generator, the simulator and their plots."""
