@@ -27,6 +27,10 @@ class Sample:
     cpu: float = 0.0
     """Cores that the ready replicas use, in sum. It lags by up to half a second."""
 
+    @property
+    def in_flight(self) -> int:
+        return self.running + self.queued
+
 
 @dataclass(frozen=True, slots=True)
 class Fleet:
@@ -48,3 +52,15 @@ class Decision:
 
     target: int
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """A sample as a policy gets it. Its clock stands still while there is no data."""
+
+    now: float
+    span_s: float
+    sample: Sample
+    fleet: Fleet
+    idle_s: float | None
+    """How long there has been no traffic; None if this sample has some."""
