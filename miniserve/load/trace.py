@@ -142,9 +142,9 @@ class _Reader:
             fill = math.fsum(seconds) / len(seconds)
         known, filled = iter(seconds), []
         for line, value in cells:
-            if (duration := fill if value in (None, "") else next(known)) is None:
+            if (taken := fill if value in (None, "") else next(known)) is None:
                 raise LineError(line, "there is no duration_s. Add one, or give --service-time.")
-            filled.append(duration)
+            filled.append(taken)
         return filled
 
     def _rows(self, lines: _Lines) -> _Rows:
