@@ -1,0 +1,194 @@
+from collections import Counter
+
+import pytest
+
+from miniserve.config import ClusterConfig
+from miniserve.policy.fleet import Demand, NodeScaler, NodeView
+
+CPU = {"CPU": 1}
+
+
+class Fleet:
+    """A scaler, with a provider and one deployment of one-CPU replicas played round it."""
+
+    def __init__(self, boot_s=10, **config):
+        config.setdefault("node_types", {"a": {"resources": {"CPU": 2}, "max_nodes": 100}})
+        self.config = ClusterConfig.parse(config)
+        self.scaler = NodeScaler(self.config)
+        self.boot_s, self.now, self.wanted = boot_s, 0.0, 0
+        self.booting, self.nodes, self.draining = {}, {}, []
+        self.broken, self.silent = set(), set()
+        self.launches, self.terminated, self.events = [], [], []
+
+    def run(self, seconds):
+        for _ in range(int(seconds * 2)):
+            self.step()
+
+    def step(self):
+        for node_id, (kind, due) in list(self.booting.items()):
+            if due <= self.now and kind not in self.silent:
+                self.nodes[node_id] = self.booting.pop(node_id)[0]
+        views, left = [], self.wanted
+        for seq, (node_id, kind) in enumerate(self.nodes.items()):
+            cpus = self.config.node_types[kind].resources["CPU"]
+            held = 0 if node_id in self.draining else int(min(left, cpus))
+            left -= held
+            free = {"CPU": cpus - held}
+            views.append(NodeView(node_id, kind, free, held, seq, node_id in self.draining))
+        actions = self.scaler.decide(self.now, [Demand(CPU, left)], views)
+        for node_id, kind in actions.launch:
+            self.launches.append((self.now, kind))
+            if kind in self.broken:
+                self.scaler.launch_failed(self.now, node_id, "out of quota")
+            else:
+                self.booting[node_id] = kind, self.now + self.boot_s
+        for node_id in actions.terminate:
+            self.nodes.pop(node_id, None)
+            self.booting.pop(node_id, None)
+        self.draining += actions.drain
+        self.terminated += actions.terminate
+        self.events += actions.events
+        self.now += 0.5
+
+
+def node_types(**limits):
+    return {name: {"resources": {"CPU": 2}, "max_nodes": most} for name, most in limits.items()}
+
+
+def scaler(**config):
+    return NodeScaler(ClusterConfig.parse({"node_types": node_types(a=9)} | config))
+
+
+def view(node_id, cpus=0, replicas=1, seq=0, draining=False, kind="a"):
+    return NodeView(node_id, kind, {"CPU": cpus}, replicas, seq, draining)
+
+
+@pytest.mark.parametrize("speed", [0.2, 1])
+def test_a_burst_launches_five_nodes_then_keeps_to_the_throttle_and_overshoots_by_none(speed):
+    fleet = Fleet(upscaling_speed=speed)
+    fleet.wanted = 80
+    fleet.step()
+    assert len(fleet.booting) == 5
+    assert fleet.events == ["a nodes 0 → 5: 40 more needed for 80 waiting replicas"]
+    for _ in range(400):
+        fleet.step()
+        assert len(fleet.booting) <= max(5, int(speed * len(fleet.nodes)))
+    assert len(fleet.nodes) == len(fleet.launches) == 40
+    assert fleet.launches[-1][0] == {0.2: 70, 1: 30}[speed]
+
+
+def test_idle_nodes_drain_and_go_newest_first_down_to_the_minimum():
+    fleet = Fleet(node_types={"a": {"resources": CPU, "max_nodes": 9, "min_nodes": 2}})
+    fleet.wanted = 4
+    fleet.run(20)
+    fleet.wanted = 0
+    fleet.run(60)
+    assert fleet.draining == []
+    fleet.step()
+    assert (fleet.draining, fleet.terminated) == (["a-4", "a-3"], [])
+    fleet.run(200)
+    assert (list(fleet.nodes), len(fleet.launches)) == (["a-1", "a-2"], 4)
+
+
+def test_only_the_idle_nodes_that_the_demand_needs_are_kept():
+    nodes = [view("new", 2, 0, seq=2), view("old", 2, 0, seq=1), view("head", 1, 0, kind=None)]
+    assert scaler(idle_timeout_s=0).decide(0, [Demand(CPU, 3)], nodes).drain == ["new"]
+    assert scaler(idle_timeout_s=0).decide(0, [], nodes).drain == ["new", "old"]
+
+
+def test_a_failed_launch_turns_to_another_type():
+    fleet = Fleet(node_types=node_types(a=9, b=9))
+    fleet.broken, fleet.wanted = {"a"}, 4
+    fleet.run(60)
+    assert fleet.launches == [(0, "a"), (0, "a"), (0.5, "b"), (0.5, "b")]
+    assert "removing node a-1: out of quota; no launch of a for 5 s" in fleet.events
+
+
+def test_the_pause_after_failures_doubles_and_ends_with_a_success():
+    fleet = Fleet(boot_s=1)
+    fleet.broken, fleet.wanted = {"a"}, 6
+    fleet.run(70)
+    assert Counter(when for when, _ in fleet.launches) == {0: 3, 5: 3, 15: 3, 35: 3}
+    assert not fleet.scaler.can_supply(CPU)
+    fleet.broken = set()
+    fleet.run(10)
+    fleet.broken, fleet.wanted = {"a"}, 7
+    fleet.run(6)
+    assert fleet.launches[-2:] == [(80, "a"), (85, "a")]
+
+
+def test_a_node_that_never_joins_is_removed_and_another_type_tried():
+    fleet = Fleet(node_types=node_types(a=9, b=9), launch_timeout_s=30)
+    fleet.silent, fleet.wanted = {"a"}, 1
+    fleet.run(60)
+    assert (fleet.terminated, fleet.nodes) == (["a-1"], {"b-2": "b"})
+
+
+def test_a_launch_that_leaves_the_providers_list_fails_early():
+    nodes = scaler()
+    nodes.decide(0, [Demand(CPU, 1)], [])
+    nodes.adopt(1, {})
+    assert nodes.decide(1, [], []).terminate == []
+    nodes.adopt(11, {})
+    assert nodes.decide(11, [], []).terminate == ["a-1"]
+
+
+def test_a_lost_node_is_replaced_at_once_and_removed_unless_it_returns():
+    nodes = scaler()
+    nodes.decide(0, [], [view("a-7"), view("a-8")])
+    nodes.adopt(1, {"a-7": "a", "a-8": "a"})
+    actions = nodes.decide(1, [Demand(CPU, 2)], [])
+    assert (actions.launch, actions.terminate) == ([("a-1", "a")], [])
+    assert nodes.decide(31, [], [view("a-8")]).terminate == ["a-7"]
+
+
+def test_a_lost_node_makes_way_at_max_nodes():
+    nodes = scaler(node_types=node_types(a=1))
+    nodes.decide(0, [], [view("a-7")])
+    actions = nodes.decide(1, [Demand(CPU, 2)], [])
+    assert (actions.launch, actions.terminate) == ([("a-1", "a")], ["a-7"])
+
+
+def test_a_node_told_to_stop_is_replaced_while_it_drains_and_never_cut_short():
+    nodes = scaler(node_types=node_types(a=1))
+    leaving = [view("a-7", cpus=1, draining=True)]
+    assert nodes.decide(0, [Demand(CPU, 1)], leaving).launch == [("a-1", "a")]
+    assert nodes.decide(100, [], leaving).terminate == []
+    assert nodes.decide(101, [], [view("a-7", replicas=0, draining=True)]).terminate == ["a-7"]
+
+
+def test_after_a_restart_listed_nodes_count_as_launching_and_none_leaks():
+    nodes = scaler()
+    nodes.adopt(0, {"a-1": "a", "gone-2": "gone"})
+    assert nodes.decide(0, [Demand(CPU, 3)], []).launch == [("a-2", "a")]
+    assert nodes.decide(300, [], [view("a-1"), view("a-2")]).terminate == ["gone-2"]
+    nodes.adopt(311, {"a-1": "a", "a-2": "a", "gone-2": "gone"})
+    assert nodes.decide(311, [], [view("a-1"), view("a-2")]).terminate == ["gone-2"]
+
+
+def test_max_per_node_calls_for_nodes_though_there_is_room():
+    nodes = [view("x", cpus=2), view("y", cpus=2)]
+    demand = Demand({}, 3, max_per_node=1, placed={"x": 1})
+    assert len(scaler().decide(0, [demand], nodes).launch) == 2
+    assert len(scaler().decide(0, [Demand({}, 3, max_per_node=1)], nodes).launch) == 3
+
+
+def test_a_huge_demand_is_planned_by_its_count():
+    assert len(scaler().decide(0, [Demand(CPU, 10**12)], []).launch) == 5
+
+
+def test_demand_without_a_node_is_explained_once():
+    nodes, demand = scaler(), [Demand({"GPU": 1}, 2, max_per_node=1)]
+    actions = nodes.decide(0, demand, [])
+    assert actions.launch == []
+    assert actions.events == ["no node for replicas that need GPU 1: no node type has that much"]
+    assert nodes.decide(1, demand, []).events == []
+
+
+def test_supply_ends_when_the_last_allowed_node_has_joined():
+    nodes = scaler(node_types=node_types(a=1))
+    assert nodes.can_supply(CPU) and not nodes.can_supply({"CPU": 3})
+    nodes.decide(0, [Demand(CPU, 1)], [])
+    assert nodes.can_supply(CPU)
+    nodes.decide(1, [], [view("a-1")])
+    assert not nodes.can_supply(CPU)
