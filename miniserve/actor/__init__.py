@@ -1,0 +1,1 @@
+"""How processes talk: authenticated links, the messages and frames on them, and a mailbox."""

@@ -1,0 +1,257 @@
+"""A socket that carries msgpack frames.
+
+On the wire it is a run of records: a kind, a length, and that many bytes. All the frames of one
+loop turn travel as one record. Large buffers go ahead of it as records of their own, unencoded.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import msgpack
+
+from miniserve.actor.auth import Credentials, Handshake, LinkRefusedError, as_client
+
+Frame = tuple[Any, ...]
+Address = str | tuple[str, int]
+"""The path of a Unix socket, or a host and a port."""
+
+MAX_FRAME_BYTES = max(2**25, int(os.environ.get("MINISERVE_MAX_FRAME_BYTES", 2**31)))
+INLINE_BYTES = 2**15
+"""A buffer above this size travels as a Blob."""
+HANDSHAKE_TIMEOUT_S = 10
+
+_HEADER = struct.Struct(">BQ")
+_FRAMES, _BLOB = 1, 2
+_FRAMES_PER_RECORD = 256
+_BLOB_MARK = msgpack.ExtType(0, b"")
+
+log = logging.getLogger("miniserve")
+
+
+class Blob:
+    """Bytes in a frame that are written without a copy, and arrive as a bytearray."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self.data = data
+
+
+def carry(data: bytes | bytearray | memoryview) -> Any:
+    """The cheapest way to put these bytes in a frame."""
+    return data if len(data) <= INLINE_BYTES else Blob(data)
+
+
+class Link(asyncio.Protocol):
+    """Without a handshake it trusts its peer, which is right only for a socket pair."""
+
+    def __init__(
+        self,
+        on_frames: Callable[[Sequence[Frame]], None],
+        on_close: Callable[[], None],
+        handshake: Handshake | None = None,
+    ) -> None:
+        self._on_frames = on_frames
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._settled = asyncio.Event()
+        self._failure: Exception | None = None
+        self._handshake = handshake
+        self._handshake_input = b""
+        self._handshake_wants = 0
+        self._handshake_timer: asyncio.TimerHandle | None = None
+        self.is_open = False
+        self.transport: asyncio.Transport
+
+        self._outgoing: list[Frame] = []
+        self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
+        self._blobs: deque[bytearray] = deque()
+        self._header = b""
+        self._partial: bytearray | None = None
+        self._partial_kind = self._filled = 0
+
+    async def opened(self) -> None:
+        """Wait for the handshake. Raises LinkRefusedError, or OSError if it may work later."""
+        await self._settled.wait()
+        if not self.is_open:
+            raise self._failure or ConnectionResetError("the link closed during its handshake")
+
+    def send(self, frame: Frame) -> None:
+        outgoing = self._outgoing
+        outgoing.append(frame)
+        if len(outgoing) == 1:
+            self._loop.call_soon(self.flush)
+        elif len(outgoing) >= _FRAMES_PER_RECORD:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._outgoing and self._settled.is_set():
+            frames, self._outgoing = self._outgoing, []
+            if self.is_open and not self.transport.is_closing():
+                packed = self._pack(frames)
+                self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
+
+    def close(self) -> None:
+        """Close once everything sent has been written."""
+        self.flush()
+        self.transport.close()
+
+    def abort(self) -> None:
+        self.transport.abort()
+
+    def _write_blob(self, blob: Blob) -> msgpack.ExtType:
+        self.transport.write(_HEADER.pack(_BLOB, len(blob.data)))
+        self.transport.write(blob.data)
+        return _BLOB_MARK
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        _notice_a_lost_peer(transport.get_extra_info("socket"))
+        if self._handshake is None:
+            self._open()
+        else:
+            self._handshake_timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self.abort)
+            greeting, self._handshake_wants = next(self._handshake)
+            self.transport.write(greeting)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        was_open, self.is_open = self.is_open, False
+        self._settle()
+        if was_open:
+            self._on_close()
+
+    def _open(self) -> None:
+        self.is_open = True
+        self._handshake = None
+        self._settle()
+        self.flush()
+
+    def _settle(self) -> None:
+        self._settled.set()
+        if self._handshake_timer:
+            self._handshake_timer.cancel()
+
+    def _shake(self, handshake: Handshake, data: bytes) -> bytes:
+        """Advance the handshake, and return what came after its end."""
+        data = self._handshake_input + data
+        try:
+            while len(data) >= (size := self._handshake_wants):
+                answer, self._handshake_wants = handshake.send(data[:size])
+                data = data[size:]
+                self.transport.write(answer)
+        except StopIteration:
+            self._open()
+            return data[size:]
+        except LinkRefusedError as refusal:
+            self._failure = refusal
+            self.transport.close()
+        self._handshake_input = data
+        return b""
+
+    def data_received(self, data: bytes) -> None:
+        if self._handshake is not None:
+            data = self._shake(self._handshake, data)
+        if self._header:
+            data, self._header = self._header + data, b""
+        view = memoryview(data)
+        while view:
+            if self._partial is not None:
+                view = self._fill(self._partial, view)
+            elif len(view) < _HEADER.size:
+                self._header = bytes(view)
+                return
+            else:
+                kind, size = _HEADER.unpack_from(view)
+                if size > MAX_FRAME_BYTES or kind not in (_FRAMES, _BLOB):
+                    return self._reject(f"a record of kind {kind} and {size} bytes")
+                view = view[_HEADER.size :]
+                if kind == _FRAMES and len(view) >= size:
+                    self._deliver(view[:size])
+                    view = view[size:]
+                else:
+                    self._partial, self._partial_kind, self._filled = bytearray(size), kind, 0
+                    view = self._fill(self._partial, view)
+            if self.transport.is_closing():
+                return
+
+    def _fill(self, record: bytearray, view: memoryview) -> memoryview:
+        size = min(len(view), len(record) - self._filled)
+        memoryview(record)[self._filled : self._filled + size] = view[:size]
+        self._filled += size
+        if self._filled == len(record):
+            self._partial = None
+            if self._partial_kind == _BLOB:
+                self._blobs.append(record)
+            else:
+                self._deliver(memoryview(record))
+        return view[size:]
+
+    def _deliver(self, record: memoryview) -> None:
+        try:
+            frames = msgpack.unpackb(record, use_list=False, ext_hook=self._next_blob)
+            if type(frames) is not tuple:
+                raise ValueError("not a list of frames")
+        except (ValueError, TypeError, IndexError, OverflowError) as error:
+            self._reject(f"bytes that are not frames ({type(error).__name__})")
+        else:
+            self._on_frames(frames)
+
+    def _next_blob(self, code: int, data: bytes) -> bytearray:
+        return self._blobs.popleft()
+
+    def _reject(self, what: str) -> None:
+        log.error("Closing a link that sent %s. The limit is %d bytes.", what, MAX_FRAME_BYTES)
+        self.abort()
+
+
+async def connect(
+    address: Address,
+    credentials: Credentials,
+    on_frames: Callable[[Sequence[Frame]], None],
+    on_close: Callable[[], None],
+) -> Link:
+    """Open a link. Raises LinkRefusedError, or OSError if it may work later."""
+    loop = asyncio.get_running_loop()
+    link = Link(on_frames, on_close, as_client(credentials.token))
+    if isinstance(address, str):
+        await loop.create_unix_connection(lambda: link, address)
+    else:
+        async with asyncio.timeout(3):
+            await loop.create_connection(lambda: link, *address, ssl=credentials.client_tls)
+    try:
+        await link.opened()
+    except BaseException:
+        link.abort()
+        raise
+    return link
+
+
+def read_first_frame(sock: socket.socket) -> Frame:
+    """Read a record of one frame from a blocking socket, before any loop runs."""
+
+    def read(size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (piece := sock.recv(size - len(data))):
+                raise EOFError("the link closed")
+            data += piece
+        return data
+
+    _, size = _HEADER.unpack(read(_HEADER.size))
+    return cast(Frame, msgpack.unpackb(read(size), use_list=False)[0])
+
+
+def _notice_a_lost_peer(sock: socket.socket | None) -> None:
+    # The kernel's probes tell a peer that is gone from one whose loop is only busy.
+    if sock is None or sock.family == socket.AF_UNIX:
+        return
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 2), ("TCP_USER_TIMEOUT", 20_000)):
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,0 +1,93 @@
+"""Which node, and which of its GPUs, a replica gets."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+Resources = Mapping[str, float]
+
+# Ten reservations of 0.1 must fill one CPU exactly, which binary floats do not promise.
+_DIGITS = 6
+
+
+@dataclass
+class Room:
+    """What one node has, and what is left of it."""
+
+    node_id: str
+    total: Resources
+    seq: int = 0
+    """The order of joining."""
+    free: dict[str, float] = field(init=False)
+    gpus: list[float] = field(init=False)
+    """The free share of each GPU: two halves on different devices do not make a whole."""
+    replicas: Counter[str] = field(default_factory=Counter)
+    """How many of each deployment it holds."""
+
+    def __post_init__(self) -> None:
+        self.free = dict(self.total)
+        self.gpus = [1.0] * int(self.total.get("GPU", 0))
+
+    def devices_for(self, demand: Resources) -> list[int] | None:
+        """The GPUs that the demand would use here, or None if it does not fit."""
+        if any(self.free.get(name, 0) < round(need, _DIGITS) for name, need in demand.items()):
+            return None
+        wanted = demand.get("GPU", 0)
+        if not wanted:
+            return []
+        share, count = round(min(wanted, 1), _DIGITS), max(1, int(wanted))
+        fullest_first = sorted((left, gpu) for gpu, left in enumerate(self.gpus) if left >= share)
+        return [gpu for _, gpu in fullest_first[:count]] if len(fullest_first) >= count else None
+
+    def take(self, deployment: str, demand: Resources, devices: Iterable[int]) -> None:
+        self._change(deployment, demand, devices, -1)
+
+    def release(self, deployment: str, demand: Resources, devices: Iterable[int]) -> None:
+        self._change(deployment, demand, devices, +1)
+
+    def _change(self, name: str, demand: Resources, devices: Iterable[int], sign: int) -> None:
+        self.replicas[name] -= sign
+        if not self.replicas[name]:
+            del self.replicas[name]
+        for resource, need in demand.items():
+            self.free[resource] = round(self.free.get(resource, 0) + sign * need, _DIGITS)
+        for gpu in devices:
+            self.gpus[gpu] = round(self.gpus[gpu] + sign * min(demand["GPU"], 1), _DIGITS)
+
+
+def place(
+    deployment: str, demand: Resources, rooms: Iterable[Room], max_per_node: int | None = None
+) -> tuple[Room, list[int]] | None:
+    """The best node for one more replica, with its GPUs there. Nothing is taken yet."""
+
+    def rank(room: Room) -> tuple[float, ...]:
+        if not demand:
+            return room.replicas[deployment], room.replicas.total(), room.seq
+        # Best fit keeps whole nodes free, and work that needs no GPU leaves GPU nodes for last.
+        wastes_gpus = bool(room.gpus) and "GPU" not in demand
+        order = sorted(demand, key=lambda name: (name != "GPU", name))
+        return wastes_gpus, *(room.free[name] for name in order), room.seq
+
+    fits = [
+        (room, devices)
+        for room in rooms
+        if (max_per_node is None or room.replicas[deployment] < max_per_node)
+        and (devices := room.devices_for(demand)) is not None
+    ]
+    return min(fits, key=lambda fit: rank(fit[0]), default=None)
+
+
+def shortage(demand: Resources, rooms: Sequence[Room], max_per_node: int | None = None) -> str:
+    """Why `place` found no node."""
+    if not rooms:
+        return "no node is available"
+    if any(room.devices_for(demand) is not None for room in rooms):
+        return f"max_replicas_per_node is {max_per_node}, and every node with room has that many"
+    most = {name: max(room.free.get(name, 0) for room in rooms) for name in demand}
+    if short := [name for name in demand if most[name] < demand[name]]:
+        return "; ".join(
+            f"it needs {demand[name]:g} {name}, and the most free on a node is {most[name]:g}"
+            for name in short
+        )
+    wanted = " and ".join(f"{need:g} {name}" for name, need in demand.items())
+    return f"no single node or GPU has {wanted} free"
