@@ -481,11 +481,22 @@ class ClusterConfig(Options):
     idle_timeout_s: Amount = _option(60.0, "An empty node is removed after this.")
     launch_timeout_s: Float = _option(300.0, "A node that has not joined by then failed.", gt=0)
     boot_s: Amount = _option(30.0, "For `simulate`: how long a node takes to join.")
-    namespace: str = _option("default", "Kubernetes: where the pods run.")
+    name: str = _option(
+        "miniserve",
+        "Kubernetes: how the names of its objects begin.",
+        pattern=r"^[a-z]([a-z0-9-]{0,22}[a-z0-9])?$",
+    )
+    namespace: str = _option(
+        "default",
+        "Kubernetes: where the pods run.",
+        pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$",
+    )
     image: str = _option("miniserve", "Kubernetes: the image of the head and the workers.")
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = _option(
         "IfNotPresent", "Kubernetes: when the image is pulled."
     )
+    pod_spec: dict[str, Json] = _option({}, "Kubernetes: merged into every pod's spec.")
+    container_spec: dict[str, Json] = _option({}, "Kubernetes: merged into every container.")
 
 
 def restarting(options: Options) -> dict[str, Any]:
