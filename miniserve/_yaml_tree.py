@@ -130,6 +130,7 @@ class _Builder:
             cause = (
                 cause if cause.startswith(("expected", "could")) else re.sub(" ['\"].*", "", cause)
             )
+            cause = cause.replace("found character", "a value cannot begin with this character")
             within = f" {error.context} from line {begun.line + 1}" if begun else ""
             text = f"this is not valid YAML: {cause}{within}. Check indentation and quotes."
             raise self.fault(text, mark.line + 1) from None

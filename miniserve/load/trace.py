@@ -78,7 +78,7 @@ def _lines(file: io.BufferedReader) -> _Lines:
             if len(line) > MAX_LINE:
                 raise LineError(number, f"the line is longer than {MAX_LINE:,} characters.")
             line = line.lstrip("\ufeff")
-            if line.strip(" \t\n\x1a") and not line.startswith("#"):
+            if line.strip(" \t\n\x1a") and not line.startswith(("#", "```")):
                 yield number, line
 
 
