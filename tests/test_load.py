@@ -232,9 +232,16 @@ def test_replicas_are_those_of_the_application_behind_the_url():
         return {"route_prefix": prefix, "deployments": {"D": {"replicas": replicas}}}
 
     apps = {"a": app("/", "RUNNING"), "b": app("/api", "RUNNING", "RUNNING", "STARTING")}
-    status = {"http_options": {"port": 81}, "applications": apps | {"c": app(None, "RUNNING")}}
-    urls = ["http://h:81/api/x", "http://h:81/api", "http://h:81/apiary", "http://h:82/"]
-    assert [count_replicas(status, URL(url)) for url in urls] == [2, 2, 1, None]
+    apps["c"] = app(None, "RUNNING")
+    status = {"address": "h:80", "http_options": {"port": 81}, "applications": apps}
+    urls = [
+        "http://h:81/api/x",
+        "http://h:81/api",
+        "http://h:81/apiary",
+        "http://h:82/",
+        "http://other:81/",
+    ]
+    assert [count_replicas(status, URL(url)) for url in urls] == [2, 2, 1, None, None]
 
 
 @pytest.mark.parametrize(

@@ -84,10 +84,10 @@ def load(
 ) -> None:
     """Send HTTP load, and report throughput, latency and errors.
 
-    --rate and --concurrency also take a ramp (10..200), steps (50,100,200), or stages with their
-    seconds (0..200:30,200:60).
+    --rate and --concurrency also take a ramp (10..200), steps (50,100,200),
+    or stages with their seconds (0..200:30,200:60).
 
-    Example: miniserve load http://127.0.0.1:8000/ --rate 200 --duration 20 --max-p99 0.25
+    Example: miniserve load http://127.0.0.1:8000/ --rate 200 --duration 20
     """
     from miniserve.load import display, generator, schedule
     from miniserve.load.plot import check

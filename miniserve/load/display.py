@@ -18,7 +18,15 @@ from miniserve.load.results import Results
 
 def count_replicas(status: dict[str, Any], url: URL, *, every_app: bool = False) -> int | None:
     """The running replicas of the application behind a URL, or None if this instance has none."""
-    if url.port != status["http_options"]["port"]:
+    http = status["http_options"]
+    hosts = {
+        "localhost",
+        "127.0.0.1",
+        "::1",
+        http.get("host"),
+        status["address"].rpartition(":")[0],
+    }
+    if url.port != http["port"] or url.host not in hosts:
         return None
     apps = [app for app in status["applications"].values() if app["route_prefix"]]
     if not every_app:
@@ -107,21 +115,29 @@ def save_plot(results: Results, path: Path) -> None:
     }
     if any(sample.replicas is not None for sample in results.samples):
         panels["running replicas"] = {"replicas": "C4"}
-    # A sample stands for the interval that it ends, so the first one reaches back to 0.
-    samples = [results.samples[0]._replace(time_s=0), *results.samples]
-    times = [sample.time_s for sample in samples]
     figure = plot.figure(len(panels))
     for panel, (title, series) in zip(figure.axes, panels.items(), strict=True):
+        # Rates and latencies are of the interval that a sample ends; the others, of its moment.
+        is_moment = len(series) == 1
+        samples = [] if is_moment else [results.samples[0]._replace(time_s=0)]
+        samples += results.samples
+        times = [sample.time_s for sample in samples]
         for name, colour in series.items():
             values = [getattr(sample, name) for sample in samples]
             values = [math.nan if value is None else value for value in values]
-            panel.step(times, values, colour, label=name, linewidth=3 if name == "sent" else 1.5)
+            width = 3 if name == "sent" else 1.5
+            panel.step(
+                times,
+                values,
+                colour,
+                where="post" if is_moment else "pre",
+                label=name,
+                linewidth=width,
+            )
         panel.set_ylabel(title)
         panel.set_ylim(0, max(panel.dataLim.ymax, 1e-3) * 1.15)
-        if len(series) > 1:
-            panel.legend(
-                loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderpad=0
-            )
-        else:
+        if is_moment:
             panel.locator_params(axis="y", integer=True)
+        else:
+            panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
     plot.save(figure, path)

@@ -57,7 +57,10 @@ def build_request(
             orjson.loads(text := body.removeprefix(b"\xef\xbb\xbf"))
             body, kind = text, "application/json"
         pairs.append(("Content-Type", kind))
-    return Request(_method(method or ("GET" if body is None else "POST")), _url(url), pairs, body)
+    target = _url(url)
+    if "@" in target.raw_authority and any(name.lower() == "authorization" for name, _ in pairs):
+        raise ConfigError("Give a login in the URL or in an Authorization header, not in both.")
+    return Request(_method(method or ("GET" if body is None else "POST")), target, pairs, body)
 
 
 def _url(text: str) -> URL:

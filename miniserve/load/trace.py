@@ -198,6 +198,7 @@ class _Reader:
 
     def _json_rows(self, lines: _Lines) -> _Rows:
         keys: list[str] = []
+        units: dict[str, int | None] = {}
         columns: dict[int, str] = {}
         for index, (number, line) in enumerate(lines):
             try:
@@ -211,8 +212,8 @@ class _Reader:
             if not isinstance(row, dict):
                 raise LineError(number, f"{reprlib.repr(line.strip())} is not one JSON object.")
             if keys != [*row]:
-                units, keys = dict(self.per_second), [*row]
-                columns = self._columns(number, keys)
-                if index and units != self.per_second:
+                columns = self._columns(number, keys := [*row])
+                now = {name: self.per_second.get(name) for name in columns.values()}
+                if any(units.setdefault(name, unit) != unit for name, unit in now.items()):
                     raise LineError(number, "the unit differs from that of the lines above.")
             yield number, {name: row[keys[position]] for position, name in columns.items()}
