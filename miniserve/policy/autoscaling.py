@@ -56,7 +56,8 @@ class Autoscaler:
         self._quiet = count == low and moment.idle_s is not None
 
         floor = self._config.min_active_replicas or 1
-        if count < floor and (sample.in_flight or (count and moment.idle_s is None)):
+        has_traffic = sample.in_flight or (count and moment.idle_s is None)
+        if has_traffic and max(count, fleet.target) < floor:
             cause = f"min_active_replicas is {floor}" if floor > 1 else "no replica"
             return Decision(floor, f"{sample.in_flight or sample.peak} in flight, and {cause}")
         return None if count == fleet.target else Decision(count, self._policy.explain())

@@ -1,0 +1,104 @@
+"""Cost and lateness of the adaptive policy beside models of its peers, and the simulator's speed.
+
+    python bench/autoscaling.py FOLDER [--shapes]
+
+FOLDER holds AzureLLMInferenceTrace_conv.csv and AzureLLMInferenceTrace_code.csv, from
+https://github.com/Azure/AzurePublicDataset (CC BY 4.0). The exit code is 1 if a goal is missed.
+"""
+
+import argparse
+import csv
+import sys
+import time
+from pathlib import Path
+
+from peer_autoscalers import MODELS
+from traffic_shapes import HELD_OUT, TUNING, about, poisson
+
+from miniserve.config import DeploymentConfig
+from miniserve.load.simulator import Simulation
+from miniserve.load.trace import read_trace
+
+STARTUPS_S = (2, 10, 30)
+# No drain is cut short, so that every policy does all the work.
+CONFIG = DeploymentConfig.parse({"num_replicas": "auto", "graceful_shutdown_timeout_s": 86400})
+
+
+def azure(folder, name):
+    """The traces hold no durations, so each token is given a cost."""
+    path = folder / f"AzureLLMInferenceTrace_{name}.csv"
+    with path.open(newline="") as file:
+        rows = sorted(csv.DictReader(file), key=lambda row: row["TIMESTAMP"])
+    durations = [
+        0.02 * int(row["GeneratedTokens"]) + 0.0001 * int(row["ContextTokens"]) for row in rows
+    ]
+    return read_trace(path).arrivals, durations
+
+
+def score(traffic, startup_s, model=None):
+    result = Simulation(CONFIG, startup_s, autoscaler=model and model()).run(*traffic)
+    return result.replica_seconds, result.late_fraction
+
+
+def misses(ours, peers):
+    (cost, late), (ray_cost, ray_late) = ours, peers["Ray Serve"]
+    if cost > ray_cost / 2:
+        yield "over half of Ray Serve's cost"
+    if late > ray_late + 0.005:
+        yield "later than Ray Serve"
+    for name, (peer_cost, peer_late) in peers.items():
+        if peer_cost < cost and peer_late < late:
+            yield f"{name} is better at both"
+
+
+def compare(title, traffics):
+    """Print a table of replica-seconds and late requests. Return whether every goal was met."""
+    models = " | ".join(f"{name} (model)" for name in MODELS)
+    print(f"\n| {title} | Start-up | Adaptive | {models} | Goals missed |\n{'|---' * 7}|")
+    all_met = True
+    for name, traffic in traffics.items():
+        for startup_s in STARTUPS_S:
+            ours = score(traffic, startup_s)
+            peers = {peer: score(traffic, startup_s, model) for peer, model in MODELS.items()}
+            cells = " | ".join(f"{cost:,.0f}, {late:.1%}" for cost, late in (ours, *peers.values()))
+            missed = "; ".join(misses(ours, peers))
+            print(f"| {name} | {startup_s} s | {cells} | {missed} |", flush=True)
+            all_met = all_met and not missed
+    return all_met
+
+
+def seconds_for(requests, span_s):
+    rate = requests / span_s
+    traffic = poisson(lambda t: rate, rate, about(2), 0, span_s)
+    timings = []
+    for _ in range(3):
+        began = time.process_time()
+        score(traffic, 10)
+        timings.append(time.process_time() - began)
+    return min(timings)
+
+
+def speed():
+    base = seconds_for(20_000, 3600)
+    denser, longer = seconds_for(200_000, 3600) / base, seconds_for(200_000, 36_000) / base
+    print(f"\nAn hour with 20,000 requests takes {base:.2f} s of CPU. Ten times the requests take")
+    print(f"{denser:.1f} times as long in the same hour, and {longer:.1f} times over ten hours.")
+    return base < 3 and max(denser, longer) <= 12
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--shapes", action="store_true", help="also report on synthetic traffic")
+    arguments = parser.parse_args()
+    met = compare("Trace", {name: azure(arguments.folder, name) for name in ("conv", "code")})
+    if arguments.shapes:
+        compare("Tuned on", {name: make() for name, make in TUNING.items()})
+        compare("Held out", {name: make() for name, make in HELD_OUT.items()})
+    sys.exit(0 if speed() and met else 1)
+
+
+if __name__ == "__main__":
+    main()
