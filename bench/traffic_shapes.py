@@ -18,6 +18,14 @@ def about(mean_s, sigma=0.5):
     return lambda chance: mean_s * chance.lognormvariate(-(sigma**2) / 2, sigma)
 
 
+def mixed(short_s, long_s, share):
+    return lambda chance: long_s if chance.random() < share else short_s
+
+
+def flash(usual, extra, at_s, fade_s):
+    return lambda t: usual + (extra * math.exp((at_s - t) / fade_s) if t > at_s else 0)
+
+
 def wave(low, high, period_s):
     return lambda t: low + (high - low) * (1 - math.cos(2 * math.pi * t / period_s)) / 2
 
@@ -49,9 +57,6 @@ TUNING = {
     "on and off": lambda: poisson(pulses(0, 15, 240, 120), 15, about(1), 4),
     "short requests": lambda: poisson(wave(5, 60, 1200), 60, about(0.2), 5),
     "long requests": lambda: poisson(wave(0.3, 1, 3600), 1, about(40), 6),
-}
-
-HELD_OUT = {
     "ramp": lambda: poisson(lambda t: 0.5 + t / 150, 25, about(3), 7),
     "random walk": lambda: poisson(random_walk(8, 1, 40, 30), 40, about(1.5), 8),
     "random bursts": lambda: poisson(random_bursts(9, 1, 25, 150, 20), 25, about(1), 9),
@@ -60,4 +65,13 @@ HELD_OUT = {
     "very long requests": lambda: poisson(lambda t: 0.2, 0.2, about(120), 12),
     "low rate": lambda: poisson(lambda t: 0.1, 0.1, about(8), 13),
     "fast wave": lambda: poisson(wave(2, 20, 200), 20, about(2), 14),
+}
+
+HELD_OUT = {
+    "stairs": lambda: poisson(lambda t: (4, 12, 6, 20, 2, 9)[int(t / 600)], 20, about(2.5), 15),
+    "flash crowd": lambda: poisson(flash(3, 40, 1200, 200), 43, about(1), 16),
+    "batch jobs": lambda: poisson(pulses(0.5, 100, 400, 2), 100, about(3), 17),
+    "slow walk": lambda: poisson(random_walk(18, 1, 30, 120), 30, about(4, sigma=1), 18),
+    "rare bursts": lambda: poisson(random_bursts(19, 2, 16, 500, 60), 16, about(2), 19),
+    "mixed lengths": lambda: poisson(wave(4, 12, 700), 12, mixed(0.1, 30, share=0.05), 20),
 }

@@ -12,6 +12,7 @@ _RISK = 0.03
 # Load wanders like a random walk: by this share, times the square root of the seconds.
 _DRIFT = 0.02
 _FULL_CPU = 0.85
+_CPU_LAG_S = 0.75
 _SMALL_FALL_HOLD_S = 60.0
 _LONGEST_HOLD_S = 600.0
 
@@ -40,11 +41,11 @@ class _Hold:
         self._recent.add(now, count, math.inf)
 
     def add(
-        self, now: float, need: float, is_burst: bool, hold_s: float, long_s: float
+        self, now: float, need: float, is_sudden: bool, hold_s: float, long_s: float
     ) -> tuple[int, float]:
         """The replicas to have, and over how many seconds they were needed."""
-        # A burst that comes back after its replicas were let go is likely to come a third time.
-        is_sudden = is_burst or not self._recent_need
+        # A need that outruns replicas which were let go earlier is likely to come a third time.
+        is_sudden = is_sudden or not self._recent_need
         is_back = is_sudden and self._recent_need < min(need, self._long_need)
         returned = self._returned.add(now, min(need, self._long_need) if is_back else 0, long_s)
         self._recent_need = self._recent.add(now, need, hold_s)
@@ -64,6 +65,7 @@ class AdaptivePolicy:
         self._cpu, self._hold = CpuUse(), _Hold()
         self._count: int | None = None
         self._rose_at = -math.inf
+        self._beyond_cpus_s = 0.0
         self._moment: Moment | None = None
         self._remark = ""
 
@@ -80,7 +82,8 @@ class AdaptivePolicy:
         # A start that is over within the allowed wait makes nobody late.
         long_s = max(hold_s, min(75 * (startup_s - config.target_wait_s), _LONGEST_HOLD_S))
         need = self._lasting_need(moment, startup_s)
-        count, held_s = self._hold.add(now, need, traffic.is_burst, hold_s, long_s)
+        is_sudden = traffic.is_burst or self._is_backed_up(moment)
+        count, held_s = self._hold.add(now, need, is_sudden, hold_s, long_s)
         self._remark = f"{count} needed within the last {held_s:.0f} s" if count > need + 1 else ""
         if (urgent := self._urgent_need(moment, startup_s)) > count:
             count, self._remark = urgent, ""
@@ -112,7 +115,7 @@ class AdaptivePolicy:
             slots / fleet.slots, min(traffic.crowded_load(moment) / fleet.slots, fleet.target)
         )
         if self._cpu.is_bound:
-            for_cpu = min(load * self._cpu.replicas_a_request / _FULL_CPU, sample.peak)
+            for_cpu = min(self._cpu.replicas_for(load) / _FULL_CPU, sample.peak)
             need = min(max(need, for_cpu), fleet.cpus)
         return max(need, self._config.min_active_replicas or 1e-6)
 
@@ -121,13 +124,17 @@ class AdaptivePolicy:
         traffic, sample, fleet = self._traffic, moment.sample, moment.fleet
         load, backlog = traffic.rate * traffic.service_s, self._backlog(moment, startup_s)
         coming = 0.0
-        if sample.queued > traffic.rate * self._config.target_wait_s / 2:
+        if self._is_backed_up(moment):
             # The queue is proof that the latest rate is no fluke. It grows until replicas start.
             load = max(load, traffic.latest_rate * traffic.service_s)
             coming = max(0, load - fleet.ready * fleet.slots) * startup_s / (startup_s + 2)
         # Those in a long queue are late already, so it gets only half as much again as the load.
         slots = max(load + min(backlog + coming, load / 2), backlog)
         return math.ceil(min(slots, sample.in_flight) / fleet.slots)
+
+    def _is_backed_up(self, moment: Moment) -> bool:
+        """Whether half the allowed wait is used up, by Little's law."""
+        return moment.sample.queued > self._traffic.rate * self._config.target_wait_s / 2
 
     def _backlog(self, moment: Moment, startup_s: float) -> float:
         """The slots that would clear the queue in about one start-up time."""
@@ -137,6 +144,10 @@ class AdaptivePolicy:
     def _limit(self, wanted: int, moment: Moment) -> int:
         config, fleet, used = self._config, moment.fleet, moment.sample.cpu
         count, cpus = wanted, max(1, int(min(fleet.cpus, config.max_replicas)))
+        if wanted <= cpus:
+            self._beyond_cpus_s = 0.0
+        elif moment.sample.running:
+            self._beyond_cpus_s += moment.span_s
         if self._cpu.is_bound and wanted >= cpus and cpus < config.max_replicas:
             count = cpus if used >= cpus / 2 else min(wanted, max(cpus, fleet.target))
             self._remark = f"CPU-bound, and capped at {cpus} by the CPUs that it can have"
@@ -144,7 +155,7 @@ class AdaptivePolicy:
             if used >= _FULL_CPU * fleet.cpus:
                 count = max(cpus, fleet.target)
                 self._remark = f"{wanted} wanted, but its {fleet.cpus:g} CPUs are full"
-            elif not self._cpu.is_known:
+            elif fleet.target <= cpus and self._beyond_cpus_s <= _CPU_LAG_S:
                 count = max(cpus, fleet.target)
                 self._remark = f"{wanted} wanted, once it proves not to be CPU-bound"
         floor = max(config.min_replicas, (config.min_active_replicas or 0) if wanted else 0)

@@ -87,28 +87,25 @@ class CpuUse:
     """Whether a replica's CPU fills before its slots do."""
 
     def __init__(self) -> None:
-        self._cores = self._running = self._busy = 0.0
+        self._cores = self._running = 0.0
+        self._cores_each = 1.0
         self.is_bound = False
-        self.replicas_a_request = 0.0
-        """The share of a replica's CPU that one running request takes."""
-
-    @property
-    def is_known(self) -> bool:
-        """CPU figures lag, so they mean little until replicas have worked for about a second."""
-        return self._busy >= 1 - math.exp(-1 / _CPU_MEMORY_S)
 
     def observe(self, moment: Moment) -> None:
         sample, fleet, span_s = moment.sample, moment.fleet, moment.span_s
         running = min(sample.mean, fleet.ready * fleet.slots)
         self._cores = _fade(self._cores, sample.cpu * span_s, span_s, _CPU_MEMORY_S)
         self._running = _fade(self._running, running * span_s, span_s, _CPU_MEMORY_S)
-        self._busy = _fade(self._busy, min(running, 1) * span_s, span_s, _CPU_MEMORY_S)
         each = sample.cpu / max(fleet.ready, 1)
         # One core fills a replica, unless it shows that it can use more.
-        self.replicas_a_request = self._cores / max(self._running, 0.01) / max(each, 1)
+        self._cores_each = max(each, 1)
+        when_full = fleet.slots * self._cores / max(self._running, 0.01)
         # Replicas that compete for cores get less each, and are no less bound for that.
-        threshold = 0.3 if self.is_bound else 0.6
-        self.is_bound = max(each, self.replicas_a_request * fleet.slots) >= threshold
+        self.is_bound = max(each, when_full) >= (0.3 if self.is_bound else 0.6)
+
+    def replicas_for(self, load: float) -> float:
+        """The replicas whose CPU this load would fill."""
+        return self._cores * max(1, load / max(self._running, 0.01)) / self._cores_each
 
 
 class Stall:
