@@ -67,20 +67,21 @@ def compare(title, traffics):
     return all_met
 
 
-def seconds_for(requests, span_s):
+def seconds_for(requests, span_s, runs=1):
     rate = requests / span_s
     traffic = poisson(lambda t: rate, rate, about(2), 0, span_s)
-    timings = []
-    for _ in range(3):
-        began = time.process_time()
+    began = time.process_time()
+    for _ in range(runs):
         score(traffic, 10)
-        timings.append(time.process_time() - began)
-    return min(timings)
+    return (time.process_time() - began) / runs
 
 
 def speed():
-    base = seconds_for(20_000, 3600)
-    denser, longer = seconds_for(200_000, 3600) / base, seconds_for(200_000, 36_000) / base
+    # The small case runs ten times over, or its best time would catch a lull that the large cannot.
+    cases = [(20_000, 3600, 10), (200_000, 3600), (200_000, 36_000)]
+    rounds = [[seconds_for(*case) for case in cases] for _ in range(3)]
+    base, denser, longer = map(min, zip(*rounds, strict=True))
+    denser, longer = denser / base, longer / base
     print(f"\nAn hour with 20,000 requests takes {base:.2f} s of CPU. Ten times the requests take")
     print(f"{denser:.1f} times as long in the same hour, and {longer:.1f} times over ten hours.")
     return base < 3 and max(denser, longer) <= 12

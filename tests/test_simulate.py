@@ -160,6 +160,11 @@ def test_adaptive_keeps_replicas_for_traffic_that_keeps_coming_back(rate, second
     assert result.timeline[-1][1] == 0
 
 
+def test_adaptive_starts_nothing_for_a_burst_that_has_passed():
+    arrivals = [*evenly(30, 5), *evenly(8, 30, start=5), *evenly(16, 10, start=35)]
+    assert counts(run(arrivals, 0.5, startup_s=1, min_replicas=1))[-3:] == [4, 1, 2]
+
+
 def test_a_long_silence_is_skipped_and_still_paid_for():
     result = run([0, 1e8], 1, min_replicas=1)
     assert result.replica_seconds == pytest.approx(1e8 + 1)

@@ -84,6 +84,8 @@ class AdaptivePolicy:
         need = self._lasting_need(moment, startup_s)
         is_sudden = traffic.is_burst or self._is_backed_up(moment)
         count, held_s = self._hold.add(now, need, is_sudden, hold_s, long_s)
+        # A past need keeps replicas, and never starts one.
+        count = min(count, max(fleet.target, math.ceil(need)))
         self._remark = f"{count} needed within the last {held_s:.0f} s" if count > need + 1 else ""
         if (urgent := self._urgent_need(moment, startup_s)) > count:
             count, self._remark = urgent, ""
