@@ -11,7 +11,8 @@ import psutil
 from miniserve.config import ClusterConfig
 from miniserve.providers import Join, resources_flag
 
-STOP_GRACE_S = 30.0
+STOP_GRACE_S = 20.0
+"""Less than the controller gives a provider, or a stuck worker would never be killed."""
 
 
 class LocalProvider:
