@@ -224,7 +224,6 @@ def test_the_manifests_scale_with_load_and_outlive_deleted_pods(cluster, monkeyp
 
     until(lambda: len(pods("worker")) == 1, "the idle pods have gone")
     assert [ask(front)] == list(pods("worker"))
-    print(miniserve("events", address))
 
     kubectl("delete", "-f", "-", input=manifests)
     until(lambda: not pods("worker"), "the workers have gone with the manifests")
