@@ -44,6 +44,9 @@ class ReplicaContext:
 
 request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039
 
+is_importing = False
+"""True while a builder or a replica imports the user's module."""
+
 # A replica sets these as it starts.
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -13,6 +14,8 @@ from miniserve.exceptions import ConfigError
 
 # The validation context for what another miniserve process wrote: a newer one may know more keys.
 LENIENT = {"lenient": True}
+
+_SECRETS = re.compile("env_vars|ssl_keyfile_password")
 
 log = logging.getLogger("miniserve")
 
@@ -86,9 +89,13 @@ class Options(pydantic.BaseModel):
     def _unknown(cls, key: str) -> str:
         if key in cls.absent:
             return f"miniserve has no option {key!r}: {cls.absent[key]}."
-        for group in Options.__subclasses__():
-            if group.place and key in group.model_fields:
-                return f"option {key!r} does not go here. It belongs {group.place}."
+        groups = [cls, *(group for group in Options.__subclasses__() if group.place)]
+        homes = {name: group for group in reversed(groups) for name in group.model_fields}
+        if key in homes:
+            return f"option {key!r} does not go here. It belongs {homes[key].place}."
+        close = difflib.get_close_matches(key, homes, n=1, cutoff=0.9)
+        if close and homes[close[0]] is not cls:
+            return f"unknown option {key!r}. Did you mean {close[0]!r}, {homes[close[0]].place}?"
         return f"unknown option {key!r}. {nearest(key, cls.model_fields)}"
 
 
@@ -102,8 +109,9 @@ def _explain(error: ErrorDetails, values: Any, subject: str) -> ConfigError:
     else:
         cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
         cause = "should be a mapping of options" if error["type"] == "model_type" else cause
-        # A wrong value under env_vars may still be a secret.
-        got = "" if "env_vars" in path else f", got {reprlib.repr(error['input'])}"
+        # A wrong value may be a secret, or hold one further down.
+        is_secret = _SECRETS.search(f"{path} {error['input']}")
+        got = "" if is_secret else f", got {reprlib.repr(error['input'])}"
         keys = [index for index, key in enumerate(path) if isinstance(key, str)]
         name, where = (path[keys[-1]], path[: keys[-1]]) if keys else ("the value", [])
         text = f"{name} {cause}{got}."

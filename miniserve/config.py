@@ -5,10 +5,11 @@ import ipaddress
 import json
 import re
 from collections import Counter
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from miniserve._absent import missing
 from miniserve._options import Options, fault
 
 __all__ = ["AutoscalingConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation"]
@@ -507,3 +508,9 @@ def restarting(options: Options) -> dict[str, Any]:
         for key, value in options.model_dump(mode="json").items()
         if fields[key].json_schema_extra == {"restarts": True} and value not in (None, {})
     }
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise missing(__name__, name)

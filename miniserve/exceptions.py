@@ -1,6 +1,9 @@
 """The errors that miniserve raises."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from miniserve._absent import missing
 
 __all__ = [
     "BackPressureError",
@@ -54,3 +57,9 @@ class ReplicaDiedError(MiniserveError):
 
 class RequestCancelledError(MiniserveError):
     """The response was read after its call had been cancelled."""
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise missing(__name__, name)

@@ -39,8 +39,8 @@ class Channel:
 
     def __init__(
         self,
-        on_message: Callable[[Self, Message], None],
-        on_close: Callable[[Self], None] = lambda channel: None,
+        on_message: Callable[["Channel", Message], None],
+        on_close: Callable[["Channel"], None] = lambda channel: None,
     ) -> None:
         self._on_message = on_message
         self._on_close = on_close
@@ -95,7 +95,7 @@ class Channel:
                 log.error("Closing a link that sent a malformed message: %s", error)
                 self.link.abort()
                 return
-            if isinstance(message, Answer):
+            if isinstance(message, Answer) and message.ref:
                 if (waiter := self._questions.get(message.ref)) and not waiter.done():
                     waiter.set_result(message)
             elif message is not None:

@@ -19,6 +19,7 @@ HEAD = 7  # status, headers
 DATA = 8  # payload, whether more follows
 CREDIT = 9  # how many more bytes the receiver will take
 CLOSE = 10  # a WebSocket's code and reason
+WHOLE = 16  # status, headers, body: a whole response, from a handler that is still at work
 
 # About the replica as a whole. The call id is 0.
 WANT = 11  # a router lines up for another slot

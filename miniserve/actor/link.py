@@ -56,7 +56,9 @@ class Link(asyncio.Protocol):
         on_frames: Callable[[Sequence[Frame]], None],
         on_close: Callable[[], None],
         handshake: Handshake | None = None,
+        on_open: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_open = on_open
         self._on_frames = on_frames
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
@@ -130,6 +132,7 @@ class Link(asyncio.Protocol):
         self.is_open = True
         self._handshake = None
         self._settle()
+        self._on_open()
         self.flush()
 
     def _settle(self) -> None:
@@ -169,7 +172,8 @@ class Link(asyncio.Protocol):
             else:
                 kind, size = _HEADER.unpack_from(view)
                 if size > MAX_FRAME_BYTES or kind not in (_FRAMES, _BLOB):
-                    return self._reject(f"a record of kind {kind} and {size} bytes")
+                    self._reject(f"a record of kind {kind} and {size} bytes")
+                    return
                 view = view[_HEADER.size :]
                 if kind == _FRAMES and len(view) >= size:
                     self._deliver(view[:size])

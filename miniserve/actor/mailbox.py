@@ -19,6 +19,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._letters: deque[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = deque()
         self._has_mail = asyncio.Event()
+        self._stepped = asyncio.Event()
 
     def tell(self, action: Callable[[], object]) -> None:
         self._letters.append((action, None))
@@ -31,13 +32,20 @@ class Mailbox:
         self._has_mail.set()
         return await reply
 
-    async def run(self, step: Callable[[], float]) -> NoReturn:
+    async def next_step(self) -> None:
+        await self._stepped.wait()
+
+    async def run(self, prepare: Callable[[], None], step: Callable[[], float]) -> NoReturn:
         """Call `step` after each delivery, and again within the seconds that it returns."""
         while True:
             self._has_mail.clear()
+            prepare()
             while self._letters:
                 self._deliver(*self._letters.popleft())
-            with anyio.move_on_after(step()):
+            delay_s = step()
+            self._stepped.set()
+            self._stepped.clear()
+            with anyio.move_on_after(delay_s):
                 await self._has_mail.wait()
 
     @staticmethod

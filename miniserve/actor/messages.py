@@ -8,6 +8,9 @@ from miniserve.config import HTTPOptions
 Key = tuple[str, str]
 """An application's name and a deployment's."""
 
+FAILED_CONFIG = "failed:"
+"""The `config_id` of a replica whose `reconfigure` raised."""
+
 
 class Message(Record):
     """On the wire it is its class's name and its fields."""
@@ -67,7 +70,7 @@ class Shutdown(Message):
 
 
 class Build(Question):
-    """Import a target in a builder. The answer is an AppSpec."""
+    """Import a target in a builder. The answer has a `spec` and `warnings`."""
 
     app: str
     source: Source
@@ -88,7 +91,7 @@ class ReplicaReport(Message):
     """`failed` never became ready; `unhealthy` did, and is now being stopped."""
 
     replica_id: str
-    state: Literal["starting", "ready", "stopping", "unhealthy", "failed", "exited"]
+    state: Literal["starting", "ready", "configured", "stopping", "unhealthy", "failed", "exited"]
     pid: int | None = None
     socket: str = ""
     port: int = 0
@@ -188,7 +191,7 @@ class Endpoint(Record):
 
 
 class Route(Message):
-    seq: int
+    seq: int = 0
     key: Key
     replicas: list[Endpoint] = []
     """Oldest first."""
@@ -198,10 +201,12 @@ class Route(Message):
     max_queued_bytes: int = HTTPOptions().max_queued_bytes
     unavailable: str | None = None
     """Why calls fail at once, where they would wait for a replica."""
+    is_closing: bool = False
+    """Calls that wait are still served, but no more may join them."""
 
 
 class Prefixes(Message):
-    seq: int
+    seq: int = 0
     prefixes: dict[str, Key] = {}
     http_options: HTTPOptions = HTTPOptions()
     is_closing: bool = False

@@ -45,7 +45,7 @@ class Source(Record):
     import_path: str | None = None
     """None when the application came from `serve.run`."""
     args: dict[str, Any] = {}
-    env_vars: dict[str, str] = Field({}, repr=False)
+    env_vars: dict[str, str] = Field(default={}, repr=False)
     pip: list[str] = []
 
 
@@ -151,7 +151,7 @@ class Settings(Record):
     """Requests wait for the first application, where they would get a 404."""
     exit_with: str | None = None
 
-    token: str = Field("", repr=False)
+    token: str = Field(default="", repr=False)
     folder: str = ""
     """Short, private and temporary: sockets live here."""
     state_folder: str = ""

@@ -33,7 +33,8 @@ def read_seconds(cells: Sequence[Cell], per_second: int, separator: str) -> list
 
 def read_times(cells: Sequence[Cell], per_second: int, separator: str) -> list[float]:
     """A column of timestamps, as seconds since the earliest."""
-    dates = [[datetime.fromisoformat], [partial(_date, day_first=first) for first in (True, False)]]
+    orders = (partial(_date, day_first=first) for first in (True, False))
+    dates: list[list[Callable[[Any], Any]]] = [[datetime.fromisoformat], [*orders]]
     wanted = "seconds, or a date such as 2024-05-17 09:30:00.25, written one way throughout"
     readings = _readings(cells, _numbers(separator) + dates, "timestamp", wanted)
     since_first = []

@@ -12,6 +12,7 @@ from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.load.simulated_nodes import HEAD, Nodes, NodeUsage, Place
 from miniserve.policy.autoscaling import Autoscaler
+from miniserve.policy.rollout import called_for
 from miniserve.policy.signals import TICK_S, Fleet, Sample
 from miniserve.policy.stop_order import Candidate, stop_order
 
@@ -204,7 +205,7 @@ class Simulation:
         """Replicas that the queue calls for, beyond those already asked for."""
         if not sample.queued:
             return 0
-        return max(0, min(math.ceil(sample.in_flight / self._slots), self._most) - self._target)
+        return called_for(sample.in_flight, self._slots, self._target, self._most)
 
     def _take_sample(self) -> Sample:
         now, sent, queued = self._now, self._sent, len(self._queue)

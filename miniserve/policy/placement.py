@@ -1,5 +1,6 @@
 """Which node, and which of its GPUs, a replica gets."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,9 @@ class Room:
     def __post_init__(self) -> None:
         self.free = dict(self.total)
         self.gpus = [1.0] * int(self.total.get("GPU", 0))
+
+    def copy(self) -> "Room":
+        return copy.deepcopy(self)
 
     def devices_for(self, demand: Resources) -> list[int] | None:
         """The GPUs that the demand would use here, or None if it does not fit."""

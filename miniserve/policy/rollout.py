@@ -57,6 +57,11 @@ def _toward(wanted: int, census: Census, stop_old: int) -> Moves:
     return Moves(start=max(0, gap), stop_old=stop_old, stop_new=max(0, -gap))
 
 
+def called_for(in_flight: int, slots: int, target: int, max_replicas: int) -> int:
+    """Replicas beyond the target that a queue already calls for. Nodes are launched for them."""
+    return max(0, min(math.ceil(in_flight / slots), max_replicas) - target)
+
+
 def retry_delay(failures: int) -> float:
     """Seconds before the next start of something that has failed so many times in a row."""
     return 0.0 if failures <= 1 else min(10.0, 0.1 * 2.0 ** min(failures - 2, 10))

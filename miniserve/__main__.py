@@ -1,0 +1,3 @@
+from miniserve.cli import main
+
+main()

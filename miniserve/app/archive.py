@@ -1,0 +1,105 @@
+"""A copy of an app's folder, so that a version can start again after its files have changed."""
+
+import hashlib
+import io
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from miniserve.exceptions import ConfigError
+
+MAX_FILES = 10_000
+MAX_SOURCE_BYTES = 64 * 2**20
+MAX_WORKING_DIR_BYTES = 512 * 2**20
+
+_NOT_THE_APP = {"__pycache__", "node_modules", "site-packages"}
+_OWN_PACKAGE = os.path.realpath(Path(__file__).parents[1])
+
+
+def blob_name(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def capture(
+    app: Mapping[str, Any], folders: Sequence[str], keep: Callable[[bytes], object]
+) -> dict[str, Any]:
+    """The fields of the Source of one application of a config. `keep` stores its archive.
+
+    The app's folder is its working_dir, or else the first of `folders` that has its module.
+    An installed module needs no archive.
+    """
+
+    def located(name: str) -> str:
+        paths = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
+        return os.path.abspath(next(filter(os.path.exists, paths), paths[0]))
+
+    env = app.get("runtime_env", {})
+    source = {"folder": folders[0], "cwd": os.getcwd(), "pip": env.get("pip", [])}
+    if isinstance(source["pip"], str):
+        try:
+            source["pip"] = Path(located(source["pip"])).read_text("utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"pip is neither a list nor a file to read: {error}") from None
+    top = re.split("[.:]", app["import_path"])[0]
+    owners = [os.path.join(folder, top) for folder in folders]
+    owners = [path for path in owners if os.path.isdir(path) or os.path.isfile(f"{path}.py")]
+    if env.get("working_dir"):
+        source |= {"folder": located(env["working_dir"]), "is_working_dir": True}
+    elif owners and top:
+        source["folder"] = os.path.dirname(owners[0])
+    else:
+        return source
+    keep(data := pack(source["folder"], is_working_dir="is_working_dir" in source))
+    return source | {"archive": blob_name(data)}
+
+
+def pack(folder: str, *, is_working_dir: bool = False) -> bytes:
+    """A zip of the Python files, or of a whole working_dir. Equal files give equal bytes."""
+    if not os.path.isdir(folder):
+        raise ConfigError(f"there is no folder {folder}.")
+    limit = MAX_WORKING_DIR_BYTES if is_working_dir else MAX_SOURCE_BYTES
+    paths: list[str] = []
+    size = 0
+    for entry in _walk(folder, {_OWN_PACKAGE}):
+        if is_working_dir or entry.name.endswith(".py"):
+            paths.append(entry.path)
+            size += entry.stat().st_size
+            if len(paths) > MAX_FILES or size > limit:
+                what = "files" if is_working_dir else "Python files"
+                raise ConfigError(
+                    f"{folder} holds more than {MAX_FILES:,} {what} or {limit >> 20} MB of them, "
+                    "and every version keeps a copy. Give the app a folder of its own."
+                )
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(paths):
+            try:
+                name = os.path.relpath(path, folder)
+                archive.writestr(zipfile.ZipInfo(name), Path(path).read_bytes())
+            except (FileNotFoundError, PermissionError, UnicodeError):
+                continue  # What cannot be read here could not be imported or opened either.
+    return buffer.getvalue()
+
+
+def _walk(folder: str, visited: set[str]) -> Iterator[os.DirEntry[str]]:
+    visited.add(os.path.realpath(folder))
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
+    except OSError:
+        return
+    for entry in entries:
+        if os.path.isfile(entry):
+            yield entry
+        elif _is_part_of_app(entry) and os.path.realpath(entry) not in visited:
+            yield from _walk(entry.path, visited)
+
+
+def _is_part_of_app(entry: os.DirEntry[str]) -> bool:
+    if not os.path.isdir(entry) or entry.name.startswith(".") or entry.name in _NOT_THE_APP:
+        return False
+    # Virtual environments, conda environments, and miniserve's own state.
+    marks = ("pyvenv.cfg", "conda-meta", "instance.lock")
+    return not any(os.path.exists(os.path.join(entry, mark)) for mark in marks)

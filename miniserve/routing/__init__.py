@@ -1,0 +1,1 @@
+"""The router that the proxy and every handle share."""

@@ -1,0 +1,96 @@
+"""A router's link to one replica, and the calls that are on it."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from miniserve.actor.auth import Credentials, LinkRefusedError
+from miniserve.actor.frames import BYE, END, FAILED, MODELS, OFFER, REFUSED
+from miniserve.actor.link import Address, Frame, Link, connect
+from miniserve.exceptions import ReplicaDiedError
+from miniserve.routing.call import Call
+from miniserve.routing.pool import Member
+
+if TYPE_CHECKING:
+    from miniserve.routing.queue import DeploymentQueue
+
+log = logging.getLogger("miniserve")
+
+
+class Peer(Member):
+    def __init__(
+        self,
+        queue: "DeploymentQueue",
+        replica_id: str,
+        address: Address,
+        credentials: Credentials,
+        is_local: bool,
+    ) -> None:
+        super().__init__(is_local)
+        self.replica_id = replica_id
+        self.calls: dict[int, Call] = {}
+        self.is_connecting = True
+        """On its first attempt, so its slots are about to be usable."""
+        self.link: Link
+        self._queue = queue
+        self._lost = asyncio.Event()
+        self._task = asyncio.create_task(self._stay_connected(address, credentials))
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _stay_connected(self, address: Address, credentials: Credentials) -> None:
+        delay_s = 0.05
+        while True:
+            self._lost.clear()
+            try:
+                self.link = await connect(address, credentials, self._receive, self._lost.set)
+            except (OSError, LinkRefusedError) as error:
+                # A replica that has just died is expected. One that stays unreachable is news.
+                if delay_s == 0.8:
+                    log.warning("Cannot reach replica %s: %r", self.replica_id, error)
+                self._queue.reachable(self, False)
+            else:
+                delay_s = 0.05
+                await self._use_link()
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, 1)
+
+    async def _use_link(self) -> None:
+        try:
+            self._queue.reachable(self, True)
+            await self._lost.wait()
+        finally:
+            self.link.abort()
+            self._queue.reachable(self, False)
+            for call in list(self.calls.values()):
+                call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
+                self._queue.release(call, self)
+
+    def _receive(self, frames: Sequence[Frame]) -> None:
+        queue, calls = self._queue, self.calls
+        for frame in frames:
+            kind = frame[0]
+            if (call := calls.get(frame[1])) is None:
+                self._receive_news(frame)
+            elif kind in (END, FAILED):
+                call.finish(kind, frame[2])
+                queue.release(call, self)
+            elif kind == REFUSED:
+                queue.pool.set_open(self, False)
+                queue.take_back(call, self)
+            else:
+                call.receive(frame)
+        queue.dispatch()
+
+    def _receive_news(self, frame: Frame) -> None:
+        if frame[0] == OFFER:
+            self._queue.offered(self, may_send_freely=frame[2])
+        elif frame[0] == MODELS:
+            self._queue.pool.set_models(self, set(frame[2]))
+        elif frame[0] == BYE:
+            self._queue.pool.set_open(self, False)
+            for call in list(self.calls.values()):
+                self._queue.take_back(call, self)
+            self.link.abort()
