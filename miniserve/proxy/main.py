@@ -1,0 +1,88 @@
+"""The proxy process. Its worker owns the listening socket, so a restart refuses nobody."""
+
+import asyncio
+import logging
+import socket
+from functools import partial
+from typing import NoReturn
+
+import anyio
+import uvloop
+
+from miniserve.actor import child
+from miniserve.actor.auth import server_context
+from miniserve.actor.channel import Channel
+from miniserve.actor.messages import DrainProxy, Message
+from miniserve.actor.spec import Settings
+from miniserve.proxy.connection import Connection
+from miniserve.proxy.edge import Edge
+
+_FLUSH_S = 5
+"""How long the last responses have to reach their clients, once the replicas have gone."""
+
+log = logging.getLogger("miniserve")
+
+
+def main(parent: socket.socket, listener: socket.socket) -> NoReturn:
+    uvloop.run(_serve(child.begin(parent).settings, parent, listener))
+    child.end(0)
+
+
+async def _serve(settings: Settings, parent: socket.socket, listener: socket.socket) -> None:
+    edge, closing = Edge(settings), anyio.Event()
+
+    def obey(channel: Channel, message: Message) -> None:
+        if isinstance(message, DrainProxy):
+            edge.is_draining = True
+            if message.close:
+                closing.set()
+
+    await Channel(obey, child.orphaned).adopt(parent)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(edge.router.run)
+        async with anyio.create_task_group() as accepting:
+            accepting.start_soon(_accept, edge, listener)
+            await closing.wait()
+            accepting.cancel_scope.cancel()
+        for connection in list(edge.connections):
+            connection.close_when_idle()
+        with anyio.move_on_after(_FLUSH_S):
+            while edge.connections:
+                await anyio.sleep(0.01)
+        if edge.access_log:
+            edge.access_log.flush()
+        tasks.cancel_scope.cancel()
+
+
+async def _accept(edge: Edge, listener: socket.socket) -> None:
+    """uvloop's own server drops connections without a word when descriptors run out."""
+    options, loop = edge.options, asyncio.get_running_loop()
+    tls = None
+    if options.ssl_certfile:
+        secret = options.ssl_keyfile, options.ssl_keyfile_password
+        tls = server_context(options.ssl_certfile, *secret, options.ssl_ca_certs)
+
+    async def welcome(sock: socket.socket) -> None:
+        timeout_s = edge.options.read_timeout_s if tls else None
+        try:
+            await loop.connect_accepted_socket(
+                partial(Connection, edge), sock, ssl=tls, ssl_handshake_timeout=timeout_s
+            )
+        except OSError:
+            sock.close()
+
+    listener.setblocking(False)
+    is_failing = False
+    with listener:
+        async with anyio.create_task_group() as handshakes:
+            while True:
+                try:
+                    handshakes.start_soon(welcome, listener.accept()[0])
+                    is_failing = False
+                except (BlockingIOError, ConnectionAbortedError):
+                    await anyio.wait_readable(listener)
+                except OSError as error:
+                    if not is_failing:
+                        log.error("Cannot accept connections, so they wait: %s", error)
+                    is_failing = True
+                    await anyio.sleep(0.1)

@@ -1,0 +1,161 @@
+"""A request that asks for a WebSocket. Until the app accepts, it is an HTTP request like any."""
+
+import contextlib
+from typing import Any
+
+from websockets.exceptions import InvalidHeaderValue, InvalidState, ProtocolError
+from websockets.frames import DATA_OPCODES, CloseCode, Opcode
+from websockets.frames import Frame as SocketFrame
+from websockets.http11 import Request as Handshake
+from websockets.server import ServerProtocol
+
+from miniserve.actor import frames
+from miniserve.actor.frames import CLOSE, DATA, DATA_OVERHEAD_BYTES, END
+from miniserve.actor.link import Frame
+from miniserve.exceptions import MiniserveError
+from miniserve.proxy import heads
+from miniserve.proxy.request import Refusal, Request
+
+MAX_MESSAGE_BYTES = 2**24
+
+
+class WebSocket(Request):
+    kind = frames.WEBSOCKET
+    is_websocket = True
+    _is_open = False
+    _early = b""
+
+    def inspect(self) -> None:
+        super().inspect()
+        self.keep_alive, self._has_ended = False, True
+        limit = min(MAX_MESSAGE_BYTES, self._connection.edge.options.max_body_bytes)
+        self._protocol = ServerProtocol(max_size=limit)
+        self._fragments: list[bytes] = []
+        self._is_text = False
+        # The library checks only the headers of the handshake. The app gets them all.
+        own = [
+            pair for pair in self._headers if pair[0].startswith((b"sec-websocket-", b"upgrade"))
+        ]
+        lines = [b"GET / HTTP/1.1", b"connection: upgrade", *(b"%b: %b" % pair for pair in own)]
+        self._protocol.receive_data(b"\r\n".join([*lines, b"", b""]))
+        events = self._protocol.events_received()
+        if not events or not isinstance(events[0], Handshake):
+            raise Refusal(400, "Malformed WebSocket handshake.")
+        self._acceptance = self._protocol.accept(events[0])
+        if self._acceptance.status_code != 101:
+            raise Refusal(400, f"Malformed WebSocket handshake: {self._protocol.handshake_exc}.")
+
+    def awaits_client(self) -> bool:
+        return False
+
+    def add_body(self, piece: bytes) -> None:
+        if self.is_answered:
+            return
+        if not self._is_open:
+            self._early += piece
+            self.held = len(self._early)
+        else:
+            self._protocol.receive_data(piece)
+            for event in self._protocol.events_received():
+                if isinstance(event, SocketFrame) and event.opcode in DATA_OPCODES:
+                    self._collect(event)
+            self._forward_body()
+            self._flush()
+        self._connection.advance()
+
+    def _collect(self, fragment: SocketFrame) -> None:
+        if fragment.opcode is not Opcode.CONT:
+            self._is_text = fragment.opcode is Opcode.TEXT
+        self._fragments += filter(None, [bytes(fragment.data)])
+        if not fragment.fin:
+            return
+        data, self._fragments = b"".join(self._fragments), []
+        try:
+            message = data.decode() if self._is_text else data
+        except UnicodeDecodeError:
+            self._protocol.fail(CloseCode.INVALID_DATA, "A text message was not UTF-8.")
+        else:
+            self._body.append(message)
+            self.held += len(message) + DATA_OVERHEAD_BYTES
+
+    def _send_piece(self, piece: Any) -> None:
+        self.send(DATA, self.id, piece, True)
+
+    def receive(self, frame: Frame) -> None:
+        kind = frame[0]
+        if self.is_answered:
+            return
+        if kind == frames.HEAD and frame[2] == 101 and not self.has_head:
+            self._accept(frame[3])
+        elif kind == CLOSE:
+            self._close(frame[2], frame[3], 403)
+        elif kind == DATA and self._is_open:
+            with contextlib.suppress(InvalidState):  # The client has begun to close.
+                if isinstance(frame[2], str):
+                    self._protocol.send_text(frame[2].encode())
+                else:
+                    self._protocol.send_binary(frame[2])
+            self._owed += len(frame[2]) + DATA_OVERHEAD_BYTES
+            self._flush()
+            self.grant_credit()
+        elif kind == DATA and not self.has_head:
+            self._give_up(500, "Internal Server Error")
+        else:
+            super().receive(frame)
+
+    def _accept(self, headers: heads.Headers) -> None:
+        try:
+            heads.check(headers)
+            for name, value in [*headers, (b"x-request-id", self.request_id.encode("latin-1"))]:
+                self._acceptance.headers[name.decode()] = value.decode("latin-1")
+        except (ValueError, InvalidHeaderValue):
+            self._give_up(500, "Internal Server Error")
+            return
+        if self._timer:
+            self._timer.cancel()  # The request timeout covers only the handshake.
+        self.status, self.has_head, self._is_open, self.held = 101, True, True, 0
+        self._protocol.send_response(self._acceptance)
+        self.add_body(self._early)
+
+    def finish(self, kind: int, result: Any) -> None:
+        if self._is_open:
+            self._close(CloseCode.NORMAL_CLOSURE if kind == END else CloseCode.INTERNAL_ERROR)
+        else:
+            super().finish(kind, result)
+
+    def fail(self, error: MiniserveError) -> None:
+        if self._is_open:
+            self._close(CloseCode.SERVICE_RESTART, "The replica has stopped.")
+        else:
+            super().fail(error)
+
+    def abandon(self) -> None:
+        if not self._is_open:
+            super().abandon()
+        elif not self.is_answered:
+            self._tell_app()
+            self._close_books()
+
+    def _close(self, code: int, reason: str = "", status: int = 500) -> None:
+        if not self._is_open:
+            self._respond(status, (), b"")
+            self._tell_app()
+        elif not self.is_answered:
+            try:
+                self._protocol.send_close(code, reason)
+            except (InvalidState, ProtocolError):
+                self._protocol.fail(CloseCode.INTERNAL_ERROR)
+            self._flush()
+
+    def _flush(self) -> None:
+        for data in filter(None, self._protocol.data_to_send()):
+            self._connection.write(data)
+        if self._protocol.close_sent and not self.is_answered:
+            self._tell_app()
+            self._end()
+
+    def _tell_app(self) -> None:
+        self._credit = 2**62  # What the client sent before it closed still arrives.
+        self._forward_body()
+        close = self._protocol.close_rcvd or self._protocol.close_sent
+        self.send(CLOSE, self.id, *((int(close.code), close.reason) if close else (1006, "")))

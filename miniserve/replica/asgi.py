@@ -1,0 +1,184 @@
+"""ASGI's scope, `receive` and `send` on top of an exchange, and an app's lifespan."""
+
+import asyncio
+import contextlib
+from typing import Any
+from urllib.parse import unquote
+
+import anyio
+from anyio.abc import TaskGroup
+from starlette.types import ASGIApp, Message, Scope
+
+from miniserve.actor.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
+from miniserve.actor.link import carry
+from miniserve.replica.exchange import Exchange
+
+# From 2.4 on, Starlette relies on the server to notice a client that has left.
+_ASGI = {"version": "3.0", "spec_version": "2.4"}
+
+
+class Conversation:
+    """One HTTP request or WebSocket, as ASGI sees it."""
+
+    _head: tuple[int, Any] | None = None
+    _has_begun = _is_complete = _has_read = False
+    _completed: asyncio.Event | None = None
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._has_more = exchange.frame[12]
+
+    def scope(self, state: dict[str, Any]) -> Scope:
+        kind, _, _, _, prefix, root, method, target, version, headers, peer = self._exchange.frame[
+            :11
+        ]
+        raw_path, _, query = target.partition(b"?")
+        path = raw_path.decode("utf-8", "replace")
+        scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": version,
+            "scheme": peer[0],
+            "client": peer[1],
+            "server": peer[2],
+            "method": method.decode(),
+            "root_path": root if prefix == "/" else root + prefix,
+            "path": root + (unquote(path) if "%" in path else path),
+            "raw_path": root.encode() + raw_path,
+            "query_string": query,
+            "headers": list(headers),
+            "state": state.copy(),
+        }
+        if kind != HTTP:
+            offers = b",".join(
+                value for name, value in headers if name == b"sec-websocket-protocol"
+            )
+            del scope["method"]
+            scope |= {
+                "type": "websocket",
+                "scheme": peer[0].replace("http", "ws"),
+                "subprotocols": offers.decode("latin-1").replace(",", " ").split(),
+                "extensions": {"websocket.http.response": {}},
+            }
+        return scope
+
+    async def receive(self) -> Message:
+        exchange = self._exchange
+        is_first, self._has_read = not self._has_read, True
+        if exchange.frame[0] != HTTP:
+            return {"type": "websocket.connect"} if is_first else await self._next_message()
+        if is_first and (exchange.frame[11] or not self._has_more):
+            body = exchange.frame[11]
+        elif self._has_more and not self._is_complete:
+            frame = await exchange.next_frame()
+            if frame[0] == CLOSE:
+                return {"type": "http.disconnect"}
+            _, _, body, self._has_more = frame
+        else:
+            # A client that leaves cancels the task, so only the response's end is waited for.
+            if not self._is_complete and not exchange.is_cancelled:
+                self._completed = self._completed or asyncio.Event()
+                await self._completed.wait()
+            return {"type": "http.disconnect"}
+        return {"type": "http.request", "body": bytes(body), "more_body": self._has_more}
+
+    async def _next_message(self) -> Message:
+        if self._is_complete:
+            return {"type": "websocket.disconnect", "code": 1006}
+        kind, _, payload, reason = await self._exchange.next_frame()
+        if kind == DATA and isinstance(payload, str):
+            return {"type": "websocket.receive", "text": payload}
+        if kind == DATA:
+            return {"type": "websocket.receive", "bytes": bytes(payload)}
+        self._is_complete = True
+        return {"type": "websocket.disconnect", "code": payload, "reason": reason}
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"].removeprefix("websocket.")
+        if kind == "http.response.body":
+            await self.body(message.get("body", b""), message.get("more_body", False))
+        elif kind == "http.response.start":
+            self.start(message["status"], message.get("headers", ()))
+        elif kind == "accept":
+            headers = list(message.get("headers") or ())
+            if chosen := message.get("subprotocol"):
+                headers.append((b"sec-websocket-protocol", chosen.encode()))
+            self.start(101, headers)
+            self._send_head()
+        elif kind == "send":
+            if self._is_complete:
+                raise ConnectionResetError("The WebSocket is closed.")
+            text = message.get("text")
+            data = text if isinstance(text, str) else bytes(message["bytes"])
+            await self._exchange.emit(data, len(data))
+        elif kind == "close":
+            self._exchange.send(CLOSE, int(message.get("code", 1000)), message.get("reason") or "")
+        else:
+            raise RuntimeError(f"{message['type']!r} is not an ASGI message that can be sent.")
+
+    def start(self, status: int, headers: Any) -> None:
+        if self._head or self._has_begun:
+            raise RuntimeError("The response has already started.")
+        self._head = int(status), [(_bytes(name), _bytes(value)) for name, value in headers]
+        if not any(name.lower() == b"content-length" for name, _ in self._head[1]):
+            # A stream's first chunk may be a long way off, and its client waits for the headers.
+            asyncio.get_running_loop().call_soon(self._send_head)
+
+    async def body(self, data: bytes, more: bool) -> None:
+        if self._is_complete or not (self._head or self._has_begun):
+            raise RuntimeError("A response's body comes after its start and before its end.")
+        if type(data) is not bytes:
+            data = bytes(memoryview(data))
+        if self._head:
+            if not more and len(data) <= CHUNK_BYTES:
+                self._exchange.send(WHOLE, *self._head, carry(data))
+                self._head = None
+                return self._complete()
+            self._send_head()
+        if len(data) > CHUNK_BYTES:
+            view = memoryview(data)
+            while len(view) > CHUNK_BYTES:
+                await self._exchange.emit(carry(view[:CHUNK_BYTES]), CHUNK_BYTES)
+                view = view[CHUNK_BYTES:]
+            data = bytes(view)
+        await self._exchange.emit(carry(data), len(data), bool(more))
+        return None if more else self._complete()
+
+    def _send_head(self) -> None:
+        if self._head:
+            self._exchange.send(HEAD, *self._head)
+            self._head, self._has_begun = None, True
+
+    def _complete(self) -> None:
+        self._has_begun = self._is_complete = True
+        if self._completed:
+            self._completed.set()
+        if self._has_more:
+            self._exchange.deliver((CLOSE, 0, 1006, ""))  # The proxy drops the rest of the body.
+
+
+def _bytes(value: bytes | str) -> bytes:
+    return value.encode("latin-1") if isinstance(value, str) else bytes(memoryview(value))
+
+
+class Lifespan:
+    """An app that raises before its first answer does not speak the protocol, which is allowed."""
+
+    def __init__(self, app: ASGIApp, tasks: TaskGroup) -> None:
+        self.state: dict[str, Any] = {}
+        self._events, events = anyio.create_memory_object_stream[Message](2)
+        answers, self._answers = anyio.create_memory_object_stream[Message](2)
+
+        async def run() -> None:
+            scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
+            with answers, contextlib.suppress(Exception):
+                await app(scope, events.receive, answers.send)
+
+        tasks.start_soon(run)
+
+    async def announce(self, event: str) -> None:
+        self._events.send_nowait({"type": f"lifespan.{event}"})
+        with contextlib.suppress(anyio.EndOfStream):
+            answer = await self._answers.receive()
+            if answer["type"].endswith(".failed"):
+                raise RuntimeError(f"The ASGI app's {event} failed:\n{answer.get('message', '')}")

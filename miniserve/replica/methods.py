@@ -1,0 +1,43 @@
+"""Answering a handle's call."""
+
+import inspect
+from contextlib import aclosing
+from typing import Any
+
+from miniserve.actor.link import MAX_FRAME_BYTES
+from miniserve.app import pickling
+from miniserve.replica import user
+from miniserve.replica.exchange import Exchange
+
+
+async def answer(target: user.UserObject, exchange: Exchange) -> pickling.Payload | None:
+    name, streams, payload, inputs = exchange.frame[5:9]
+    method = target.method(name)
+    arguments = pickling.unpack(payload)
+    for place, result in inputs:
+        arguments[place] = pickling.unpack(result)
+    args = [value for place, value in arguments.items() if isinstance(place, int)]
+    kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
+
+    value = await user.call(method, *args, **kwargs)
+    if not streams:
+        if inspect.isgenerator(value) or inspect.isasyncgen(value):
+            raise TypeError(f"{name} is a generator: call it with handle.options(stream=True).")
+        return _packed(value, name)
+    if not user.is_stream(value):
+        raise TypeError(f"{name} is not a generator, so it cannot be called with stream=True.")
+    async with aclosing(user.items_of(value)) as items:
+        async for item in items:
+            packed = _packed(item, name)
+            await exchange.emit(packed, pickling.size_of(packed))
+    return None
+
+
+def _packed(value: Any, name: str) -> pickling.Payload:
+    try:
+        payload = pickling.pack(value)
+    except Exception as error:
+        raise TypeError(f"The result of {name} cannot be serialised: {error}") from None
+    if pickling.size_of(payload) > MAX_FRAME_BYTES:
+        raise ValueError(f"The result of {name} is above the limit of {MAX_FRAME_BYTES} bytes.")
+    return payload

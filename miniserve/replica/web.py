@@ -1,0 +1,101 @@
+"""Answering HTTP: with the deployment's ASGI app, or with its `__call__`."""
+
+import inspect
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+import pydantic
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from miniserve.actor.frames import CHUNK_BYTES
+from miniserve.actor.link import carry
+from miniserve.app.importing import annotation, is_model
+from miniserve.replica import encoding, user
+from miniserve.replica.asgi import Conversation
+from miniserve.replica.exchange import Exchange
+
+
+async def answer_with_app(app: ASGIApp, state: dict[str, Any], exchange: Exchange) -> None:
+    conversation = Conversation(exchange)
+    await app(conversation.scope(state), conversation.receive, conversation.send)
+
+
+async def refuse_websocket(exchange: Exchange) -> Any:
+    return 403, encoding.TEXT, b"A WebSocket needs an ASGI app under @serve.ingress."
+
+
+class PlainHandler:
+    """It is given the request, a validated body, both or nothing, as its parameters ask."""
+
+    def __init__(self, target: user.UserObject) -> None:
+        self._target = target
+        self._function = function = target.method("__call__") if callable(target.instance) else None
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._wants: list[type[pydantic.BaseModel] | None] = []
+        """For each argument, the model of the body, or None for the request."""
+        for parameter in inspect.signature(function).parameters.values() if function else ():
+            kind = annotation(function, parameter.name)
+            if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+                break
+            if self._wants and kind is not Request and not is_model(kind):
+                break
+            self._wants.append(kind if is_model(kind) else None)
+
+    async def answer(self, exchange: Exchange) -> Any:
+        function = self._function or self._target.method("__call__")
+        conversation = Conversation(exchange)
+        try:
+            args = await self._arguments(conversation) if self._wants else ()
+            value = await (function(*args) if self._is_async else user.call(function, *args))
+        except HTTPException as error:
+            body = encoding.encode({"detail": error.detail})[1]
+            value = Response(body, error.status_code, error.headers, "application/json")
+
+        if type(value) is not dict:
+            if inspect.isawaitable(value):  # Such as the response of a handle.
+                value = await value
+            if isinstance(value, Response):
+                return await value(conversation.scope({}), conversation.receive, conversation.send)
+            if user.is_stream(value):
+                return await _stream(value, conversation)
+        headers, body = encoding.encode(value)
+        if len(body) <= CHUNK_BYTES:
+            return 200, headers, carry(body)
+        conversation.start(200, [*headers, (b"content-length", b"%d" % len(body))])
+        return await conversation.body(body, more=False)
+
+    async def _arguments(self, conversation: Conversation) -> list[Any]:
+        request = Request(conversation.scope({}), conversation.receive, conversation.send)
+        return [
+            _validated(model, await request.body()) if model else request for model in self._wants
+        ]
+
+
+def _validated(model: type[pydantic.BaseModel], body: bytes) -> pydantic.BaseModel:
+    try:
+        return model.model_validate_json(body)
+    except pydantic.ValidationError as invalid:
+        faults = orjson.loads(invalid.json(include_url=False, include_input=False))
+        detail: Any = [fault | {"loc": ["body", *fault["loc"]]} for fault in faults]
+        raise HTTPException(422, detail) from None
+
+
+async def _stream(stream: Any, conversation: Conversation) -> None:
+    """The first item decides the content type. Items that are neither text nor bytes are lines."""
+    has_started = False
+    async with aclosing(user.items_of(stream)) as items:
+        async for item in items:
+            headers, data = encoding.encode(item)
+            if headers is encoding.JSON:
+                headers, data = encoding.JSON_LINES, data + b"\n"
+            if not has_started:
+                conversation.start(200, headers)
+                has_started = True
+            await conversation.body(data, more=True)
+    if not has_started:
+        conversation.start(200, encoding.TEXT)
+    await conversation.body(b"", more=False)

@@ -1,0 +1,197 @@
+"""The output of a node's processes: kept in rotated files, echoed, and read back on request.
+
+A file's lines are the time in epoch seconds, a space, and the text.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import io
+import os
+import queue
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from miniserve._text import inert
+from miniserve.actor.messages import ReadLogs
+
+ROTATE_BYTES = int(os.environ.get("MINISERVE_LOG_ROTATE_BYTES", 10 * 2**20))
+"""A process keeps one file of this size, and the one before."""
+KEPT_FILES = 500
+_MAX_LINE_BYTES = 2**16
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Logs:
+    def __init__(self, folder: Path, echoes: bool) -> None:
+        self.folder = folder
+        self._stamp = 0.0
+        self._made = 0
+        self._is_failing = False
+        # A terminal that is not being read must not stop the worker, so a thread does the waiting.
+        self._echoes: queue.Queue[str] | None = queue.Queue(1000) if echoes else None
+        if self._echoes:
+            threading.Thread(target=_print_all, args=(self._echoes,), daemon=True).start()
+
+    def of(self, process: str, app: str = "", deployment: str = "") -> "ProcessLog":
+        if self._made % 50 == 0:
+            self._prune()
+        self._made += 1
+        name = "#".join(_file_part(part) for part in (app, deployment, process))
+        return ProcessLog(self, process, self.folder / f"{name}.log")
+
+    def write(self, path: Path, lines: list[str]) -> None:
+        stamped = []
+        for line in lines:
+            # Strictly rising, so that "after this time" neither repeats nor skips a line.
+            self._stamp = max(round(time.time(), 6), round(self._stamp + 2e-6, 6))
+            stamped.append(f"{self._stamp:.6f} {line}\n")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(stamped)
+                is_full = file.tell() > ROTATE_BYTES
+            if is_full:
+                path.replace(f"{path}.1")
+        except OSError as error:
+            if not self._is_failing:
+                self.echo("worker", [f"ERROR Cannot write logs, so lines are being lost: {error}"])
+            self._is_failing = True
+        else:
+            self._is_failing = False
+
+    def echo(self, process: str, lines: list[str]) -> None:
+        if self._echoes:
+            with contextlib.suppress(queue.Full):
+                self._echoes.put_nowait("".join(f"[{process}] {line}\n" for line in lines))
+
+    def finish_echoing(self) -> None:
+        deadline = time.monotonic() + 0.5
+        while self._echoes and self._echoes.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def read(self, wanted: ReadLogs) -> list[dict[str, Any]]:
+        """The last lines; or with `after`, the first lines since then."""
+        choose = heapq.nsmallest if wanted.after else heapq.nlargest
+        found = sorted(choose(wanted.limit, self._lines(wanted)))
+        keys = ("time", "app", "deployment", "process", "text")
+        return [dict(zip(keys, line, strict=True)) for line in found]
+
+    def _lines(self, wanted: ReadLogs) -> Iterator[tuple[float, str, str, str, str]]:
+        asked = wanted.app, wanted.deployment, wanted.replica
+        for path in self.folder.glob("*#*#*.log*"):
+            parts = path.name.rpartition(".log")[0].split("#")
+            if any(
+                name and _file_part(name) != part for name, part in zip(asked, parts, strict=True)
+            ):
+                continue
+            with contextlib.suppress(OSError, ValueError):
+                # File times are coarser than the stamps.
+                if path.stat().st_mtime + 1 < wanted.after:
+                    continue
+                app, deployment, process = map(unquote, parts)
+                for line in _last_lines(path, wanted):
+                    stamp, _, text = line.partition(" ")
+                    if float(stamp) > wanted.after:
+                        yield float(stamp), app, deployment, process, text
+
+    def _prune(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in sorted(self.folder.iterdir(), key=os.path.getmtime)[:-KEPT_FILES]:
+                path.unlink()
+
+
+def _file_part(name: str) -> str:
+    quoted = quote(name, safe="")
+    return quoted if len(quoted) <= 80 else f"{quoted[:50]}~{quoted[-29:]}"
+
+
+def _last_lines(path: Path, wanted: ReadLogs) -> list[str]:
+    """Whole lines from the file's end, going back only as far as the question needs."""
+    with path.open("rb") as file:
+        size, span = file.seek(0, os.SEEK_END), 2**16
+        while True:
+            start = file.seek(max(0, size - span))
+            lines = file.read(size - start).decode(errors="replace").split("\n")[bool(start) : -1]
+            if wanted.after:
+                is_enough = bool(lines) and float(lines[0].partition(" ")[0]) <= wanted.after
+            else:
+                is_enough = len(lines) >= wanted.limit
+            if is_enough or not start:
+                return lines
+            span *= 4
+
+
+def _print_all(texts: queue.Queue[str]) -> None:
+    while True:
+        data = texts.get().encode()
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(sys.stderr.fileno(), data) :]
+        texts.task_done()
+
+
+class ProcessLog:
+    """One process's stdout and stderr."""
+
+    def __init__(self, logs: Logs, name: str, path: Path) -> None:
+        self.path = path
+        self.tail: deque[str] = deque(maxlen=15)
+        self._logs = logs
+        self._name = name
+        self._pipe: int | None = None
+        self._unfinished = b""
+
+    def open(self) -> io.FileIO:
+        """The end that the process writes to."""
+        self._pipe, theirs = os.pipe()
+        os.set_blocking(self._pipe, False)
+        asyncio.get_running_loop().add_reader(self._pipe, self._read)
+        return io.FileIO(theirs, "w")
+
+    def close(self) -> None:
+        for _ in range(16):  # A survivor of the process's group might write for ever.
+            if not self._read():
+                break
+        self._stop_reading()
+
+    def write(self, text: str, *, echo: bool = True) -> None:
+        lines = inert(_COLOUR.sub("", text.replace("\r\n", "\n"))).split("\n")
+        self.tail.extend(lines)
+        self._logs.write(self.path, lines)
+        if echo:
+            self._logs.echo(self._name, lines)
+
+    def _read(self) -> bool:
+        try:
+            data = b"" if self._pipe is None else os.read(self._pipe, 2**16)
+        except BlockingIOError:
+            return False
+        whole, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        if newline:
+            self.write(whole.decode(errors="replace").removesuffix("\r"))
+        if len(self._unfinished) > _MAX_LINE_BYTES:
+            self._write_unfinished()
+        if not data:
+            self._stop_reading()
+        return bool(data)
+
+    def _write_unfinished(self) -> None:
+        # A progress bar redraws one line, and only its last state is worth keeping.
+        text, self._unfinished = self._unfinished.rstrip(b"\r").rpartition(b"\r")[2], b""
+        if text:
+            self.write(text.decode(errors="replace"))
+
+    def _stop_reading(self) -> None:
+        self._write_unfinished()
+        if self._pipe is not None:
+            asyncio.get_running_loop().remove_reader(self._pipe)
+            os.close(self._pipe)
+            self._pipe = None
