@@ -1,0 +1,73 @@
+"""How a change and its events are told in the terminal."""
+
+import sys
+import time
+
+from miniserve._text import inert
+from miniserve.client import Client, Json, url_of
+
+_VERBS = {
+    "add": "start",
+    "remove": "remove",
+    "restart": "restart",
+    "update": "update in place",
+}
+
+
+def say(text: str) -> None:
+    print(inert(text))
+
+
+def event_line(event: Json) -> str:
+    subject = "/".join(filter(None, [event["app"], event["deployment"]]))
+    clock = time.strftime("%H:%M:%S", time.localtime(event["time"]))
+    return inert("  ".join(filter(None, [clock, subject, event["message"]])))
+
+
+def show_event(event: Json) -> None:
+    print(event_line(event))
+
+
+def show_changes(result: Json, *, is_dry_run: bool = False) -> None:
+    for warning in result["warnings"]:
+        print(f"Warning: {inert(warning)}", file=sys.stderr)
+    will = "would" if is_dry_run else "will"
+    for name, app in result["applications"].items():
+        if not app["changes"]:
+            say(
+                f"{name}: nothing changed, so it stays at version {app['version']}. For changed "
+                f"weights or libraries, run `miniserve restart {name}`."
+            )
+        for change in app["changes"]:
+            detail = change["detail"] and f" ({change['detail']})"
+            say(f"{name}: {will} {_VERBS[change['action']]} {change['deployment']}{detail}")
+    for name in result["removed"]:
+        say(f"{name}: {will} be deleted")
+
+
+def follow(client: Client, result: Json) -> tuple[Json, int]:
+    """Print a deploy's progress until it ends. Returns the status, and the last event's id."""
+    shown: dict[str, str] = {}
+
+    def show_progress(status: Json) -> None:
+        for name in result["applications"]:
+            for one in status["applications"].get(name, {}).get("deployments", {}).values():
+                line = one["message"].partition("\n")[0].partition("; 1 failed start")[0]
+                key = f"{name}/{one['name']}"
+                if (
+                    one["status"] == "UPDATING"
+                    and "failed starts" not in line
+                    and shown.get(key) != line
+                ):
+                    shown[key] = line
+                    say(f"{time.strftime('%H:%M:%S')}  {key}  {line}")
+
+    return client.wait_for(result, show_event, show_progress)
+
+
+def app_url(client: Client, status: Json, name: str) -> str | None:
+    http, prefix = status["http_options"], status["applications"][name]["route_prefix"]
+    if prefix is None or status["proxy_location"] == "Disabled":
+        return None
+    host = http["host"] if client.socket else client.host
+    return url_of(host, http["port"], bool(http["ssl_certfile"])) + str(prefix)

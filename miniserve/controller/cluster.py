@@ -1,0 +1,112 @@
+"""What every application in the controller works with: the time, nodes, routers and store."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from miniserve.actor.messages import Message
+from miniserve.actor.spec import Settings
+from miniserve.config import HTTPOptions
+from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
+from miniserve.controller.routers import Line, Routers
+from miniserve.controller.store import Store
+from miniserve.policy.placement import Resources, Room
+
+KEPT_EVENTS = 1000
+
+
+@dataclass(eq=False)
+class Node:
+    record: NodeRecord
+    heard_at: float
+    line: Line | None = None
+    leaving_since: float | None = None
+    """Set when its worker has been told to end."""
+    replicas: dict[str, Replica] = field(default_factory=dict)
+    cpu: dict[str, float] = field(default_factory=dict)
+    room: Room = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.room = Room(self.record.id, self.record.resources, self.record.seq)
+
+    def add(self, replica: Replica) -> None:
+        self.replicas[replica.id] = replica
+        self.room.take(room_name(replica.app, replica.deployment), replica.demand, replica.gpus)
+
+    def remove(self, replica: Replica) -> None:
+        del self.replicas[replica.id]
+        self.room.release(room_name(replica.app, replica.deployment), replica.demand, replica.gpus)
+
+
+def room_name(app: str, deployment: str) -> str:
+    return f"{app}#{deployment}"
+
+
+class Cluster:
+    def __init__(self, settings: Settings, store: Store, now: float) -> None:
+        self.settings = settings
+        self.store = store
+        self.now = self.began = now
+        self.is_dirty = True
+        """Something has changed that a pass should act on."""
+        self.is_closing = False
+        self.record = next(iter(store.load(InstanceRecord)), InstanceRecord())
+        self.nodes = {record.id: Node(record, now) for record in store.load(NodeRecord)}
+        self.routers = Routers(self.send)
+        self.events = deque(sorted(store.load(Event), key=lambda event: event.id))
+        self.can_supply: Callable[[Resources], bool] = lambda demand: False
+        """Whether a node that fits the demand can be launched."""
+        self.http_options = self._http_options(self.record.http_options, settings.http_options)
+        self._outbox: list[tuple[Line, Message]] = []
+
+    def set_http_options(self, options: HTTPOptions) -> None:
+        self.record.http_options = options
+        self.store.put(self.record)
+        self.http_options = self._http_options(self.settings.http_options, options)
+
+    @staticmethod
+    def _http_options(earlier: HTTPOptions, later: HTTPOptions) -> HTTPOptions:
+        return earlier.overlaid(later.model_dump())
+
+    def send(self, line: Line | None, message: Message) -> None:
+        """It leaves after the commit, so a new controller knows of every command's subject."""
+        if line is not None:
+            self._outbox.append((line, message))
+
+    def flush(self) -> None:
+        self.store.commit()
+        outbox, self._outbox = self._outbox, []
+        for line, message in outbox:
+            line.send(message)
+
+    def next_age(self) -> int:
+        self.record.sequence += 1
+        self.store.put(self.record)
+        return self.record.sequence
+
+    def next_replica_id(self, deployment: str) -> str:
+        self.record.replica_number += 1
+        self.store.put(self.record)
+        return f"{deployment}-{self.record.replica_number}"
+
+    def open_rooms(self) -> list[Room]:
+        nodes = self.nodes.values()
+        return [node.room for node in nodes if node.line and not node.record.is_draining]
+
+    def note(self, kind: Any, message: str, **details: Any) -> Event:
+        number = self.events[-1].id + 1 if self.events else 1
+        event = Event(id=number, time=self.now, kind=kind, message=message, **details)
+        self.events.append(event)
+        self.store.put(event)
+        if len(self.events) > KEPT_EVENTS:
+            self.store.delete(self.events.popleft())
+        return event
+
+
+def headline(error: str) -> str:
+    """An error in one line: the exception at the end of a traceback, or else the first line."""
+    lines = error.splitlines() or [""]
+    frames = [index for index, line in enumerate(lines) if line.startswith("  File ")]
+    after = [line for line in lines[frames[-1] :] if not line.startswith(" ")] if frames else []
+    return (after or lines)[0][:300]

@@ -1,0 +1,325 @@
+"""The controller's logic. It does no I/O of its own and is told the time, so tests can drive it."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from miniserve._options import nearest
+from miniserve.actor import messages
+from miniserve.actor.messages import Key, Load, Message, NodeHello, ReplicaReport, RouterReport
+from miniserve.actor.spec import HEAD_NODE, AppSpec, Settings
+from miniserve.config import ProxyLocation
+from miniserve.controller.application import Application, deployed
+from miniserve.controller.cluster import Cluster, Node
+from miniserve.controller.deployment import Deployment
+from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
+from miniserve.controller.routers import Line, RouterLine
+from miniserve.controller.store import Store, StoreError
+from miniserve.exceptions import MiniserveError
+from miniserve.policy.signals import TICK_S
+
+RECOVERY_S = 5
+"""How long a new controller waits for the stored nodes before it acts without them."""
+NODE_SILENCE_S = 3
+MIGRATION_S = 20
+"""How long the replicas of a node that is told to end may wait for their successors."""
+_STRAY_TIMEOUT_S = 20
+# One event can unlock the next, such as a ready callee its caller. More waits for the next step.
+_PASSES_A_STEP = 8
+
+
+class UnknownNameError(MiniserveError):
+    pass
+
+
+class Controller:
+    def __init__(self, settings: Settings, store: Store, now: float) -> None:
+        self.cluster = cluster = Cluster(settings, store, now)
+        self.apps = {one.spec.name: Application(cluster, one) for one in store.load(AppRecord)}
+        for record in store.load(DeploymentRecord):
+            self.apps[record.app].deployments[record.spec.name] = Deployment(cluster, record)
+        for replica in store.load(Replica):
+            self._owner(replica).replicas.by_id[replica.id] = replica
+            cluster.nodes[replica.node_id].add(replica)
+        self.errors: deque[dict[str, Any]] = deque(maxlen=50)
+        """The latest exceptions of handlers."""
+        self.metrics: dict[str, list[dict[str, Any]]] = {}
+        """The users' own metrics, by replica."""
+        self.is_recovering = True
+        self.is_finished = False
+        """It is closing, and no replica is left."""
+        self._nodes_by_line: dict[Line, Node] = {}
+        self._ticked_at = now
+
+    def deployments(self) -> Iterator[Deployment]:
+        return (one for app in self.apps.values() for one in app.deployments.values())
+
+    def app(self, name: str) -> Application:
+        if name not in self.apps:
+            raise UnknownNameError(f"there is no application {name!r}. {listing(name, self.apps)}")
+        return self.apps[name]
+
+    def _find(self, key: Key) -> Deployment | None:
+        return self.apps[key[0]].deployments.get(key[1]) if key[0] in self.apps else None
+
+    def _owner(self, replica: Replica) -> Deployment:
+        return self.apps[replica.app].deployments[replica.deployment]
+
+    # What the admin API asks.
+
+    def apply(self, specs: Sequence[AppSpec], remove: Sequence[str] = ()) -> None:
+        """Store the change whole, and only then act on it."""
+        cluster = self.cluster
+        if cluster.is_closing:
+            raise MiniserveError("the instance is shutting down.")
+        present = {name: app.record for name, app in self.apps.items()}
+        records = [deployed(present.get(spec.name), spec, cluster.now) for spec in specs]
+        records += [present[name].model_copy(update={"phase": "deleting"}) for name in remove]
+        cluster.store.write_now(records)
+        for record in records:
+            name = record.spec.name
+            self.apps.setdefault(name, Application(cluster, record)).begin(record)
+            news = "deleting" if name in remove else f"deploying {record.spec.version}"
+            cluster.note("deploy", news, app=name)
+        cluster.store.keep_only_blobs(self._blobs_in_use())
+
+    def close(self) -> None:
+        """Stop every replica, callers first, and then every node. What is stored stays."""
+        self.cluster.is_closing = self.cluster.is_dirty = True
+
+    def _blobs_in_use(self) -> set[str | None]:
+        specs = [deployment.spec for deployment in self.deployments()]
+        for record in (app.record for app in self.apps.values()):
+            kept = [record.spec, record.good, record.before, *(one.spec for one in record.history)]
+            specs += [spec for app in kept if app for spec in app.deployments]
+        return {name for spec in specs for name in (spec.source.archive, spec.pickled)}
+
+    # What comes over links.
+
+    def receive(self, line: Line, message: Message) -> None:
+        cluster = self.cluster
+        if node := self._nodes_by_line.get(line):
+            node.heard_at = cluster.now
+            self._hear_node(node, line, message)
+        elif router := cluster.routers.by_line.get(line):
+            if isinstance(message, RouterReport):
+                self._hear_router(router, message)
+            elif isinstance(message, messages.Subscribe):
+                cluster.routers.subscribe(router, message.key)
+        elif isinstance(message, NodeHello):
+            self._admit(line, message)
+        elif isinstance(message, messages.RouterHello):
+            cluster.routers.join(line, message)
+
+    def disconnected(self, line: Line) -> None:
+        self.cluster.is_dirty = True
+        if node := self._nodes_by_line.pop(line, None):
+            node.line = None
+        elif router := self.cluster.routers.by_line.get(line):
+            self.cluster.routers.leave(router)
+            for deployment in filter(None, map(self._find, router.keys)):
+                deployment.traffic.forget(router)
+
+    def _hear_router(self, router: RouterLine, report: RouterReport) -> None:
+        cluster = self.cluster
+        cluster.is_dirty |= cluster.routers.confirm(router, report.acked)
+        busy = {load.key for load in report.loads}
+        for load in [*report.loads, *(Load(key=key) for key in router.busy_keys - busy)]:
+            if deployment := self._find(load.key):
+                deployment.traffic.add(router, load, report.span_s, cluster.now)
+                if load.queued and not deployment.record.target and not self.is_recovering:
+                    deployment.autoscale()
+                    cluster.is_dirty = True
+        router.busy_keys = busy
+
+    def _hear_node(self, node: Node, line: Line, message: Message) -> None:
+        match message:
+            case messages.Heartbeat():
+                node.cpu = message.cpu
+            case ReplicaReport():
+                self._hear_replica(node, message)
+            case messages.NodeLeaving():
+                self._let_leave(node)
+            case messages.FetchBlob():
+                line.send(self._blob(message))
+            case messages.ReplicaMetrics() if message.replica_id in node.replicas:
+                self.metrics[message.replica_id] = message.families
+            case messages.HandlerError() if replica := node.replicas.get(message.replica_id):
+                where = {"time": self.cluster.now, "app": replica.app}
+                self.errors.append(
+                    where | {"deployment": replica.deployment} | message.model_dump()
+                )
+
+    def _blob(self, wanted: messages.FetchBlob) -> messages.Answer:
+        try:
+            data = self.cluster.store.blob(wanted.digest)
+        except StoreError as error:
+            return messages.Answer(ref=wanted.ref, error=str(error))
+        missing = None if data is not None else f"the code {wanted.digest} was never uploaded."
+        return messages.Answer(ref=wanted.ref, value=data, error=missing)
+
+    def _hear_replica(self, node: Node, report: ReplicaReport) -> None:
+        if replica := node.replicas.get(report.replica_id):
+            self._owner(replica).hear(replica, report)
+        elif report.state in ("starting", "ready"):
+            # It was given up while its node was cut off, and has been replaced.
+            stop = messages.StopReplica(replica_id=report.replica_id, timeout_s=_STRAY_TIMEOUT_S)
+            self.cluster.send(node.line, stop)
+        if report.state == "exited":
+            self.metrics.pop(report.replica_id, None)
+
+    def _admit(self, line: Line, hello: NodeHello) -> None:
+        cluster, name = self.cluster, hello.node_id
+        node = cluster.nodes.get(name)
+        if node and node.record.incarnation != hello.incarnation:
+            if node.line:
+                taken = f"a node with the id {name!r} has already joined. Choose another --node-id."
+                line.send(messages.Welcome(refusal=taken))
+                return
+            self._drop(node, "its worker was restarted" if name != HEAD_NODE else None)
+            node = None
+        if node is None:
+            facts = hello.model_dump(
+                include={"incarnation", "resources", "host", "pid", "http_port"}
+            )
+            age = 0 if name == HEAD_NODE else cluster.next_age()
+            record = NodeRecord(id=name, seq=age, type=hello.node_type, **facts)
+            node = cluster.nodes[name] = Node(record, cluster.now)
+            cluster.store.put(record)
+            if name != HEAD_NODE:
+                cluster.note("node", f"node {name} joined")
+        self._hang_up(node)
+        node.line, node.heard_at, self._nodes_by_line[line] = line, cluster.now, node
+        cluster.is_dirty = True
+        line.send(
+            messages.Welcome(has_proxy=cluster.settings.proxy_location == ProxyLocation.EveryNode)
+        )
+
+        reported = {report.replica_id for report in hello.replicas}
+        for replica in list(node.replicas.values()):
+            replica.is_configuring = False
+            if replica.id not in reported:
+                self._owner(replica).lose(replica, None)
+        for report in hello.replicas:
+            self._hear_replica(node, report)
+        if hello.is_leaving:
+            self._let_leave(node)
+
+    def _let_leave(self, node: Node) -> None:
+        cluster, settings = self.cluster, self.cluster.settings
+        # Nodes that outlive the head keep serving, and are found again when it returns.
+        others_stay = settings.lasting and len(cluster.nodes) > 1
+        others_stay &= not settings.cluster or settings.cluster.provider != "local"
+        if node.record.id == HEAD_NODE and not others_stay:
+            self.close()
+        elif node.leaving_since is None:
+            node.leaving_since = cluster.now
+            self.drain(node, "it was told to end")
+
+    def drain(self, node: Node, reason: str | None = None) -> None:
+        if reason and not node.record.is_draining:
+            self.cluster.note("node", f"node {node.record.id} is draining: {reason}")
+        node.record.is_draining = self.cluster.is_dirty = True
+        self.cluster.store.put(node.record)
+
+    def _drop(self, node: Node, reason: str | None) -> None:
+        if reason:
+            lost = f", with {len(node.replicas)} replicas" if node.replicas else ""
+            self.cluster.note("node", f"node {node.record.id} is gone{lost}: {reason}")
+        for replica in list(node.replicas.values()):
+            self._owner(replica).lose(replica, None)
+            self.metrics.pop(replica.id, None)
+        self._hang_up(node)
+        del self.cluster.nodes[node.record.id]
+        self.cluster.store.delete(node.record)
+
+    def _hang_up(self, node: Node) -> None:
+        if node.line:
+            del self._nodes_by_line[node.line]
+            node.line.close()
+
+    # The pass.
+
+    def step(self) -> float:
+        """Act on what has happened. Returns the seconds until time alone may decide something."""
+        cluster = self.cluster
+        now = cluster.now
+        if self.is_recovering:
+            has_all = HEAD_NODE in cluster.nodes and all(one.line for one in cluster.nodes.values())
+            self.is_recovering = not has_all and now - cluster.began < RECOVERY_S
+            if self.is_recovering:
+                return TICK_S
+        if now - self._ticked_at >= TICK_S - 0.002:
+            self._tick()
+        for _ in range(_PASSES_A_STEP):
+            if not cluster.is_dirty:
+                break
+            cluster.is_dirty = False
+            self._reconcile()
+        cluster.routers.greet_newcomers(now)
+        cluster.flush()
+        return 0 if cluster.is_dirty else max(0, self._ticked_at + TICK_S - now)
+
+    def _tick(self) -> None:
+        cluster = self.cluster
+        # After a pause of this process, the nodes' heartbeats have yet to be read.
+        was_paused = cluster.now - self._ticked_at > NODE_SILENCE_S / 2
+        was_paused &= self._ticked_at > cluster.began
+        self._ticked_at, cluster.is_dirty = cluster.now, True
+        for node in list(cluster.nodes.values()):
+            if was_paused:
+                node.heard_at = cluster.now
+            if node.record.id == HEAD_NODE and node.line:
+                continue
+            if not node.line and node.leaving_since is not None:
+                self._drop(node, "it has left")
+            elif cluster.now - node.heard_at > NODE_SILENCE_S:
+                self._drop(node, f"no heartbeat for {NODE_SILENCE_S} s")
+        for deployment in self.deployments():
+            deployment.autoscale()
+
+    def _reconcile(self) -> None:
+        cluster = self.cluster
+        for app in list(self.apps.values()):
+            app.reconcile()
+            if app.is_gone:
+                del self.apps[app.name]
+                cluster.store.delete(app.record)
+                cluster.note("deploy", "deleted", app=app.name)
+        for node in cluster.nodes.values():
+            if node.leaving_since is not None:
+                self._see_off(node, node.leaving_since)
+        if self.apps or cluster.events or cluster.is_closing or not cluster.settings.expects_app:
+            specs = [spec for app in self.apps.values() if (spec := app.serving)]
+            table = {one.route_prefix: (one.name, one.ingress) for one in specs if one.route_prefix}
+            prefixes = messages.Prefixes(
+                prefixes=table, http_options=cluster.http_options, is_closing=cluster.is_closing
+            )
+            cluster.routers.publish_prefixes(prefixes, cluster.now)
+        if cluster.is_closing:
+            self.is_finished = not any(one.replicas.by_id for one in self.deployments())
+
+    def _see_off(self, node: Node, since: float) -> None:
+        """Its replicas wait for their successors, unless none is coming or the time is up."""
+        for replica in [one for one in node.replicas.values() if one.state == "running"]:
+            owner = self._owner(replica)
+            is_stuck = owner.shortage and not (
+                owner.census.starting or self.cluster.can_supply(replica.demand)
+            )
+            if is_stuck or self.cluster.now - since > MIGRATION_S:
+                owner.replicas.stop(replica, owner.spec.config.graceful_shutdown_timeout_s)
+        if not node.replicas:
+            self.cluster.send(node.line, messages.Shutdown())
+
+    def dismiss_nodes(self) -> None:
+        """The last act of a controller that has finished closing. The head goes last."""
+        for node in sorted(self.cluster.nodes.values(), key=lambda node: -node.record.seq):
+            self.cluster.store.delete(node.record)
+            self.cluster.send(node.line, messages.Shutdown())
+        self.cluster.flush()
+
+
+def listing(name: str, known: Any) -> str:
+    """The names that exist, after the likely one if there is such."""
+    hint, names = nearest(name, known), ", ".join(sorted(known))
+    return f"{hint} There are: {names}." if hint.endswith("?") else hint

@@ -1,0 +1,177 @@
+"""A deploy's way in: every app is built and checked first, and then all change or none does."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import anyio
+import anyio.to_thread
+
+from miniserve._options import LENIENT
+from miniserve.actor.channel import Channel
+from miniserve.actor.mailbox import Mailbox
+from miniserve.actor.messages import Build
+from miniserve.actor.spec import HEAD_NODE, AppSpec, Source
+from miniserve.app import archive
+from miniserve.config import ApplicationConfig, HTTPOptions, ServeConfig, restarting
+from miniserve.controller import changes
+from miniserve.controller.core import Controller
+from miniserve.controller.records import AppRecord
+from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
+
+# The worker's own limits on pip and on the import come first.
+_BUILD_TIMEOUT_S = 3600
+
+Result = dict[str, Any]
+
+
+class Deploys:
+    def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
+        self._controller = controller
+        self._mailbox = mailbox
+        self._tickets = itertools.count(1)
+        self._applied: dict[str, int] = {}
+        """By app. Builds take unequal times, and an earlier request must not undo a later one."""
+
+    async def deploy(
+        self, config: ServeConfig, sources: dict[str, Source], *, prune: bool, dry_run: bool
+    ) -> Result:
+        ticket = next(self._tickets)
+        specs, warnings = await self.build(config, sources)
+        return await self._mailbox.ask(
+            lambda: self._apply(specs, ticket, warnings, config.http_options, prune, dry_run)
+        )
+
+    async def deploy_specs(self, specs: Sequence[AppSpec]) -> Result:
+        """For `serve.run`, which has described its applications itself."""
+        return await self._mailbox.ask(lambda: self._apply(specs, next(self._tickets), []))
+
+    async def alter(self, name: str, change: Callable[[AppRecord], AppSpec]) -> Result:
+        def apply() -> Result:
+            record = self._controller.app(name).record
+            if record.phase == "deleting":
+                raise MiniserveError(f"application {name} is being deleted.")
+            return self._commit([change(record)], [], dry_run=False) | {"warnings": []}
+
+        return await self._mailbox.ask(apply)
+
+    async def build(
+        self, config: ServeConfig, sources: dict[str, Source]
+    ) -> tuple[list[AppSpec], list[str]]:
+        specs: dict[int, AppSpec] = {}
+        faults: dict[int, MiniserveError] = {}
+        warnings: list[str] = []
+
+        async def build_one(index: int, app: ApplicationConfig) -> None:
+            try:
+                built = await self._run_builder(app, sources.get(app.name), warnings)
+                specs[index] = changes.overridden(built, app)
+                specs[index].logging_config = app.logging_config or config.logging_config
+            except ConfigError as error:
+                path: Any = ("applications", index, *(error.path or ["import_path"]))
+                faults[index] = ConfigError(f"application {app.name}: {error}", path)
+            except MiniserveError as error:
+                faults[index] = DeployFailedError(f"application {app.name}: {error}")
+
+        async with anyio.create_task_group() as tasks:
+            for index, app in enumerate(config.applications):
+                tasks.start_soon(build_one, index, app)
+        if faults:
+            raise faults[min(faults)]
+        return [specs[index] for index in sorted(specs)], warnings
+
+    async def _run_builder(
+        self, app: ApplicationConfig, source: Source | None, warnings: list[str]
+    ) -> AppSpec:
+        given = {"import_path": app.import_path, "args": app.args}
+        source = source or await self._capture(app)
+        source = source.model_copy(update=given | {"env_vars": app.runtime_env.env_vars})
+        with anyio.move_on_after(10):
+            while not getattr(self._controller.cluster.nodes.get(HEAD_NODE), "line", None):
+                await anyio.sleep(0.02)
+        try:
+            head = cast(Channel, self._controller.cluster.nodes[HEAD_NODE].line)
+            answer = await head.ask(Build(app=app.name, source=source), _BUILD_TIMEOUT_S)
+        except (OSError, KeyError, AttributeError):
+            raise MiniserveError("the head's worker did not answer.") from None
+        warnings += answer["warnings"]
+        return AppSpec.model_validate(answer["spec"], context=LENIENT)
+
+    async def _capture(self, app: ApplicationConfig) -> Source:
+        """A config that came alone names code on the head: where it was, or where that started."""
+        cluster, present = self._controller.cluster, self._controller.apps.get(app.name)
+        folders = [cluster.settings.cwd]
+        if present and not (was := present.record.spec.deployments[-1].source).is_working_dir:
+            folders.insert(0, was.folder or folders[0])
+        kept: list[bytes] = []
+        fields = await anyio.to_thread.run_sync(
+            archive.capture, app.model_dump(), folders, kept.append
+        )
+        await self._mailbox.ask(lambda: [cluster.store.put_blob(data) for data in kept])
+        return Source(**fields)
+
+    def _apply(
+        self,
+        built: Sequence[AppSpec],
+        ticket: int,
+        warnings: list[str],
+        http: HTTPOptions | None = None,
+        prune: bool = False,
+        dry_run: bool = False,
+    ) -> Result:
+        apps, cluster = self._controller.apps, self._controller.cluster
+        specs = []
+        for spec in built:
+            if self._applied.get(spec.name, 0) > ticket:
+                raise MiniserveError(f"a later deploy of {spec.name} has replaced this one.")
+            spec.logging_config = spec.logging_config or cluster.settings.logging_config
+            specs.append(changes.completed(spec, self._present(spec.name)))
+            warnings += changes.warnings_about(specs[-1])
+        names = {spec.name for spec in specs}
+        removed = [name for name in apps if name not in names] if prune else []
+        result = self._commit(specs, removed, dry_run)
+        if http:
+            running = restarting(cluster.settings.http_options) | {
+                "host": cluster.settings.http_options.host
+            }
+            fixed = {key: value for key, value in restarting(http).items() if value != 0}
+            warnings += [
+                f"http_options: {key} takes effect only when an instance starts, so it is ignored."
+                for key in fixed
+                if fixed[key] != running.get(key)
+            ]
+            if not dry_run and http.model_fields_set:
+                cluster.set_http_options(
+                    HTTPOptions.parse(http.model_dump(exclude={*restarting(http)}))
+                )
+                cluster.is_dirty = True
+        if not dry_run:
+            self._applied |= dict.fromkeys(names, ticket)
+        return result | {"warnings": warnings}
+
+    def _present(self, name: str) -> AppSpec | None:
+        app = self._controller.apps.get(name)
+        return app.record.spec if app and app.record.phase not in ("failed", "deleting") else None
+
+    def _commit(self, specs: Sequence[AppSpec], removed: list[str], dry_run: bool) -> Result:
+        controller, names = self._controller, {spec.name for spec in specs}
+        staying = {name: app.record for name, app in controller.apps.items()}
+        changes.check_prefixes(
+            specs, {k: v for k, v in staying.items() if k not in {*names, *removed}}
+        )
+        found = {spec.name: changes.differences(self._present(spec.name), spec) for spec in specs}
+        last_event = controller.cluster.events[-1].id if controller.cluster.events else 0
+        if not dry_run:
+            controller.apply([spec for spec in specs if found[spec.name]], removed)
+            for spec in specs:
+                if not found[spec.name]:
+                    controller.apps[spec.name].confirm(spec)
+        results = {
+            spec.name: {
+                "version": spec.version,
+                "changes": found[spec.name],
+                "deploy": None if dry_run else controller.apps[spec.name].record.history[-1].number,
+            }
+            for spec in specs
+        }
+        return {"applications": results, "removed": removed, "last_event": last_event}

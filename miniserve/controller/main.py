@@ -1,0 +1,111 @@
+"""The controller's process: its sockets, its clock and its mailbox."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import anyio
+import uvicorn
+import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from miniserve.actor import child
+from miniserve.actor.auth import MAGIC, as_server
+from miniserve.actor.channel import Channel
+from miniserve.actor.link import HANDSHAKE_TIMEOUT_S, Link
+from miniserve.actor.mailbox import Mailbox
+from miniserve.actor.messages import Message
+from miniserve.actor.spec import Settings
+from miniserve.controller.admin import Admin
+from miniserve.controller.core import Controller
+from miniserve.controller.store import Store
+from miniserve.exceptions import MiniserveError
+
+
+def main(parent: socket.socket, admin: socket.socket, links: socket.socket) -> NoReturn:
+    settings = child.begin(parent).settings
+    try:
+        uvloop.run(_serve(settings, parent, admin, links))
+    except MiniserveError as error:
+        print(error, file=sys.stderr)
+    child.end(1)
+
+
+async def _serve(
+    settings: Settings, parent: socket.socket, admin: socket.socket, links: socket.socket
+) -> None:
+    # It reads as the date, so it can be stored and shown, but it never jumps.
+    epoch = time.time() - time.monotonic()
+    store = Store(os.path.join(settings.state_folder, "state.db"))
+    controller = Controller(settings, store, epoch + time.monotonic())
+    mailbox = Mailbox()
+    scaler = None
+    if settings.cluster:
+        from miniserve.controller.scaler import Scaler
+
+        scaler = Scaler(settings.cluster, controller, mailbox)
+
+    def post(channel: Channel, message: Message) -> None:
+        mailbox.tell(partial(controller.receive, channel, message))
+
+    def accept_link() -> Link:
+        channel = Channel(post, lambda lost: mailbox.tell(partial(controller.disconnected, lost)))
+        return channel.protocol(as_server(settings.token))
+
+    def read_clock() -> None:
+        controller.cluster.now = epoch + time.monotonic()
+
+    config = uvicorn.Config(
+        Admin(controller, mailbox).asgi(),
+        http=HttpToolsProtocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+    )
+    accept_http = partial(HttpToolsProtocol, config, ServerState(), {})
+    loop = asyncio.get_running_loop()
+    await Channel(lambda channel, message: None, child.orphaned).adopt(parent)
+    # uvloop closes a Unix server that nothing refers to.
+    local = await loop.create_unix_server(accept_link, sock=links, backlog=4096)
+    tls = settings.credentials.server_tls
+    await loop.create_server(
+        lambda: _Port(accept_link, accept_http), sock=admin, ssl=tls, backlog=4096
+    )
+
+    async with local, anyio.create_task_group() as tasks:
+        tasks.start_soon(mailbox.run, read_clock, controller.step)
+        if scaler:
+            tasks.start_soon(scaler.run, tasks)
+        while not controller.is_finished:
+            await mailbox.next_step()
+        if scaler:
+            await scaler.remove_all()
+        await mailbox.ask(controller.dismiss_nodes)
+
+
+class _Port(asyncio.Protocol):
+    """The admin port takes both HTTP and links. The first byte says which this is."""
+
+    def __init__(
+        self, link: Callable[[], asyncio.Protocol], http: Callable[[], asyncio.Protocol]
+    ) -> None:
+        self._link, self._http = link, http
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+        self._timer = asyncio.get_running_loop().call_later(HANDSHAKE_TIMEOUT_S, transport.close)
+
+    def data_received(self, data: bytes) -> None:
+        self._timer.cancel()
+        protocol = self._link() if data[0] == MAGIC[0] else self._http()
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        protocol.data_received(data)

@@ -1,0 +1,153 @@
+"""What the controller stores. A field may be added with a default; any other change to these,
+or to the specs inside them, needs a new FORMAT and a migration in `store.py`.
+"""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from miniserve.actor.spec import AppSpec, DeploymentSpec, Record
+from miniserve.config import HTTPOptions
+
+
+class Stored(Record):
+    table: ClassVar[str]
+
+    @property
+    def key(self) -> str:
+        raise NotImplementedError
+
+
+class InstanceRecord(Stored):
+    table = "instance"
+
+    sequence: int = 0
+    """Ages come from here, never from a clock."""
+    replica_number: int = 0
+    node_number: int = 1
+    http_options: HTTPOptions = HTTPOptions()
+    """As the last config file to have any set them."""
+
+    @property
+    def key(self) -> str:
+        return ""
+
+
+class NodeRecord(Stored):
+    table = "node"
+
+    id: str
+    seq: int
+    incarnation: str
+    type: str | None = None
+    resources: dict[str, float] = {}
+    host: str = ""
+    pid: int = 0
+    http_port: int | None = None
+    is_draining: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+
+ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
+"""`leaving` waits for the routers to drop it; `draining` has been told to stop; `resuming` has
+been asked to take that back.
+"""
+
+
+class Replica(Stored):
+    table = "replica"
+
+    id: str
+    app: str
+    deployment: str
+    version: str
+    """Empty once it has to be replaced although its code is current."""
+    age: int
+    callees: list[str] = []
+    state: ReplicaState = "unplaced"
+    since: float = 0
+    """When it entered that state."""
+    started_at: float = 0
+    node_id: str = ""
+    demand: dict[str, float] = {}
+    gpus: list[int] = []
+    pid: int | None = None
+    socket: str = ""
+    port: int = 0
+    config_id: str = ""
+    log_file: str = ""
+    is_stand_in: bool = False
+    """It runs the version before, in place of one that died during an unproven update."""
+
+    dropped_at: int = Field(default=0, exclude=True)
+    """The `seq` of the first route without it."""
+    is_configuring: bool = Field(default=False, exclude=True)
+    can_resume: bool = Field(default=False, exclude=True)
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+
+class DeploymentRecord(Stored):
+    table = "deployment"
+
+    app: str
+    spec: DeploymentSpec
+    target: int
+    needs_trial: bool = False
+    """It is being updated, and no replica of the new version has become ready yet."""
+    casualties: int = 0
+    """Replicas of this version that died or turned unhealthy."""
+    startup_s: float | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.app}#{self.spec.name}"
+
+
+class Deploy(Record):
+    number: int
+    spec: AppSpec
+    time: float
+    outcome: Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"] = "deploying"
+    message: str = ""
+
+
+class AppRecord(Stored):
+    table = "application"
+
+    spec: AppSpec
+    """What it should be running."""
+    phase: Literal["deploying", "rolling_back", "running", "failed", "deleting"] = "deploying"
+    good: AppSpec | None = None
+    """The last spec whose rollout ended."""
+    before: AppSpec | None = None
+    """The one before that, for as long as its successor is watched."""
+    watch_until: float = 0
+    message: str = ""
+    history: list[Deploy] = []
+
+    @property
+    def key(self) -> str:
+        return self.spec.name
+
+
+class Event(Stored):
+    table = "event"
+
+    id: int
+    time: float
+    kind: Literal["scale", "deploy", "health", "node"]
+    message: str
+    app: str | None = None
+    deployment: str | None = None
+    old: int | None = None
+    new: int | None = None
+
+    @property
+    def key(self) -> str:
+        return str(self.id)
