@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import NoReturn
 
 import anyio
-import uvloop
 
 from miniserve import home
 from miniserve.actor.auth import server_context
+from miniserve.actor.loop import run
 from miniserve.actor.spec import Settings
 from miniserve.config import DeploymentConfig, HTTPOptions, ProxyLocation
 from miniserve.exceptions import ConfigError, MiniserveError
@@ -48,7 +48,7 @@ def main(descriptor: str) -> NoReturn:
             with launcher.makefile() as lines:
                 settings = _settings(lines.readline())
             http, control = _claim(settings, claims)
-            uvloop.run(_run(settings, spawner, launcher, http, control))
+            run(_run(settings, spawner, launcher, http, control))
     except (MiniserveError, OSError) as error:
         code = 2 if isinstance(error, ConfigError) else 1
         with contextlib.suppress(OSError):
