@@ -42,6 +42,8 @@ class _Metric:
         for word in (name.replace(":", "_"), *keys):
             if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", word):
                 raise ValueError(f"Metric {name!r}: {word!r} should be letters, digits and '_'.")
+        if name.startswith("miniserve_") and name != "miniserve_batch_size":
+            raise ValueError(f"Metric {name!r}: names that start with miniserve_ are taken.")
         for key in keys:
             if key in _RESERVED or keys.count(key) > 1:
                 raise ValueError(f"Metric {name!r} already has the tag {key!r}. Leave it out.")

@@ -1,8 +1,7 @@
 """The admin API: Ray Serve's routes, and miniserve's own."""
 
-from typing import Any, cast
+from typing import Any
 
-import anyio
 import pydantic
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -10,14 +9,12 @@ from starlette.types import ASGIApp
 
 from miniserve import __version__
 from miniserve._options import Options
-from miniserve.actor.channel import Channel
 from miniserve.actor.mailbox import Mailbox
-from miniserve.actor.messages import ReadLogs
 from miniserve.actor.spec import AppSpec, Source
 from miniserve.app.archive import MAX_WORKING_DIR_BYTES
 from miniserve.config import Int, ServeConfig
 from miniserve.controller import changes, endpoints
-from miniserve.controller.core import Controller, UnknownNameError, listing
+from miniserve.controller.core import Controller
 from miniserve.controller.deploys import Deploys
 from miniserve.controller.endpoints import API, read_body, route
 from miniserve.controller.status import instance_status
@@ -51,21 +48,6 @@ class Restart(Options):
 
 class Rollback(Options):
     to: Int | None = pydantic.Field(None, description="The number of a deploy in the history.")
-
-
-class Filter(Options):
-    app: str | None = None
-    deployment: str | None = None
-    after: float = pydantic.Field(0, description="An event's id, or a log line's time.")
-    limit: int = pydantic.Field(200, ge=1, le=10_000)
-
-
-class EventFilter(Filter):
-    wait_s: float = pydantic.Field(0, ge=0, le=30, description="How long to wait for a first one.")
-
-
-class LogFilter(Filter):
-    replica: str | None = pydantic.Field(None, description="Or proxy, controller or worker.")
 
 
 class Admin:
@@ -188,56 +170,3 @@ class Admin:
             lambda: self._controller.apply([], [self._controller.app(app).name])
         )
         return Response()
-
-    @route("GET", API + "/events")
-    async def events(self, given: EventFilter) -> Any:
-        """Scaling, update, health and node decisions, oldest first."""
-        self._check_names(given)
-        with anyio.move_on_after(given.wait_s):
-            while not self._events(given):
-                await self._mailbox.next_step()
-        found = self._events(given)
-        return found[: given.limit] if given.after else found[-given.limit :]
-
-    def _events(self, wanted: Filter) -> list[dict[str, Any]]:
-        events = self._cluster.events
-        return [
-            event.model_dump()
-            for event in (events if events and events[-1].id > wanted.after else ())
-            if event.id > wanted.after
-            and wanted.app in (None, event.app)
-            and wanted.deployment in (None, event.deployment)
-        ]
-
-    @route("GET", API + "/logs")
-    async def logs(self, given: LogFilter) -> Any:
-        """Output from every node, oldest first, that of dead replicas included."""
-        self._check_names(given)
-        lines: list[dict[str, Any]] = []
-
-        async def read(node_id: str, line: Channel) -> None:
-            try:
-                found = await line.ask(ReadLogs(**given.model_dump()), 5)
-            except OSError:
-                return
-            lines.extend(one | {"node_id": node_id} for one in found)
-
-        async with anyio.create_task_group() as tasks:
-            for node_id, node in self._cluster.nodes.items():
-                if node.line:
-                    tasks.start_soon(read, node_id, cast(Channel, node.line))
-        lines.sort(key=lambda line: line["time"])
-        return lines[: given.limit] if given.after else lines[-given.limit :]
-
-    def _check_names(self, wanted: Filter) -> None:
-        """What has been deleted still counts as a name, for as long as it has events."""
-        if wanted.after:
-            return
-        keys = {(event.app, event.deployment) for event in self._cluster.events}
-        keys |= {deployment.key for deployment in self._controller.deployments()}
-        if wanted.app and wanted.app not in {app for app, _ in keys}:
-            self._controller.app(wanted.app)
-        names = {name for app, name in keys if name and wanted.app in (None, app)}
-        if wanted.deployment and wanted.deployment not in names:
-            hint = listing(wanted.deployment, names)
-            raise UnknownNameError(f"there is no deployment {wanted.deployment!r}. {hint}")

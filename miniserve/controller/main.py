@@ -22,8 +22,11 @@ from miniserve.actor.link import HANDSHAKE_TIMEOUT_S, Link
 from miniserve.actor.mailbox import Mailbox
 from miniserve.actor.messages import Message
 from miniserve.actor.spec import Settings
+from miniserve.controller.activity import Activity
 from miniserve.controller.admin import Admin
 from miniserve.controller.core import Controller
+from miniserve.controller.dashboard import Dashboard
+from miniserve.controller.prometheus import Prometheus
 from miniserve.controller.store import Store
 from miniserve.exceptions import MiniserveError
 
@@ -61,8 +64,9 @@ async def _serve(
     def read_clock() -> None:
         controller.cluster.now = epoch + time.monotonic()
 
+    views = Activity(controller, mailbox), Prometheus(controller), Dashboard()
     config = uvicorn.Config(
-        Admin(controller, mailbox).asgi(),
+        Admin(controller, mailbox).asgi(*views),
         http=HttpToolsProtocol,
         ws="none",
         lifespan="off",

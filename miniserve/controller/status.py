@@ -15,6 +15,7 @@ from miniserve.controller.records import Deploy, Replica
 
 Json = dict[str, Any]
 
+REPLICA_STATES = ("STARTING", "RUNNING", "RECOVERING", "STOPPING")
 _APP_STATUS = {
     "deploying": "DEPLOYING",
     "rolling_back": "DEPLOYING",
@@ -210,14 +211,17 @@ def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
     return "HEALTHY", f"{direction}_COMPLETED", f"{last.message}. Now: {deployment.autoscaler.note}"
 
 
+def replica_state(controller: Controller, replica: Replica) -> str:
+    if replica.state == "running":
+        return "RUNNING" if controller.cluster.nodes[replica.node_id].line else "RECOVERING"
+    return "STOPPING" if replica.state in ("leaving", "draining") else "STARTING"
+
+
 def _replica(controller: Controller, replica: Replica) -> Json:
     node = controller.cluster.nodes.get(replica.node_id)
-    state = "STOPPING" if replica.state in ("leaving", "draining") else "STARTING"
-    if replica.state == "running":
-        state = "RUNNING" if node and node.line else "RECOVERING"
     return {
         "replica_id": replica.id,
-        "state": state,
+        "state": replica_state(controller, replica),
         "version": replica.version,
         "node_id": replica.node_id or None,
         "node_ip": node.record.host if node else None,
