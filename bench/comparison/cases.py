@@ -1,0 +1,194 @@
+"""The cases. Each yields samples as (row, entrant, value), and report.py names the rows."""
+
+import asyncio
+import json
+import math
+import time
+
+import psutil
+
+from comparison import clients
+from comparison.clients import Exchange, ask, check, first_answer, wrk
+from comparison.servers import NAMES, PlainLoop, Server
+from comparison.simulated_cluster import SimulatedCluster
+
+NOOP = Exchange(b'{"x":1}', lambda answer: json.loads(answer) == {"y": 1})
+SENTENCE = "A small framework serves this model, and gathers the requests into batches for it."
+_IDLE_S = 10  # One period of the health checks.
+
+
+def _entrants(app, *names):
+    return {name: (name, app) for name in names}
+
+
+def _loaded(stage, entrants, exchange, connections):
+    def warm_up(server):
+        check(server, exchange, first_answer(server, exchange.body))
+        wrk(server, exchange, min(connections, 8), 1)
+
+    return stage.serving(entrants, warm_up)
+
+
+def _rates(stage, app, exchange, connections):
+    with _loaded(stage, _entrants(app, "miniserve", "uvicorn"), exchange, connections) as servers:
+        for _, name, server in stage.turns(servers):
+            yield app, name, wrk(server, exchange, connections, stage.seconds).rate
+
+
+def noop(stage):
+    with _loaded(stage, _entrants("noop", *NAMES), NOOP, 64) as servers:
+        for _, name, server in stage.turns(servers):
+            yield "latency", name, 1000 * wrk(server, NOOP, 1, -(-stage.seconds // 2)).median_s
+            run = wrk(server, NOOP, 64, stage.seconds)
+            yield "noop", name, run.rate
+            yield "cpu", name, run.per_cpu_second
+
+
+def defaults(stage):
+    return _rates(stage, "defaults", NOOP, 64)
+
+
+def streams(stage):
+    whole = b"".join(b"token %03d\n" % index for index in range(1000))
+    return _rates(stage, "streams", Exchange(b"{}", whole.__eq__), 16)
+
+
+def bodies(stage):
+    body = bytes(range(250)) * 40_000
+    return _rates(stage, "bodies", Exchange(body, body.__eq__), 4)
+
+
+def launch(stage):
+    names = [name for name in ("miniserve", "uvicorn") if name in stage.servers]
+    # The first round only brings the files into memory. Launches are short, so there are more.
+    for number in range(1 + 2 * stage.rounds):
+        for name in names:
+            server = Server(name, "noop")
+            try:
+                answer = first_answer(server, NOOP.body)
+                took_s = time.perf_counter() - server.launched_at
+                check(server, NOOP, answer)
+            finally:
+                server.stop()
+            if number:
+                yield "launch", name, took_s
+
+
+def memory(stage):
+    def megabytes(app):
+        # Alone, since two instances would share the pages of their libraries.
+        with _loaded(stage, _entrants(app, "miniserve"), NOOP, 64) as servers:
+            server = servers["miniserve"]
+            with server.turn():
+                wrk(server, NOOP, 64, 1)
+                return server.megabytes()
+
+    for _ in range(stage.rounds):
+        one, ten = megabytes("noop"), megabytes("noop_10")
+        yield "memory", "miniserve", one
+        yield "further", "miniserve", (ten - one) / 9
+
+
+def idle(stage):
+    with _loaded(stage, _entrants("noop_10", "miniserve"), NOOP, 64) as servers:
+        for _, name, server in stage.turns(servers):
+            time.sleep(1)  # The last reports of the load before.
+            before = server.cpu_seconds()
+            time.sleep(_IDLE_S)
+            yield "idle", name, 100 * (server.cpu_seconds() - before) / _IDLE_S
+
+
+def controller(stage):
+    clusters = {f"{count:,} replicas": SimulatedCluster(count) for count in (1000, 10_000)}
+    for _ in range(stage.rounds):
+        for label, cluster in clusters.items():
+            yield "pass", label, 1000 * cluster.time_pass()
+            yield "change", label, 1000 * cluster.time_replacement()
+
+
+def choice(stage):
+    entrants = {f"{count} replicas": ("miniserve", f"choice_{count}") for count in (2, 200)}
+    with stage.serving(entrants, lambda server: ask(server, seconds=1, callers=64)) as servers:
+        for _, label, server in stage.turns(servers):
+            yield "choice", label, 1e6 * ask(server, seconds=1, callers=64)
+
+
+def handles(stage):
+    small, large = {"callers": 64}, {"callers": 2, "megabytes": 10}
+
+    def warm_up(server):
+        first_answer(server, json.dumps(small | {"seconds": 0.5}).encode())
+        ask(server, seconds=0.5, **large)
+
+    with stage.serving(_entrants("handles", "miniserve", "ray"), warm_up) as servers:
+        for _, name, server in stage.turns(servers):
+            yield "small", name, ask(server, seconds=stage.seconds / 2, **small)
+            yield "large", name, ask(server, seconds=stage.seconds / 2, **large)
+
+
+def embed(stage):
+    entrants = _entrants("embed", *NAMES) | {"unbatched": ("miniserve", "embed_unbatched")}
+    with PlainLoop(SENTENCE) as loop:
+        vector = json.loads(loop.vector)
+        exchange = Exchange(
+            json.dumps({"text": SENTENCE}).encode(),
+            lambda answer: math.dist(json.loads(answer), vector) < 1e-3,
+        )
+        with _loaded(stage, entrants, exchange, 64) as servers:
+            for _, label, server in stage.turns(servers):
+                if label == "miniserve":
+                    yield "embed", "plain loop", loop.rate(stage.seconds)
+                yield "embed", label, wrk(server, exchange, 64, stage.seconds).rate
+
+
+def mixed(stage):
+    def warm_up(server):
+        first_answer(server, b'{"seconds": 0}')
+        asyncio.run(clients.replay(server, [(0, 0.05)] * 16))
+
+    with stage.serving(_entrants("mixed", "miniserve", "ray"), warm_up) as servers:
+        for number, name, server in stage.turns(servers):
+            # A 99th percentile needs some hundreds of requests.
+            schedule = clients.mixed_schedule(number, 2 * stage.seconds, replicas=4, busy=0.7)
+            yield "mixed", name, 1000 * clients.p99(asyncio.run(clients.replay(server, schedule)))
+            if name == "miniserve":
+                ideal = clients.ideal_latencies(schedule, replicas=4)
+                yield "mixed", "ideal queue", 1000 * clients.p99(ideal)
+
+
+def _pid(server):
+    return json.loads(first_answer(server, b"{}"))["pid"]
+
+
+def _wait_for_exit(server, pid):
+    server.wait_until(lambda: not psutil.pid_exists(pid), "lost its replica", 0.001)
+
+
+def zero(stage):
+    with stage.serving(_entrants("from_zero", "miniserve", "ray"), lambda _: None) as servers:
+        for _, name, server in stage.turns(servers):
+            _wait_for_exit(server, _pid(server))
+            time.sleep(0.5)  # Until the router, too, knows that there is no replica.
+            began = time.perf_counter()
+            _pid(server)
+            yield "zero", name, 1000 * (time.perf_counter() - began)
+
+
+def killed(stage):
+    with stage.serving(_entrants("killed", "miniserve", "ray"), _pid) as servers:
+        for _, name, server in stage.turns(servers):
+            time.sleep(0.5)  # Timers that fell due during its pause.
+            pid = _pid(server)
+            (replica,) = (one for one in server.processes() if one.pid == pid)
+            began = time.perf_counter()
+            replica.kill()
+            _wait_for_exit(server, pid)
+            _pid(server)
+            yield "killed", name, 1000 * (time.perf_counter() - began)
+
+
+# The cheap ones come first, and those that share the Ray instance follow each other.
+_WITHOUT_RAY = launch, memory, defaults, streams, bodies, controller, choice, idle
+_WITH_RAY = noop, handles, killed, zero, mixed, embed
+CASES = {case.__name__: case for case in (*_WITHOUT_RAY, *_WITH_RAY)}
+RAY_CASES = {case.__name__ for case in _WITH_RAY}

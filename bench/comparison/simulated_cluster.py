@@ -1,0 +1,106 @@
+"""The real controller and store, with simulated nodes that start a replica the moment they hear."""
+
+import statistics
+import time
+
+from comparison import BenchError
+from miniserve.actor import messages
+from miniserve.actor.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings
+from miniserve.config import DeploymentConfig
+from miniserve.controller.core import Controller
+from miniserve.controller.store import Store
+from miniserve.policy.signals import TICK_S
+
+_REPLICAS_A_NODE = 100
+_KEY = "app", "Model"
+
+
+class _Line:
+    def __init__(self):
+        self.heard = []
+
+    def send(self, message):
+        self.heard.append(message)
+
+    def close(self):
+        raise BenchError("the controller dropped a simulated node.")
+
+
+class SimulatedCluster:
+    """One autoscaled deployment at its floor, and a busy proxy on each node."""
+
+    def __init__(self, replicas):
+        self._count = replicas
+        self._controller = controller = Controller(Settings(home=""), Store(":memory:"), 0)
+        names = [HEAD_NODE, *(f"node-{n}" for n in range(1, replicas // _REPLICAS_A_NODE))]
+        self._workers = {name: _Line() for name in names}
+        self._proxies = [_Line() for _ in names]
+        for (name, worker), proxy in zip(self._workers.items(), self._proxies, strict=True):
+            offer = {"CPU": _REPLICAS_A_NODE}
+            controller.receive(
+                worker, messages.NodeHello(node_id=name, incarnation=name, resources=offer)
+            )
+            controller.receive(proxy, messages.RouterHello(node_id=name, is_proxy=True))
+            controller.receive(proxy, messages.Subscribe(key=_KEY))
+        bounds = {"min_replicas": replicas, "max_replicas": 2 * replicas}
+        config = DeploymentConfig.parse({"autoscaling_config": bounds})
+        spec = DeploymentSpec(name=_KEY[1], config=config).versioned(0)
+        controller.apply([AppSpec(name=_KEY[0], deployments=[spec])])
+        self._settle()
+
+    def time_pass(self):
+        """CPU seconds for a quarter of a second: every node's reports, and the pass on them."""
+        return statistics.median(self._timed(self._tick) for _ in range(9))
+
+    def time_replacement(self):
+        """CPU seconds from a replica's death until the route with its successor is handed over."""
+        return statistics.median(self._timed(self._replace) for _ in range(3))
+
+    def _timed(self, action):
+        began = time.process_time()
+        action()
+        spent = time.process_time() - began
+        if len(self._running()) != self._count:
+            raise BenchError(f"{len(self._running())} replicas run, and not {self._count}.")
+        return spent
+
+    def _running(self):
+        (deployment,) = self._controller.deployments()
+        return deployment.replicas.in_state("running")
+
+    def _settle(self):
+        for _ in range(100):  # Past the time in which a death would count as a crash loop.
+            self._tick()
+
+    def _tick(self):
+        controller = self._controller
+        controller.cluster.now += TICK_S
+        load = messages.Load(
+            key=_KEY, area=TICK_S, peak=1, arrivals=25, completed=25, service_s=TICK_S
+        )
+        for worker, proxy in zip(self._workers.values(), self._proxies, strict=True):
+            acked = controller.cluster.routers.seq
+            controller.receive(worker, messages.Heartbeat())
+            controller.receive(
+                proxy, messages.RouterReport(acked=acked, span_s=TICK_S, loads=[load])
+            )
+            proxy.heard.clear()
+        self._step()
+
+    def _replace(self):
+        oldest = self._running()[0]
+        death = messages.ReplicaReport(replica_id=oldest.id, state="exited")
+        self._controller.receive(self._workers[oldest.node_id], death)
+        self._step()
+        self._step()
+
+    def _step(self):
+        self._controller.step()
+        for worker in self._workers.values():
+            commands, worker.heard = worker.heard, []
+            for command in commands:
+                if isinstance(command, messages.StartReplica):
+                    ready = messages.ReplicaReport(
+                        replica_id=command.replica_id, state="ready", config_id=command.config.id
+                    )
+                    self._controller.receive(worker, ready)

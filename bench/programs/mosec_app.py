@@ -1,0 +1,42 @@
+"""Mosec's version of the app that BENCH_APP names. Mosec itself reads the command line."""
+
+import os
+
+import orjson
+from mosec import Server, Worker
+
+
+class Noop(Worker):
+    def deserialize(self, data):
+        return orjson.loads(data)
+
+    def forward(self, data):
+        return {"y": data["x"]}
+
+    def serialize(self, data):
+        return orjson.dumps(data)
+
+
+class Embed(Noop):
+    def __init__(self):
+        from model import Model
+
+        super().__init__()
+        self._model = Model()
+
+    def forward(self, data):
+        return self._model.embed([one["text"] for one in data])
+
+    def serialize(self, data):
+        return data
+
+
+if __name__ == "__main__":
+    server = Server()
+    if os.environ["BENCH_APP"] == "embed":
+        from model import BATCH, WAIT_S
+
+        server.append_worker(Embed, max_batch_size=BATCH, max_wait_time=round(WAIT_S * 1000))
+    else:
+        server.append_worker(Noop)
+    server.run()
