@@ -14,6 +14,10 @@ from miniserve.controller.store import Store
 from miniserve.policy.placement import Resources, Room
 
 KEPT_EVENTS = 1000
+_ROUTERS_RETURN_S = 1.5
+
+Note = Callable[..., Event]
+"""`Cluster.note`, with its subject filled in."""
 
 
 @dataclass(eq=False)
@@ -24,6 +28,8 @@ class Node:
     leaving_since: float | None = None
     """Set when its worker has been told to end."""
     replicas: dict[str, Replica] = field(default_factory=dict)
+    strays: set[str] = field(default_factory=set)
+    """Replicas given up while it was cut off. Until they exit, its free room is unknown."""
     cpu: dict[str, float] = field(default_factory=dict)
     room: Room = field(init=False)
 
@@ -57,17 +63,18 @@ class Cluster:
         self.events = deque(sorted(store.load(Event), key=lambda event: event.id))
         self.can_supply: Callable[[Resources], bool] = lambda demand: False
         """Whether a node that fits the demand can be launched."""
-        self.http_options = self._http_options(self.record.http_options, settings.http_options)
+        self.http_options = self.record.http_options.overlaid(settings.http_options.model_dump())
         self._outbox: list[tuple[Line, Message]] = []
+
+    @property
+    def has_routers_back(self) -> bool:
+        """Routers need a moment to find a new controller. Until then, silence means nothing."""
+        return self.now - self.began > _ROUTERS_RETURN_S
 
     def set_http_options(self, options: HTTPOptions) -> None:
         self.record.http_options = options
         self.store.put(self.record)
-        self.http_options = self._http_options(self.settings.http_options, options)
-
-    @staticmethod
-    def _http_options(earlier: HTTPOptions, later: HTTPOptions) -> HTTPOptions:
-        return earlier.overlaid(later.model_dump())
+        self.http_options = self.settings.http_options.overlaid(options.model_dump())
 
     def send(self, line: Line | None, message: Message) -> None:
         """It leaves after the commit, so a new controller knows of every command's subject."""
@@ -91,8 +98,16 @@ class Cluster:
         return f"{deployment}-{self.record.replica_number}"
 
     def open_rooms(self) -> list[Room]:
-        nodes = self.nodes.values()
-        return [node.room for node in nodes if node.line and not node.record.is_draining]
+        reachable = (node for node in self.nodes.values() if node.line)
+        return [node.room for node in reachable if not (node.record.is_draining or node.strays)]
+
+    def spare_cpus(self) -> float:
+        """The cores that nothing has reserved, here and on nodes yet to launch."""
+        cpus = sum(room.free.get("CPU", 0) for room in self.open_rooms())
+        for name, kind in self.settings.cluster.node_types.items() if self.settings.cluster else ():
+            joined = sum(node.record.type == name for node in self.nodes.values())
+            cpus += max(0, kind.max_nodes - joined) * kind.resources.get("CPU", 0)
+        return cpus
 
     def note(self, kind: Any, message: str, **details: Any) -> Event:
         number = self.events[-1].id + 1 if self.events else 1

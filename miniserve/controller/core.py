@@ -23,7 +23,8 @@ RECOVERY_S = 5
 NODE_SILENCE_S = 3
 MIGRATION_S = 20
 """How long the replicas of a node that is told to end may wait for their successors."""
-_STRAY_TIMEOUT_S = 20
+_STRAY_S = 20
+_KEPT_EXITED_METRICS = 100
 # One event can unlock the next, such as a ready callee its caller. More waits for the next step.
 _PASSES_A_STEP = 8
 
@@ -49,7 +50,9 @@ class Controller:
         self.is_finished = False
         """It is closing, and no replica is left."""
         self._nodes_by_line: dict[Line, Node] = {}
-        self._ticked_at = now
+        self._ticked_at = self._stepped_at = now
+        self._awake_since = now
+        """What was sent while this process was paused has yet to be read, so waits start again."""
 
     def deployments(self) -> Iterator[Deployment]:
         return (one for app in self.apps.values() for one in app.deployments.values())
@@ -143,12 +146,20 @@ class Controller:
             case messages.FetchBlob():
                 line.send(self._blob(message))
             case messages.ReplicaMetrics() if message.replica_id in node.replicas:
-                self.metrics[message.replica_id] = message.families
+                self._keep_metrics(message)
             case messages.HandlerError() if replica := node.replicas.get(message.replica_id):
                 where = {"time": self.cluster.now, "app": replica.app}
                 self.errors.append(
                     where | {"deployment": replica.deployment} | message.model_dump()
                 )
+
+    def _keep_metrics(self, message: messages.ReplicaMetrics) -> None:
+        """Those of the latest replicas to exit stay, so that their counts are not lost."""
+        if self.metrics.pop(message.replica_id, None) is None:
+            alive = {name for node in self.cluster.nodes.values() for name in node.replicas}
+            for name in [one for one in self.metrics if one not in alive][:-_KEPT_EXITED_METRICS]:
+                del self.metrics[name]
+        self.metrics[message.replica_id] = message.families
 
     def _blob(self, wanted: messages.FetchBlob) -> messages.Answer:
         try:
@@ -161,12 +172,14 @@ class Controller:
     def _hear_replica(self, node: Node, report: ReplicaReport) -> None:
         if replica := node.replicas.get(report.replica_id):
             self._owner(replica).hear(replica, report)
-        elif report.state in ("starting", "ready"):
-            # It was given up while its node was cut off, and has been replaced.
-            stop = messages.StopReplica(replica_id=report.replica_id, timeout_s=_STRAY_TIMEOUT_S)
-            self.cluster.send(node.line, stop)
-        if report.state == "exited":
-            self.metrics.pop(report.replica_id, None)
+        elif report.state == "exited":
+            node.strays.discard(report.replica_id)
+            self.cluster.is_dirty = True
+        else:
+            node.strays.add(report.replica_id)
+            if report.state in ("starting", "ready"):
+                stop = messages.StopReplica(replica_id=report.replica_id, timeout_s=_STRAY_S)
+                self.cluster.send(node.line, stop)
 
     def _admit(self, line: Line, hello: NodeHello) -> None:
         cluster, name = self.cluster, hello.node_id
@@ -195,9 +208,10 @@ class Controller:
             messages.Welcome(has_proxy=cluster.settings.proxy_location == ProxyLocation.EveryNode)
         )
 
+        node.strays.clear()
         reported = {report.replica_id for report in hello.replicas}
         for replica in list(node.replicas.values()):
-            replica.is_configuring = False
+            self._owner(replica).replicas.asked.pop(replica.id, None)  # The answer may be lost.
             if replica.id not in reported:
                 self._owner(replica).lose(replica, None)
         for report in hello.replicas:
@@ -228,7 +242,6 @@ class Controller:
             self.cluster.note("node", f"node {node.record.id} is gone{lost}: {reason}")
         for replica in list(node.replicas.values()):
             self._owner(replica).lose(replica, None)
-            self.metrics.pop(replica.id, None)
         self._hang_up(node)
         del self.cluster.nodes[node.record.id]
         self.cluster.store.delete(node.record)
@@ -244,9 +257,12 @@ class Controller:
         """Act on what has happened. Returns the seconds until time alone may decide something."""
         cluster = self.cluster
         now = cluster.now
+        if now - self._stepped_at > NODE_SILENCE_S / 2:
+            self._awake_since = now
+        self._stepped_at = now
         if self.is_recovering:
             has_all = HEAD_NODE in cluster.nodes and all(one.line for one in cluster.nodes.values())
-            self.is_recovering = not has_all and now - cluster.began < RECOVERY_S
+            self.is_recovering = not has_all and now - self._awake_since < RECOVERY_S
             if self.is_recovering:
                 return TICK_S
         if now - self._ticked_at >= TICK_S - 0.002:
@@ -262,25 +278,21 @@ class Controller:
 
     def _tick(self) -> None:
         cluster = self.cluster
-        # After a pause of this process, the nodes' heartbeats have yet to be read.
-        was_paused = cluster.now - self._ticked_at > NODE_SILENCE_S / 2
-        was_paused &= self._ticked_at > cluster.began
         self._ticked_at, cluster.is_dirty = cluster.now, True
         for node in list(cluster.nodes.values()):
-            if was_paused:
-                node.heard_at = cluster.now
             if node.record.id == HEAD_NODE and node.line:
                 continue
             if not node.line and node.leaving_since is not None:
                 self._drop(node, "it has left")
-            elif cluster.now - node.heard_at > NODE_SILENCE_S:
+            elif cluster.now - max(node.heard_at, self._awake_since) > NODE_SILENCE_S:
                 self._drop(node, f"no heartbeat for {NODE_SILENCE_S} s")
         for deployment in self.deployments():
             deployment.autoscale()
 
     def _reconcile(self) -> None:
         cluster = self.cluster
-        for app in list(self.apps.values()):
+        # The room that an update frees is for its own successors, ahead of others that wait.
+        for app in sorted(self.apps.values(), key=lambda app: not _is_replacing(app)):
             app.reconcile()
             if app.is_gone:
                 del self.apps[app.name]
@@ -317,6 +329,10 @@ class Controller:
             self.cluster.store.delete(node.record)
             self.cluster.send(node.line, messages.Shutdown())
         self.cluster.flush()
+
+
+def _is_replacing(app: Application) -> bool:
+    return any(one.census.old or one.census.draining for one in app.deployments.values())
 
 
 def listing(name: str, known: Any) -> str:

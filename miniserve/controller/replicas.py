@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from miniserve.actor import messages
-from miniserve.actor.messages import Endpoint, Key, Message, ReplicaReport
+from miniserve.actor.messages import Endpoint, Key, Message, ReplicaReport, Route
 from miniserve.actor.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig
 from miniserve.controller.cluster import Cluster, room_name
 from miniserve.controller.records import Replica, ReplicaState
@@ -21,12 +21,32 @@ def replica_config(spec: DeploymentSpec) -> ReplicaConfig:
 class ReplicaSet:
     def __init__(self, cluster: Cluster, key: Key) -> None:
         self.by_id: dict[str, Replica] = {}
-        self.has_changed = True
-        """The routers have yet to be told."""
+        self.asked: dict[str, tuple[str, float]] = {}
+        """For each replica that owes an answer about its options: their id, and the time."""
         self.starts = 0
         self.name = room_name(*key)
         self._cluster = cluster
         self._key = key
+        self._terms: Route | None = None
+        self._published = 0
+        self._has_news = True
+
+    @property
+    def is_closed(self) -> bool:
+        """Every router knows that no more calls may join."""
+        return bool(self._terms and self._terms.is_closing) and self._is_known(self._published)
+
+    def is_dropped(self, replica: Replica) -> bool:
+        """Every router has stopped sending to it."""
+        # One that was adopted is also known to routers that have yet to find this controller.
+        has_all = self._cluster.has_routers_back or replica.started_at >= self._cluster.began
+        return has_all and bool(replica.dropped_at) and self._is_known(replica.dropped_at)
+
+    def _is_known(self, seq: int) -> bool:
+        return self._cluster.routers.have_seen(seq, self._cluster.now)
+
+    def must_move(self, replica: Replica) -> bool:
+        return bool(replica.node_id) and self._cluster.nodes[replica.node_id].record.is_draining
 
     def in_state(self, *states: ReplicaState) -> list[Replica]:
         return [replica for replica in self.by_id.values() if replica.state in states]
@@ -54,7 +74,8 @@ class ReplicaSet:
         if not (fit := placement.place(self.name, demand, cluster.open_rooms(), per_node)):
             return False
         replica.node_id, replica.gpus, replica.demand = fit[0].node_id, fit[1], demand
-        replica.started_at = cluster.now
+        config = replica_config(spec)
+        replica.started_at, replica.config_id = cluster.now, config.id
         cluster.nodes[replica.node_id].add(replica)
         self.starts += 1
         self.move(replica, "starting")
@@ -62,7 +83,7 @@ class ReplicaSet:
             replica_id=replica.id,
             app=replica.app,
             spec=spec,
-            config=replica_config(spec),
+            config=config,
             cpus=demand.get("CPU", 0),
             gpus=replica.gpus,
         )
@@ -75,9 +96,11 @@ class ReplicaSet:
             replica.age = self._cluster.next_age()
         self.move(replica, "running")
 
-    def configure(self, replica: Replica, config: ReplicaConfig) -> None:
-        replica.is_configuring = True
-        self.command(replica, messages.ConfigureReplica(replica_id=replica.id, config=config))
+    def condemn(self, replica: Replica) -> None:
+        """Have it replaced although its code is current."""
+        if replica.version:
+            replica.version = ""
+            self._cluster.store.put(replica)
 
     def stop(self, replica: Replica, timeout_s: float) -> None:
         """One that serves is first dropped from the routes. Call again once that is confirmed."""
@@ -101,13 +124,14 @@ class ReplicaSet:
 
     def remove(self, replica: Replica) -> None:
         del self.by_id[replica.id]
-        self.has_changed = self._cluster.is_dirty = True
+        self.asked.pop(replica.id, None)
+        self._has_news = self._cluster.is_dirty = True
         if replica.node_id:
             self._cluster.nodes[replica.node_id].remove(replica)
             self._cluster.store.delete(replica)
 
     def move(self, replica: Replica, state: ReplicaState) -> None:
-        self.has_changed |= "running" in (state, replica.state)
+        self._has_news |= "running" in (state, replica.state)
         replica.state, replica.since = state, self._cluster.now
         self._cluster.store.put(replica)
         self._cluster.is_dirty = True
@@ -128,7 +152,7 @@ class ReplicaSet:
                 placed=bool(replica.node_id),
                 ready=replica.state == "running",
                 age=replica.age,
-                outdated=bool(replica.node_id) and nodes[replica.node_id].record.is_draining,
+                outdated=self.must_move(replica),
                 node=replica.node_id,
                 on_head=replica.node_id == HEAD_NODE,
                 node_replicas=serving.get(replica.node_id, 0),
@@ -146,14 +170,24 @@ class ReplicaSet:
         per_node = spec.config.max_replicas_per_node
         return bool(placement.place(self.name, self.demand(spec), rooms.values(), per_node))
 
-    def endpoints(self) -> list[Endpoint]:
-        return [
+    def publish(self, terms: Route) -> None:
+        """`terms` is the route but for its replicas."""
+        if not self._has_news and terms == self._terms:
+            return
+        cluster, self._has_news, self._terms = self._cluster, False, terms
+        endpoints = [
             Endpoint(
                 replica_id=replica.id,
                 node_id=replica.node_id,
                 socket=replica.socket,
-                host=self._cluster.nodes[replica.node_id].record.host,
+                host=cluster.nodes[replica.node_id].record.host,
                 port=replica.port,
             )
             for replica in sorted(self.in_state("running"), key=lambda replica: replica.age)
         ]
+        draining = self.in_state("leaving", "draining", "resuming")
+        members = {"replicas": endpoints, "draining": [replica.id for replica in draining]}
+        self._published = cluster.routers.publish(terms.model_copy(update=members), cluster.now)
+        cluster.is_dirty = True
+        for replica in draining:
+            replica.dropped_at = replica.dropped_at or self._published
