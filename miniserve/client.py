@@ -193,13 +193,14 @@ def _ending(app: Json | None, asked: Json) -> str | None:
     """None while the deploy goes on, empty if it succeeded, and otherwise what went wrong."""
     if app is None or app["status"] == "DELETING":
         return "it was deleted during the deploy."
+    if asked["deploy"] is None:  # Nothing changed, though its replicas may still be coming back.
+        return None if app["status"] == "DEPLOYING" else ""
     deploy = next((one for one in app["deploys"] if one["number"] == asked["deploy"]), None)
     if deploy is None or deploy["outcome"] == "superseded":
         return "a later deploy replaced this one."
     if app["status"] == "DEPLOYING" and deploy is app["deploys"][-1]:
         return None
-    is_as_asked = not asked["changes"] and app["version"] == asked["version"]
-    return "" if is_as_asked or deploy["outcome"] == "succeeded" else str(deploy["message"])
+    return "" if deploy["outcome"] == "succeeded" else str(deploy["message"])
 
 
 def split_address(address: str) -> tuple[str, int]:

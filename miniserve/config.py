@@ -54,7 +54,7 @@ def _as_text(value: Any) -> Any:
 
 def _as_json(value: Any) -> Any:
     try:
-        return json.loads(json.dumps(value))
+        return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"should be something that JSON can encode ({error})") from None
 
@@ -185,7 +185,7 @@ class ActorOptions(Options):
     memory: Amount | None = _option(None, "Bytes of memory. They are counted, not enforced.")
     resources: dict[str, Amount] | None = _option(None, "Custom resources.")
     accelerator_type: str | None = _option(None, "Needs a node with `accelerator_type:NAME`.")
-    runtime_env: RuntimeEnv | None = _option(None, "env_vars and pip on top of the app's.")
+    runtime_env: RuntimeEnv | None = _option(None, "More env_vars, and pip in place of the app's.")
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

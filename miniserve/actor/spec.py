@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from miniserve.actor.auth import Credentials
 from miniserve.config import (
@@ -102,12 +102,22 @@ class DeploymentSpec(Record):
 class AppSpec(Record):
     name: str
     route_prefix: str | None = "/"
-    deployments: list[DeploymentSpec]
+    deployments: list[DeploymentSpec] = Field(min_length=1)
     """Callees come before their callers, so the last one is the ingress."""
     docs_path: str | None = None
     logging_config: LoggingConfig | None = None
     config: ApplicationConfig | None = None
     """As it was submitted. None when the application came from `serve.run`."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        # A spec is stored before it is acted on, so a wrong one would fail every later start too.
+        seen: set[str] = set()
+        for one in self.deployments:
+            if one.name in seen or not seen.issuperset(one.callees):
+                raise ValueError("should list each deployment once, after its callees")
+            seen.add(one.name)
+        return self
 
     @property
     def ingress(self) -> str:

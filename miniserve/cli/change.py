@@ -109,7 +109,8 @@ def rollback(
     client.get("events", app=app, limit=1)  # It refuses an unknown name, and lists the known.
     for one in client.status()["applications"].get(app, {}).get("deploys", ()):
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(one["time"]))
-        print(f"{one['number']:>3}  {when}  {one['version']}  {one['outcome'].replace('_', ' ')}")
+        outcome = one["outcome"].replace("_", " ")
+        print(f"{one['number']:>3}  {when}  {one['version']}  {outcome}")
 
 
 def delete(
@@ -140,9 +141,15 @@ def _see_through(client: Client, result: Json, no_wait: bool) -> None:
     progress.show_changes(result)
     if no_wait:
         return
-    status, _ = progress.follow(client, result)
+    try:
+        status, _ = progress.follow(client, result)
+    except KeyboardInterrupt:
+        progress.say("\nThe change goes on. See `miniserve status`, or `miniserve rollback`.")
+        raise
     for name in result["applications"]:
         app, url = status["applications"][name], progress.app_url(client, status, name)
+        if app["status"] == "UNHEALTHY":
+            progress.warn(f"{name} is unhealthy. {app['message']}")
         progress.say(f"{name}: version {app['version']} is running{f' at {url}' if url else ''}")
         if app["watched_for_s"]:
             progress.say(

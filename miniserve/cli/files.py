@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from miniserve.cli import flags, target
+from miniserve.cli import flags, progress, target
 from miniserve.client import Client, Json
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.launch import Node
@@ -68,7 +68,7 @@ def config(
         app for app in running["applications"] if name in (None, app["name"])
     ]
     for left_out in {*([name] if name else names)} - {app["name"] for app in apps}:
-        print(f"Warning: {left_out} came from serve.run, so it has no config.", file=sys.stderr)
+        progress.warn(f"{left_out} came from serve.run, so it has no config.")
     _write(running, output)
 
 

@@ -18,6 +18,11 @@ def say(text: str) -> None:
     print(inert(text))
 
 
+def warn(*warnings: str) -> None:
+    for text in warnings:
+        print(f"Warning: {inert(text)}", file=sys.stderr)
+
+
 def event_line(event: Json) -> str:
     subject = "/".join(filter(None, [event["app"], event["deployment"]]))
     clock = time.strftime("%H:%M:%S", time.localtime(event["time"]))
@@ -29,8 +34,7 @@ def show_event(event: Json) -> None:
 
 
 def show_changes(result: Json, *, is_dry_run: bool = False) -> None:
-    for warning in result["warnings"]:
-        print(f"Warning: {inert(warning)}", file=sys.stderr)
+    warn(*result["warnings"])
     will = "would" if is_dry_run else "will"
     for name, app in result["applications"].items():
         if not app["changes"]:
@@ -43,6 +47,8 @@ def show_changes(result: Json, *, is_dry_run: bool = False) -> None:
             say(f"{name}: {will} {_VERBS[change['action']]} {change['deployment']}{detail}")
     for name in result["removed"]:
         say(f"{name}: {will} be deleted")
+    if result["http_options"]:
+        say(f"http_options: {will} update in place ({', '.join(result['http_options'])})")
 
 
 def follow(client: Client, result: Json) -> tuple[Json, int]:

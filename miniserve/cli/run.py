@@ -5,14 +5,13 @@ import os
 import shlex
 import signal
 import sys
-import threading
-from collections.abc import Callable
-from functools import partial
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import Annotated, NoReturn
 
 from typer import Option
 
 from miniserve._text import inert
+from miniserve.app import archive
 from miniserve.cli import flags, progress, target
 from miniserve.client import Client, Json, UnreachableError
 from miniserve.exceptions import MiniserveError
@@ -59,34 +58,33 @@ def run(
     stop_on_signals()
     if client := Client.find(address):
         if own or resources or proxies > 1:
-            print(
-                "Warning: flags that set up an instance are ignored, as one is running.",
-                file=sys.stderr,
-            )
+            progress.warn("flags that set up an instance are ignored, as one is running.")
     else:
         shared = {key: chosen.config.get(key) for key in ("http_options", "proxy_location")}
         node = Node(
             **own, **shared, resources=flags.resources(resources), proxies=proxies, expects_app=True
         )
 
-    deployed: set[str] = set()
+    foreground = None
     try:
         if node:
             node.wait_until_ready()
-        client = client or Client.require()
-        _serve(client, chosen, deployed, read if reload else None, shows_logs=node is None)
+        foreground = _Foreground(client or Client.require(), has_joined=node is None)
+        if reload:
+            foreground.serve_each_save(read, _saves(chosen))
+        else:
+            foreground.serve(chosen)
     except KeyboardInterrupt:
         print("\nDraining. Press Ctrl-C again to stop at once.", file=sys.stderr)
     except UnreachableError:
         if node is None:
-            deployed.clear()
             raise
         node.wait()  # It was shut down from elsewhere, or it failed.
     finally:
         if node:
             node.stop()
-        elif client:
-            _remove(client, deployed)
+        elif foreground:
+            foreground.leave()
 
 
 def stop_on_signals() -> None:
@@ -95,63 +93,86 @@ def stop_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def _serve(
-    client: Client,
-    chosen: target.Target,
-    deployed: set[str],
-    read_again: Callable[[], target.Target] | None,
-    shows_logs: bool,
-) -> None:
-    changed = threading.Event()
-    if read_again:
-        threading.Thread(target=_watch_files, args=(chosen, changed), daemon=True).start()
-    present = set(client.status()["applications"]) if shows_logs else set()
-    result = chosen.submit(client)
-    # An app that was there before is not this command's to remove, unless it has been replaced.
-    deployed.update(name for name, app in result["applications"].items() if name not in present)
-    for warning in result["warnings"]:
-        print(f"Warning: {inert(warning)}", file=sys.stderr)
-    status, after = client.wait_for(result, progress.show_event)
-    _announce(client, status, chosen.names)
+class _SavedAgain(Exception):
+    """A further save does not wait for a rollout that hangs."""
 
-    logs_after = (
-        status["applications"][chosen.names[0]]["last_deployed_time_s"] if chosen.names else 0
-    )
-    while True:
-        for event in client.get(
-            "events", after=after + 0.5, wait_s=0.2 if read_again or shows_logs else 20
-        ):
-            after = event["id"]
-            if not shows_logs or event["app"] in (None, *chosen.names):
-                progress.show_event(event)
-        for line in client.get("logs", after=logs_after, limit=10_000) if shows_logs else ():
-            logs_after = line["time"]
-            if line["app"] in chosen.names:
-                print(inert(f"[{line['process']}] {line['text']}"), file=sys.stderr)
-        if read_again and changed.is_set():
-            changed.clear()
+
+class _Foreground:
+    """Deploys a target, and prints what happens to it."""
+
+    def __init__(self, client: Client, has_joined: bool) -> None:
+        self._client = client
+        self._has_joined = has_joined
+        """Then the replicas' output does not reach this terminal by itself."""
+        self._not_ours = set(client.status()["applications"])
+        self._names: list[str] = []
+        self._announced: list[str] | None = None
+        self._last_event = 0
+        self._last_line = 0.0
+
+    def serve(self, chosen: target.Target) -> NoReturn:
+        self._deploy(chosen)
+        while True:
+            self._show_news(wait_s=0.2 if self._has_joined else 20)
+
+    def serve_each_save(self, read: Callable[[], target.Target], saves: Iterator[bool]) -> NoReturn:
+        def give_way(status: Json) -> None:
+            if next(saves):
+                raise _SavedAgain
+
+        while True:
             try:
-                result = read_again().submit(client)
-                deployed.update(set(result["applications"]) - present)
-                if any(app["changes"] for app in result["applications"].values()):
-                    _, after = client.watch(
-                        partial(_is_over, result, changed), after, progress.show_event
-                    )
-                    if not changed.is_set():
-                        client.wait_for(result)
+                self._deploy(read(), give_way)
+            except _SavedAgain:
+                continue
             except UnreachableError:
                 raise
             except MiniserveError as error:
-                print(
-                    f"Error: {inert(str(error))}\nThe last good version keeps serving.",
-                    file=sys.stderr,
-                )
+                state = "The last good version keeps" if self._announced else "Nothing is"
+                advice = f"{state} serving. Save a file to try again."
+                print(f"Error: {inert(str(error))}\n{advice}", file=sys.stderr)
+            while not next(saves):
+                self._show_news(wait_s=0)
 
+    def leave(self) -> None:
+        ours = set(self._names) - self._not_ours
+        with contextlib.suppress(MiniserveError):
+            self._delete(ours)
+            self._client.watch(lambda status: not ours & set(status["applications"]))
 
-def _is_over(result: Json, changed: threading.Event, status: Json) -> bool:
-    """A further save does not wait for a rollout that hangs."""
-    states = (status["applications"].get(name, {}).get("status") for name in result["applications"])
-    return changed.is_set() or "DEPLOYING" not in states
+    def _delete(self, names: set[str]) -> None:
+        for name in names & set(self._client.status()["applications"]):
+            self._client.delete(name)
+
+    def _deploy(
+        self, chosen: target.Target, on_status: Callable[[Json], None] = lambda status: None
+    ) -> None:
+        result = chosen.submit(self._client)
+        dropped, self._names = set(self._names) - set(chosen.names), chosen.names
+        self._delete(dropped - self._not_ours)
+        progress.warn(*result["warnings"])
+        self._last_event = max(self._last_event, result["last_event"])
+        status, _ = self._client.wait_for(result, self._show_event, on_status)
+        if self._announced != self._names:
+            self._announced = self._names
+            _announce(self._client, status, self._names)
+            times = (status["applications"][name]["last_deployed_time_s"] for name in self._names)
+            self._last_line = self._last_line or min(times, default=0)
+
+    def _show_event(self, event: Json) -> None:
+        self._last_event = event["id"]
+        if not self._has_joined or event["app"] in (None, *self._names):
+            progress.show_event(event)
+
+    def _show_news(self, wait_s: float) -> None:
+        for event in self._client.get("events", after=self._last_event + 0.5, wait_s=wait_s):
+            self._show_event(event)
+        if not (self._has_joined and self._last_line):
+            return
+        for line in self._client.get("logs", after=self._last_line, limit=10_000):
+            self._last_line = line["time"]
+            if line["app"] in self._names:
+                print(inert(f"[{line['process']}] {line['text']}"), file=sys.stderr)
 
 
 def _announce(client: Client, status: Json, names: list[str]) -> None:
@@ -166,21 +187,27 @@ def _announce(client: Client, status: Json, names: list[str]) -> None:
     progress.say(f"The admin API is at {status['address']}. Press Ctrl-C to stop.")
 
 
-def _watch_files(chosen: target.Target, changed: threading.Event) -> None:
+def _saves(chosen: target.Target) -> Iterator[bool]:
+    """Whether a file of the target was saved since the last answer. Each takes a moment."""
     import watchfiles
 
-    apps = chosen.config["applications"]
-    copied = [app.get("runtime_env", {}).get("working_dir") for app in apps]
-    paths = [*chosen.folders, *(os.path.join(chosen.folders[0], one) for one in copied if one)]
-    endings = (".py", chosen.file.name) if chosen.file else (".py",)
-    paths += [str(chosen.file.parent)] if chosen.file else []
-    for changes in watchfiles.watch(*filter(os.path.exists, paths), ignore_permission_denied=True):
-        if any(copied) or any(path.endswith(endings) for _, path in changes):
-            changed.set()
-
-
-def _remove(client: Client, names: set[str]) -> None:
-    with contextlib.suppress(MiniserveError):
-        for name in names & set(client.status()["applications"]):
-            client.delete(name)
-        client.watch(lambda status: not names & set(status["applications"]))
+    given = [app.get("runtime_env", {}).get("working_dir") for app in chosen.config["applications"]]
+    copied = [archive.located(name, chosen.folders) for name in given if name]
+    paths, endings = [*chosen.folders, *copied], [".py"]
+    if chosen.file:
+        paths.append(os.path.abspath(chosen.file.parent))
+        endings.append(chosen.file.name)
+    changes = watchfiles.watch(
+        *filter(os.path.exists, paths),
+        rust_timeout=200,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    )
+    try:
+        next(changes)  # The watch begins here, so that no later save is missed.
+    except OSError as error:
+        raise MiniserveError(f"--reload cannot watch {', '.join(paths)}: {error}") from None
+    return (
+        any(path.endswith((*endings,)) or path.startswith((*copied,)) for _, path in batch)
+        for batch in changes
+    )

@@ -37,6 +37,7 @@ class Application:
         self._cluster = cluster
         self._settled_at: int | None = None
         """The `seq` of the routes at the end of a rollout, until the routers have confirmed it."""
+        self._rolling_since = cluster.now
 
     @property
     def serving(self) -> AppSpec | None:
@@ -53,7 +54,7 @@ class Application:
 
     def begin(self, record: AppRecord) -> None:
         """Go by a record that `deployed` made and that has been stored."""
-        self.record, self._settled_at = record, None
+        self.record, self._settled_at, self._rolling_since = record, None, self._cluster.now
         self._cluster.is_dirty = True
 
     def confirm(self, spec: AppSpec) -> None:
@@ -69,7 +70,6 @@ class Application:
         wanted = self._wanted()
         for spec in wanted.values():
             self._assign(spec, wanted)
-            self.deployments[spec.name].reconcile()
         for name in [name for name in self.deployments if name not in wanted]:
             self._wind_down(self.deployments[name])
         if wanted and self.record.phase in ("deploying", "rolling_back"):
@@ -83,26 +83,31 @@ class Application:
     def _assign(self, spec: DeploymentSpec, wanted: dict[str, DeploymentSpec]) -> None:
         good = self.record.good
         is_update = self.record.phase == "deploying" and good is not None
+        # A new caller may need its new callees, so they go first. Going back does not wait.
+        is_held = is_update and not all(self._has_settled(wanted[one]) for one in spec.callees)
         if (deployment := self.deployments.get(spec.name)) is None:
+            if is_held:
+                return
             record = DeploymentRecord(
                 app=self.name, spec=spec, target=spec.config.first_count, needs_trial=is_update
             )
             self._cluster.store.put(record)
             deployment = self.deployments[spec.name] = Deployment(self._cluster, record)
-        deployment.fallback = good.find(spec.name) if good and is_update else None
-        if deployment.spec is not spec or deployment.retiring_since is not None:
-            # A new caller may need its new callees, so they go first. Going back does not wait.
-            is_held = is_update and not all(self._has_settled(wanted[one]) for one in spec.callees)
-            if not is_held or deployment.retiring_since is not None:
-                deployment.adopt(spec, is_update=is_update)
+        fallback = deployment.fallback = good.find(spec.name) if good and is_update else None
+        if deployment.retiring_since is not None or not (is_held or deployment.spec is spec):
+            deployment.adopt(spec, is_update=is_update)
+        elif fallback and deployment.spec.version not in (spec.version, fallback.version):
+            # While it waits, it must not go on with a deploy that has been replaced.
+            deployment.adopt(fallback, is_update=False)
+        deployment.reconcile()
 
     def _has_settled(self, spec: DeploymentSpec) -> bool:
-        deployment = self.deployments[spec.name]
-        return deployment.spec is spec and deployment.is_settled
+        deployment = self.deployments.get(spec.name)
+        return deployment is not None and deployment.spec is spec and deployment.is_settled
 
     def _wind_down(self, deployment: Deployment) -> None:
         """Callers stop first, so that their last requests still find their callees."""
-        name, serving, cluster = deployment.spec.name, self.serving, self._cluster
+        name, cluster = deployment.spec.name, self._cluster
         is_needed = self.record.phase == "deploying" and not cluster.is_closing
         is_needed = is_needed and bool(self.record.good and self.record.good.find(name))
         has_callers = any(
@@ -118,7 +123,7 @@ class Application:
         elif not is_needed and not has_callers:
             deployment.retire()
         deployment.reconcile()
-        is_kept = self.record.phase == "failed" and serving and serving.find(name)
+        is_kept = self.record.phase == "failed" and self.record.spec.find(name)
         if deployment.has_retired and not is_kept:
             del self.deployments[name]
             cluster.routers.withdraw(deployment.key, cluster.now)
@@ -159,6 +164,11 @@ class Application:
                 return
             if deployment.config_error:  # There is nothing to go back to, so it starts afresh.
                 deployment.replace_unconfigured()
+            if record.phase == "rolling_back" and (fault := self._rollout_fault(deployment)):
+                # The replicas are still tried again, but nobody should wait for that.
+                news = f"{record.spec.version} has not come back either: {headline(fault)}"
+                record.message += f"\nVersion {news}"
+                self._enter("running", news)
         for earlier in (record.good if record.phase == "deploying" else None, record.before):
             if earlier and (hurt := self._hurt_since(earlier)):
                 count = sum(deployment.record.casualties for deployment in hurt)
@@ -174,7 +184,9 @@ class Application:
             return f"it failed to start {deployment.failures} times in a row:\n{deployment.error}"
         if deployment.config_error:
             return f"reconfigure failed:\n{deployment.config_error}"
-        if not deployment.is_settled and self._cluster.now - deployment.progressed_at > deadline_s:
+        # A deployment that this deploy leaves as it is last made progress long ago.
+        stalled_s = self._cluster.now - max(deployment.progressed_at, self._rolling_since)
+        if not deployment.is_settled and stalled_s > deadline_s:
             deployment.replace_unconfigured(only_if_busy=True)
             cause = f": {deployment.shortage}" if deployment.shortage else "."
             return f"no progress within progress_deadline_s ({deadline_s:g} s){cause}"
@@ -189,7 +201,7 @@ class Application:
 
     def _fail(self, deployment: Deployment, fault: str, earlier: AppSpec | None) -> None:
         record, cause = self.record, f"Deployment {deployment.spec.name}: {fault}"
-        self._settled_at = None
+        self._settled_at, self._rolling_since = None, self._cluster.now
         if earlier is None:
             record.message = f"The deploy failed, and there is nothing to return to. {cause}"
             self._conclude("failed")

@@ -1,5 +1,6 @@
 """From what was submitted to the spec that should run, and how that differs from what does."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,20 +28,26 @@ def overridden(built: AppSpec, config: ApplicationConfig) -> AppSpec:
         except ConfigError as error:
             raise ConfigError(str(error), (*path, *error.path)) from None
         deployments[name] = deployments[name].model_copy(update={"config": merged})
+        _check_user_config(deployments[name], (*path, "user_config"))
+    for spec in deployments.values():
+        _check_user_config(spec)
     given = {"route_prefix": config.route_prefix, "logging_config": config.logging_config}
     return built.model_copy(
         update=given | {"deployments": [*deployments.values()], "config": config}
     )
 
 
+def _check_user_config(spec: DeploymentSpec, path: Sequence[str | int] = ()) -> None:
+    if spec.config.user_config is not None and not spec.can_reconfigure:
+        text = f"deployment {spec.name}: user_config needs a class with a `reconfigure` method."
+        raise ConfigError(text, path)
+
+
 def completed(spec: AppSpec, present: AppSpec | None) -> AppSpec:
     """With what each deployment inherits, and its version."""
     deployments = []
     for one in spec.deployments:
-        if one.config.user_config is not None and not one.can_reconfigure:
-            raise ConfigError(
-                f"deployment {one.name}: user_config needs a class with a `reconfigure` method."
-            )
+        _check_user_config(one)
         one = one.model_copy()
         if spec.logging_config and not one.config.logging_config:
             one.config = one.config.overlaid({"logging_config": spec.logging_config})
@@ -119,21 +126,19 @@ def _difference(old: DeploymentSpec | None, new: DeploymentSpec) -> list[tuple[s
     loses_config = old.config.user_config is not None and new.config.user_config is None
     if old.version == new.version and not loses_config:
         return [("update", ", ".join(options))] if options else []
-    names = {"archive": "code", "import_path": "import_path", "args": "args"}
-    names |= {"env_vars": "env_vars", "pip": "pip", "folder": "folder"}
     causes = [
-        name for key, name in names.items() if getattr(old.source, key) != getattr(new.source, key)
+        "code" if key == "archive" else key
+        for key in ("archive", "import_path", "args", "env_vars", "pip", "folder")
+        if getattr(old.source, key) != getattr(new.source, key)
     ]
-    causes += ["code or arguments"] * (
-        (old.pickled, old.pickled_code) != (new.pickled, new.pickled_code)
-    )
+    if (old.pickled, old.pickled_code) != (new.pickled, new.pickled_code):
+        causes.append("code or arguments")
     return [("restart", ", ".join(causes + options) or "asked for")]
 
 
 def _shown(value: Any) -> str:
-    return (
-        "unset" if value is None else text if len(text := str(value)) <= 80 else f"{text[:77]}..."
-    )
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def _find(spec: AppSpec, name: str) -> DeploymentSpec:
@@ -146,9 +151,15 @@ def _find(spec: AppSpec, name: str) -> DeploymentSpec:
 def scaled(spec: AppSpec, name: str, counts: Mapping[str, Any]) -> AppSpec:
     """`counts` has num_replicas, or else one or both of min_replicas and max_replicas."""
     target, options = _find(spec, name), dict(counts)
+    if counts.get("num_replicas") == 0:
+        raise ConfigError("a fixed count is at least 1. With a minimum of 0, it stops when idle.")
     if "num_replicas" not in counts:
-        scaling = target.config.scaling
-        options = {"autoscaling_config": (scaling.model_dump() if scaling else {}) | options}
+        # The bound that is not given stays, and a fixed count is both. A first count is past.
+        scaling, count = target.config.scaling, target.config.first_count
+        kept = {"min_replicas": min(count, counts.get("max_replicas", count))}
+        kept["max_replicas"] = max(count, counts.get("min_replicas", count))
+        kept = scaling.model_dump(exclude={"initial_replicas"}) if scaling else kept
+        options = {"autoscaling_config": kept | options}
     config = target.config.overlaid(options, f"deployment {name}")
     deployments = [
         one.model_copy(update={"config": config}) if one is target else one

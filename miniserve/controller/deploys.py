@@ -28,6 +28,7 @@ Result = dict[str, Any]
 class Deploys:
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
+        self._cluster = controller.cluster
         self._mailbox = mailbox
         self._tickets = itertools.count(1)
         self._applied: dict[str, int] = {}
@@ -38,20 +39,24 @@ class Deploys:
     ) -> Result:
         ticket = next(self._tickets)
         specs, warnings = await self.build(config, sources)
-        return await self._mailbox.ask(
-            lambda: self._apply(specs, ticket, warnings, config.http_options, prune, dry_run)
-        )
+
+        def apply() -> Result:
+            result = self._apply(specs, ticket, prune=prune, dry_run=dry_run)
+            result["warnings"] += warnings + self._ignored(config)
+            return result | {"http_options": self._set_http_options(config.http_options, dry_run)}
+
+        return await self._mailbox.ask(apply)
 
     async def deploy_specs(self, specs: Sequence[AppSpec]) -> Result:
         """For `serve.run`, which has described its applications itself."""
-        return await self._mailbox.ask(lambda: self._apply(specs, next(self._tickets), []))
+        return await self._mailbox.ask(lambda: self._apply(specs, next(self._tickets)))
 
     async def alter(self, name: str, change: Callable[[AppRecord], AppSpec]) -> Result:
         def apply() -> Result:
             record = self._controller.app(name).record
             if record.phase == "deleting":
                 raise MiniserveError(f"application {name} is being deleted.")
-            return self._commit([change(record)], [], dry_run=False) | {"warnings": []}
+            return self._commit([change(record)], [], dry_run=False)
 
         return await self._mailbox.ask(apply)
 
@@ -87,10 +92,10 @@ class Deploys:
         source = source or await self._capture(app)
         source = source.model_copy(update=given | {"env_vars": app.runtime_env.env_vars})
         with anyio.move_on_after(10):
-            while not getattr(self._controller.cluster.nodes.get(HEAD_NODE), "line", None):
+            while not getattr(self._cluster.nodes.get(HEAD_NODE), "line", None):
                 await anyio.sleep(0.02)
         try:
-            head = cast(Channel, self._controller.cluster.nodes[HEAD_NODE].line)
+            head = cast(Channel, self._cluster.nodes[HEAD_NODE].line)
             answer = await head.ask(Build(app=app.name, source=source), _BUILD_TIMEOUT_S)
         except (OSError, KeyError, AttributeError):
             raise MiniserveError("the head's worker did not answer.") from None
@@ -99,7 +104,7 @@ class Deploys:
 
     async def _capture(self, app: ApplicationConfig) -> Source:
         """A config that came alone names code on the head: where it was, or where that started."""
-        cluster, present = self._controller.cluster, self._controller.apps.get(app.name)
+        cluster, present = self._cluster, self._controller.apps.get(app.name)
         folders = [cluster.settings.cwd]
         if present and not (was := present.record.spec.deployments[-1].source).is_working_dir:
             folders.insert(0, was.folder or folders[0])
@@ -111,43 +116,49 @@ class Deploys:
         return Source(**fields)
 
     def _apply(
-        self,
-        built: Sequence[AppSpec],
-        ticket: int,
-        warnings: list[str],
-        http: HTTPOptions | None = None,
-        prune: bool = False,
-        dry_run: bool = False,
+        self, built: Sequence[AppSpec], ticket: int, *, prune: bool = False, dry_run: bool = False
     ) -> Result:
-        apps, cluster = self._controller.apps, self._controller.cluster
+        overtaken = {name for name, later in self._applied.items() if later > ticket}
         specs = []
         for spec in built:
-            if self._applied.get(spec.name, 0) > ticket:
+            if spec.name in overtaken:
                 raise MiniserveError(f"a later deploy of {spec.name} has replaced this one.")
-            spec.logging_config = spec.logging_config or cluster.settings.logging_config
+            spec.logging_config = spec.logging_config or self._cluster.settings.logging_config
             specs.append(changes.completed(spec, self._present(spec.name)))
-            warnings += changes.warnings_about(specs[-1])
         names = {spec.name for spec in specs}
-        removed = [name for name in apps if name not in names] if prune else []
-        result = self._commit(specs, removed, dry_run)
-        if http:
-            running = restarting(cluster.settings.http_options) | {
-                "host": cluster.settings.http_options.host
-            }
-            fixed = {key: value for key, value in restarting(http).items() if value != 0}
-            warnings += [
-                f"http_options: {key} takes effect only when an instance starts, so it is ignored."
-                for key in fixed
-                if fixed[key] != running.get(key)
-            ]
-            if not dry_run and http.model_fields_set:
-                cluster.set_http_options(
-                    HTTPOptions.parse(http.model_dump(exclude={*restarting(http)}))
-                )
-                cluster.is_dirty = True
+        removed = [name for name in self._controller.apps if name not in names | overtaken]
+        result = self._commit(specs, removed if prune else [], dry_run)
+        result["warnings"] += [text for spec in specs for text in changes.warnings_about(spec)]
         if not dry_run:
             self._applied |= dict.fromkeys(names, ticket)
-        return result | {"warnings": warnings}
+        return result
+
+    def _set_http_options(self, given: HTTPOptions, dry_run: bool) -> list[str]:
+        """Returns what changes. A config without any leaves them alone."""
+        cluster = self._cluster
+        if not given.model_fields_set:
+            return []
+        options = HTTPOptions.parse(given.model_dump(exclude={*restarting(given)}))
+        was, now = (
+            cluster.http_options,
+            cluster.settings.http_options.overlaid(options.model_dump()),
+        )
+        if not dry_run:
+            cluster.set_http_options(options)
+            cluster.is_dirty = True
+        return [
+            f"{key} {old} → {getattr(now, key)}" for key, old in was if old != getattr(now, key)
+        ]
+
+    def _ignored(self, config: ServeConfig) -> list[str]:
+        settings = self._cluster.settings
+        pairs = (config, settings), (config.http_options, settings.http_options)
+        return [
+            f"{key} takes effect only when an instance starts, so it is ignored."
+            for given, running in pairs
+            for key, value in restarting(given).items()
+            if value not in (getattr(running, key), 0)  # Any port will do for port 0.
+        ]
 
     def _present(self, name: str) -> AppSpec | None:
         app = self._controller.apps.get(name)
@@ -160,18 +171,18 @@ class Deploys:
             specs, {k: v for k, v in staying.items() if k not in {*names, *removed}}
         )
         found = {spec.name: changes.differences(self._present(spec.name), spec) for spec in specs}
-        last_event = controller.cluster.events[-1].id if controller.cluster.events else 0
+        last_event = self._cluster.events[-1].id if self._cluster.events else 0
         if not dry_run:
             controller.apply([spec for spec in specs if found[spec.name]], removed)
             for spec in specs:
                 if not found[spec.name]:
                     controller.apps[spec.name].confirm(spec)
-        results = {
-            spec.name: {
-                "version": spec.version,
-                "changes": found[spec.name],
-                "deploy": None if dry_run else controller.apps[spec.name].record.history[-1].number,
-            }
+        results: dict[str, Result] = {
+            spec.name: {"version": spec.version, "changes": found[spec.name], "deploy": None}
             for spec in specs
         }
-        return {"applications": results, "removed": removed, "last_event": last_event}
+        for name in () if dry_run else names:
+            if (record := controller.apps[name].record).phase == "deploying":
+                results[name]["deploy"] = record.history[-1].number
+        others = {"removed": removed, "http_options": [], "warnings": [], "last_event": last_event}
+        return {"applications": results} | others

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
+from urllib.parse import quote
 
 from miniserve._options import LENIENT
 from miniserve.app.archive import blob_name
@@ -38,16 +39,14 @@ class Store:
         self._path = path
         self._changed: dict[tuple[str, str], Stored | None] = {}
         self._is_failing = False
-        if path != ":memory:":
-            os.close(os.open(path, os.O_CREAT, 0o600))  # It holds env_vars.
         with self._reporting("open"):
-            self._db = sqlite3.connect(path)
-            (found,) = self._db.execute("PRAGMA user_version").fetchone()
+            found = 0 if path == ":memory:" else _format_of(path)
             if found > FORMAT:
                 raise StoreError(
                     f"{path} has format {found}, from a newer miniserve; this one reads up to "
                     f"{FORMAT}. It has not been touched. Upgrade, or use another MINISERVE_HOME."
                 )
+            self._db = sqlite3.connect(path)
             self._db.execute("PRAGMA journal_mode = WAL")
             # A commit survives any process's death. `write_now` also waits for the disk.
             self._db.execute("PRAGMA synchronous = NORMAL")
@@ -123,5 +122,13 @@ class Store:
     def _reporting(self, verb: str) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
-            raise StoreError(f"cannot {verb} {self._path}: {error}.") from None
+        except (sqlite3.Error, OSError, ValueError) as error:
+            advice = "" if verb == "write" else " Move it away to start without its applications."
+            raise StoreError(f"cannot {verb} {self._path}: {error}.{advice}") from None
+
+
+def _format_of(path: str) -> int:
+    os.close(os.open(path, os.O_CREAT, 0o600))  # It holds env_vars.
+    # Read-only, since closing any other connection moves the log into the file.
+    with contextlib.closing(sqlite3.connect(f"file:{quote(path)}?mode=ro", uri=True)) as db:
+        return int(db.execute("PRAGMA user_version").fetchone()[0])
