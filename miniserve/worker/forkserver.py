@@ -3,6 +3,7 @@ so a child is a fork that shares its memory.
 
 It reads requests from the worker, each with descriptors, and writes back lines of JSON:
 `{"pid": ...}` or `{"error": ...}` for each request in order, and `{"exited": pid, "code": ...}`.
+When the worker goes, however it goes, this process removes the children and the node's folder.
 """
 
 import contextlib
@@ -11,10 +12,12 @@ import importlib
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import struct
 import sys
+import time
 import traceback
 from typing import Any, NoReturn
 
@@ -36,6 +39,7 @@ def preload() -> None:
 
 def serve(descriptor: str) -> NoReturn:
     worker = socket.socket(fileno=int(descriptor))
+    os.setpgid(0, 0)  # So that it outlives a signal to the worker's whole group.
     preload()
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
@@ -43,18 +47,34 @@ def serve(descriptor: str) -> NoReturn:
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     children: set[int] = set()
+    folder, is_orphaned = "", False
     try:
         while True:
             ready, _, _ = select.select([worker.fileno(), signalled], [], [])
             if signalled in ready:
                 os.read(signalled, 4096)
                 _reap(worker, children)
-            if worker.fileno() in ready and not _answer(worker, children, (signalled, wake)):
-                break
+            if worker.fileno() in ready:
+                request, descriptors = _read_request(worker)
+                folder = request["folder"]
+                _fork(worker, children, request, descriptors, (signalled, wake))
+    except ConnectionError:
+        is_orphaned = True
     finally:
         for pid in children:
             kill_group(pid)
+        if is_orphaned and folder:
+            _remove(folder)
         os._exit(0)
+
+
+def _remove(folder: str) -> None:
+    # A child that is being killed, or a node that it launched, may still add a file.
+    for _ in range(20):
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):
+            return
+        time.sleep(0.05)
 
 
 def kill_group(pid: int) -> None:
@@ -69,11 +89,24 @@ def _reap(worker: socket.socket, children: set[int]) -> None:
         _tell(worker, exited=ended[0], code=os.waitstatus_to_exitcode(ended[1]))
 
 
-def _answer(worker: socket.socket, children: set[int], own: tuple[int, ...]) -> bool:
+def _read_request(worker: socket.socket) -> tuple[Any, list[int]]:
     header, descriptors, _, _ = socket.recv_fds(worker, LENGTH.size, 8)
-    if not header:
-        return False
-    request = json.loads(worker.recv(LENGTH.unpack(header)[0], socket.MSG_WAITALL))
+    text, size = b"", LENGTH.unpack(header)[0] if header else 0
+    # In a loop, since a child's exit interrupts even a read that waits for all.
+    while len(text) < size and (part := worker.recv(size - len(text))):
+        text += part
+    if not header or len(text) < size:
+        raise ConnectionResetError
+    return json.loads(text), descriptors
+
+
+def _fork(
+    worker: socket.socket,
+    children: set[int],
+    request: Any,
+    descriptors: list[int],
+    own: tuple[int, ...],
+) -> None:
     try:
         pid = os.fork()
     except OSError as error:
@@ -87,7 +120,6 @@ def _answer(worker: socket.socket, children: set[int], own: tuple[int, ...]) -> 
         _tell(worker, pid=pid)
     for descriptor in descriptors:
         os.close(descriptor)
-    return True
 
 
 def _tell(worker: socket.socket, **news: Any) -> None:

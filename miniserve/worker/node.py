@@ -115,7 +115,10 @@ class Worker:
             except OSError as error:
                 cause = f"could not start: {error}"
             else:
-                self._proxies.update([child] if role == "proxy" else [])
+                if role == "proxy":
+                    self._proxies.add(child)
+                    if self._is_leaving:
+                        child.channel.send(DrainProxy())
                 await child.wait()
                 self._proxies.discard(child)
                 cause = child.ending
@@ -123,7 +126,8 @@ class Worker:
             if role == "controller" and not self._has_joined:
                 self._fail("\n".join([f"the controller {cause}.", *output.tail]))
             elif failures > _RESTART_BUDGET:
-                self._fail(f"the {role} failed {failures} times in a row. Last, it {cause}.")
+                verdict = f"the {role} failed {failures} times in a row. Last, it {cause}."
+                self._fail("\n".join([verdict, *output.tail]))
             elif not self._released.is_set():
                 log.warning("The %s %s. It is being restarted.", role, cause)
                 await anyio.sleep(min(retry_delay(failures), 1))
@@ -230,8 +234,8 @@ class Worker:
     async def _build(self, channel: Channel, build: Build) -> None:
         try:
             answer = await self._run_builder(build)
-        except (MiniserveError, OSError) as error:
-            answer = Answer(ref=0, error=str(error))
+        except Exception as error:  # One application's trouble must not end the node.
+            answer = Answer(ref=0, error=str(error) or repr(error))
         self._environments.release(id(build))
         channel.send(answer.model_copy(update={"ref": build.ref}))
 

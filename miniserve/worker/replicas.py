@@ -61,8 +61,8 @@ class ReplicaProcess:
                     tasks.start_soon(self._check_health, self._child)
                     await self._child.wait()
                     tasks.cancel_scope.cancel()
-        except (MiniserveError, OSError) as failure:
-            error = str(failure)
+        except Exception as failure:  # One replica's trouble must not end its node.
+            error = str(failure) or repr(failure)
         if child := self._child:
             child.kill()
             await child.wait()

@@ -85,17 +85,18 @@ class Spawner:
     ) -> Child:
         """With `python`, the child is a fresh interpreter. Raises OSError."""
         child = Child(output)
-        request = json.dumps({"entry": entry, "env": dict(env or {}), "python": python}).encode()
+        wish = {"entry": entry, "env": dict(env or {}), "python": python}
+        request = json.dumps(wish | {"folder": launch.settings.folder}).encode()
         ours, theirs = socket.socketpair()
         try:
             with theirs, output.open() as pipe:
                 descriptors = [pipe.fileno(), *(sock.fileno() for sock in (theirs, *sockets))]
                 # One at a time, so that neither side's socket buffer can fill and block it.
                 async with self._sending:
-                    self._asked.append((child, forked := asyncio.Future[None]()))
                     header = forkserver.LENGTH.pack(len(request))
                     socket.send_fds(self._socket, [header], descriptors)
                     self._socket.sendall(request)
+                    self._asked.append((child, forked := asyncio.Future[None]()))
                     with anyio.CancelScope(shield=True):
                         await forked
             child.channel = await Channel(on_message).adopt(ours)
