@@ -84,7 +84,6 @@ class Replica(Stored):
 
     dropped_at: int = Field(default=0, exclude=True)
     """The `seq` of the first route without it."""
-    is_configuring: bool = Field(default=False, exclude=True)
     can_resume: bool = Field(default=False, exclude=True)
 
     @property
@@ -103,6 +102,8 @@ class DeploymentRecord(Stored):
     casualties: int = 0
     """Replicas of this version that died or turned unhealthy."""
     startup_s: float | None = None
+    stop_first_from: int | None = None
+    """How many were serving when an update found no room for an extra replica."""
 
     @property
     def key(self) -> str:
