@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# With it, every process that starts would compile the package afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench
 

@@ -16,7 +16,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import miniserve as serve
 
@@ -33,16 +33,14 @@ def model_file(name: str) -> str:
 
 class Encoder:
     def __init__(self):
-        self.tokenizer = Tokenizer.from_file(model_file("tokenizer.json"))
-        self.tokenizer.enable_padding()
-        self.tokenizer.enable_truncation(max_length=256)
+        self.tokenizer = Tokenizer.from_file(model_file("tokenizer.json")).compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # One core a replica: more load brings more replicas.
         self.session = onnxruntime.InferenceSession(model_file("onnx/model.onnx"), options)
 
     def encode(self, texts: list[str]) -> np.ndarray:
         """A unit vector for each text: the mean over its tokens."""
-        encoded = self.tokenizer.encode_batch(texts)
+        encoded = self.tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(256))
         ids = np.array([text.ids for text in encoded])
         mask = np.array([text.attention_mask for text in encoded])
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

@@ -7,7 +7,8 @@ from starlette.requests import Request
 import miniserve as serve
 
 
-@serve.deployment(autoscaling_config={"min_replicas": 0, "max_replicas": 8})
+# As few replicas as keep 99% of the queue waits below target_wait_s.
+@serve.deployment(autoscaling_config={"min_replicas": 0, "max_replicas": 8, "target_wait_s": 0.05})
 class Greeter:
     def __init__(self, greeting: str):
         self.greeting = greeting

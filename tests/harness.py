@@ -103,6 +103,7 @@ class Instance:
         self.folder.mkdir()
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("MINISERVE_")}
         self.env["MINISERVE_HOME"] = str(self.home)
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every process compiles the package.
         self.launcher = None
         self.port = None
         self._launched = []

@@ -93,6 +93,13 @@ def test_workers_outlive_the_controller_which_still_removes_them_when_idle(head)
     until(lambda: not workers())
 
 
+def test_scaling_down_empties_and_removes_the_node_of_the_newest_replica(head):
+    oldest, _ = status()["applications"]["default"]["deployments"]["hello"]["replicas"]
+    miniserve("scale", "hello", "1")
+    until(lambda: set(workers()) == {oldest["node_id"]})
+    assert nodes_in_use() == {oldest["node_id"]}
+
+
 def test_a_killed_worker_is_replaced_and_a_killed_head_leaves_none(head):
     workers()["small-1"].kill()
     until(lambda: nodes_in_use() == {"small-2", "small-3"})
