@@ -7,8 +7,6 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import pydantic
-
 from miniserve._options import LENIENT
 from miniserve.actor.auth import Credentials, Handshake
 from miniserve.actor.link import MAX_FRAME_BYTES, Address, Frame, Link, connect
@@ -91,7 +89,7 @@ class Channel:
         for frame in frames:
             try:
                 message = decode(frame)
-            except (pydantic.ValidationError, ValueError, TypeError) as error:
+            except (ValueError, TypeError) as error:
                 log.error("Closing a link that sent a malformed message: %s", error)
                 self.link.abort()
                 return

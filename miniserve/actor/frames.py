@@ -34,5 +34,6 @@ CHUNK_BYTES = 2**18
 DATA_OVERHEAD_BYTES = 128
 """Charged for each DATA frame, so that the window also bounds a flood of tiny ones."""
 
-# Routers count latencies and queue waits into these buckets, in seconds.
-LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+# Routers count latencies and queue waits into these buckets: ten a decade, from 1 ms to 120 s.
+_STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
+LATENCY_BUCKETS = (*(step * 10**power / 10**5 for power in range(5) for step in _STEPS), 100, 120)

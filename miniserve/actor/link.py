@@ -16,12 +16,21 @@ from typing import Any, cast
 import msgpack
 
 from miniserve.actor.auth import Credentials, Handshake, LinkRefusedError, as_client
+from miniserve.exceptions import ConfigError
 
 Frame = tuple[Any, ...]
 Address = str | tuple[str, int]
 """The path of a Unix socket, or a host and a port."""
 
-MAX_FRAME_BYTES = max(2**25, int(os.environ.get("MINISERVE_MAX_FRAME_BYTES", 2**31)))
+
+def _frame_limit(name: str, least: int) -> int:
+    text = os.environ.get(name, "").strip() or str(2**31)
+    if not text.isdecimal() or int(text) < least:
+        raise ConfigError(f"{name} is {text!r}. It should be a count of bytes, at least {least}.")
+    return int(text)
+
+
+MAX_FRAME_BYTES = _frame_limit("MINISERVE_MAX_FRAME_BYTES", least=2**25)
 INLINE_BYTES = 2**15
 """A buffer above this size travels as a Blob."""
 HANDSHAKE_TIMEOUT_S = 10
@@ -96,8 +105,14 @@ class Link(asyncio.Protocol):
         if self._outgoing and self._settled.is_set():
             frames, self._outgoing = self._outgoing, []
             if self.is_open and not self.transport.is_closing():
-                packed = self._pack(frames)
-                self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
+                try:
+                    packed = self._pack(frames)
+                except (TypeError, ValueError, OverflowError) as error:
+                    # Other calls' frames are lost with it. Closing tells them so.
+                    log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
+                    self.abort()
+                else:
+                    self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
 
     def close(self) -> None:
         """Close once everything sent has been written."""
@@ -107,14 +122,18 @@ class Link(asyncio.Protocol):
     def abort(self) -> None:
         self.transport.abort()
 
-    def _write_blob(self, blob: Blob) -> msgpack.ExtType:
+    def _write_blob(self, blob: object) -> msgpack.ExtType:
+        if not isinstance(blob, Blob):
+            raise TypeError(f"it holds a {type(blob).__name__}")
         self.transport.write(_HEADER.pack(_BLOB, len(blob.data)))
         self.transport.write(blob.data)
         return _BLOB_MARK
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        _notice_a_lost_peer(transport.get_extra_info("socket"))
+        sock = transport.get_extra_info("socket")
+        if sock is not None and sock.family != socket.AF_UNIX:
+            keep_probing(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
         if self._handshake is None:
             self._open()
         else:
@@ -142,6 +161,9 @@ class Link(asyncio.Protocol):
 
     def _shake(self, handshake: Handshake, data: bytes) -> bytes:
         """Advance the handshake, and return what came after its end."""
+        # TLS may deliver more after the close, and a handshake that has raised reads as finished.
+        if self._failure:
+            return b""
         data = self._handshake_input + data
         try:
             while len(data) >= (size := self._handshake_wants):
@@ -172,7 +194,8 @@ class Link(asyncio.Protocol):
             else:
                 kind, size = _HEADER.unpack_from(view)
                 if size > MAX_FRAME_BYTES or kind not in (_FRAMES, _BLOB):
-                    self._reject(f"a record of kind {kind} and {size} bytes")
+                    limit = f"MINISERVE_MAX_FRAME_BYTES is {MAX_FRAME_BYTES}"
+                    self._reject(f"a record of kind {kind} and {size} bytes ({limit})")
                     return
                 view = view[_HEADER.size :]
                 if kind == _FRAMES and len(view) >= size:
@@ -199,7 +222,7 @@ class Link(asyncio.Protocol):
     def _deliver(self, record: memoryview) -> None:
         try:
             frames = msgpack.unpackb(record, use_list=False, ext_hook=self._next_blob)
-            if type(frames) is not tuple:
+            if type(frames) is not tuple or set(map(type, frames)) != {tuple}:
                 raise ValueError("not a list of frames")
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             self._reject(f"bytes that are not frames ({type(error).__name__})")
@@ -210,7 +233,7 @@ class Link(asyncio.Protocol):
         return self._blobs.popleft()
 
     def _reject(self, what: str) -> None:
-        log.error("Closing a link that sent %s. The limit is %d bytes.", what, MAX_FRAME_BYTES)
+        log.error("Closing a link that sent %s.", what)
         self.abort()
 
 
@@ -251,11 +274,9 @@ def read_first_frame(sock: socket.socket) -> Frame:
     return cast(Frame, msgpack.unpackb(read(size), use_list=False)[0])
 
 
-def _notice_a_lost_peer(sock: socket.socket | None) -> None:
-    # The kernel's probes tell a peer that is gone from one whose loop is only busy.
-    if sock is None or sock.family == socket.AF_UNIX:
-        return
+def keep_probing(sock: socket.socket, **tcp_options: int) -> None:
+    """The kernel's probes tell a peer that is gone from one whose loop is only busy."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 2), ("TCP_USER_TIMEOUT", 20_000)):
+    for name, value in tcp_options.items():
         if hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

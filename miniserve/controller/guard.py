@@ -1,5 +1,6 @@
 """Who may use the admin API. It is decided from the headers, before any body is read."""
 
+import asyncio
 import hmac
 import ipaddress
 import os
@@ -9,8 +10,46 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from miniserve.actor.link import HANDSHAKE_TIMEOUT_S
 from miniserve.actor.spec import Settings
+
+MAX_HEAD_BYTES = 2**16
+
+
+class GuardedHttp(HttpToolsProtocol):
+    """uvicorn takes a head of any size for any time, and the token is seen only after it."""
+
+    _unparsed = 0
+    _deadline: asyncio.TimerHandle | None = None
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        self._deadline = self._deadline or self.loop.call_later(HANDSHAKE_TIMEOUT_S, self._expire)
+        super().data_received(data)
+        if self._unparsed > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are above the limit of {MAX_HEAD_BYTES} bytes.")
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_headers_complete(self) -> None:
+        self._unparsed = 0
+        super().on_headers_complete()
+
+    def _expire(self) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            self._deadline = self.loop.call_later(HANDSHAKE_TIMEOUT_S, self._expire)
+        else:
+            self.transport.close()
+
+    def on_response_complete(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+        super().on_response_complete()
 
 
 class Guard:
@@ -18,7 +57,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: Settings, open_paths: set[str]) -> None:
         self._app = app
-        self._authorization = f"Bearer {settings.token}".encode()
+        self._token = settings.token.encode()
         self._open_paths = open_paths
         named = os.environ.get("MINISERVE_ADMIN_HOSTS", "").replace(",", " ").split()
         own = ["localhost", socket.gethostname(), settings.admin_host, settings.advertise_host]
@@ -36,8 +75,9 @@ class Guard:
             return PlainTextResponse(f"The Host header is not this server's. {advice}", 403)
         if origin is not None and origin.partition("://")[2] != host:
             return PlainTextResponse("Requests from another origin are refused.", 403)
-        given = headers.get("authorization", "").encode("latin-1")
-        if scope["path"] in self._open_paths or hmac.compare_digest(given, self._authorization):
+        scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
+        has_token = scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
+        if has_token or scope["path"] in self._open_paths:
             return None
         return PlainTextResponse(
             "The token is missing or wrong. Send `Authorization: Bearer TOKEN`, or set "

@@ -3,7 +3,6 @@
 import re
 from functools import lru_cache
 from http import HTTPStatus
-from typing import NamedTuple
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
@@ -14,15 +13,6 @@ _FRAMING = {b"content-length", b"transfer-encoding", b"connection", b"keep-alive
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
-class Head(NamedTuple):
-    text: bytes
-    """The status line and the handler's headers."""
-    length: int | None
-    closes: bool
-    has_request_id: bool
-    is_bodiless: bool
-
-
 def check(headers: Headers) -> None:
     for name, value in headers:
         if _BAD_NAME(name) or _BAD_VALUE(value):
@@ -30,8 +20,10 @@ def check(headers: Headers) -> None:
 
 
 @lru_cache(maxsize=256)
-def render(status: int, headers: Headers) -> Head:
-    """Raises ValueError for what cannot be sent."""
+def render(status: int, headers: Headers) -> tuple[bytes, int | None, bool, bool]:
+    """The status line with the handler's headers, the length that they declare, whether they ask
+    to close, and whether they hold a request id. Raises ValueError for what cannot be sent.
+    """
     if not 200 <= status <= 999:
         raise ValueError(f"{status} is not the status of a final response")
     check(headers)
@@ -41,10 +33,5 @@ def render(status: int, headers: Headers) -> Head:
         raise ValueError(f"{length[:80]!r} is not a Content-Length")
     lines = [b"HTTP/1.1 %d %b\r\n" % (status, _PHRASES.get(status, b""))]
     lines += [b"%b: %b\r\n" % header for header in headers if header[0].lower() not in _FRAMING]
-    return Head(
-        text=b"".join(lines),
-        length=None if length is None else int(length),
-        closes=b"close" in named.get(b"connection", b"").lower(),
-        has_request_id=b"x-request-id" in named,
-        is_bodiless=status in (204, 304),
-    )
+    closes = b"close" in named.get(b"connection", b"").lower()
+    return b"".join(lines), int(length) if length else None, closes, b"x-request-id" in named

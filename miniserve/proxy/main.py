@@ -7,11 +7,12 @@ from functools import partial
 from typing import NoReturn
 
 import anyio
-import uvloop
 
 from miniserve.actor import child
 from miniserve.actor.auth import server_context
 from miniserve.actor.channel import Channel
+from miniserve.actor.link import keep_probing
+from miniserve.actor.loop import run
 from miniserve.actor.messages import DrainProxy, Message
 from miniserve.actor.spec import Settings
 from miniserve.proxy.connection import Connection
@@ -24,7 +25,7 @@ log = logging.getLogger("miniserve")
 
 
 def main(parent: socket.socket, listener: socket.socket) -> NoReturn:
-    uvloop.run(_serve(child.begin(parent).settings, parent, listener))
+    run(_serve(child.begin(parent).settings, parent, listener))
     child.end(0)
 
 
@@ -72,6 +73,8 @@ async def _accept(edge: Edge, listener: socket.socket) -> None:
             sock.close()
 
     listener.setblocking(False)
+    # Accepted sockets inherit this. Without it, a client that vanished holds a quiet stream's slot.
+    keep_probing(listener, TCP_KEEPIDLE=30, TCP_KEEPINTVL=10, TCP_KEEPCNT=3)
     is_failing = False
     with listener:
         async with anyio.create_task_group() as handshakes:

@@ -17,20 +17,21 @@ from miniserve.proxy import heads
 from miniserve.proxy.request import Refusal, Request
 
 MAX_MESSAGE_BYTES = 2**24
+_PONG_BEGINS = 0x80 | Opcode.PONG
 
 
 class WebSocket(Request):
     kind = frames.WEBSOCKET
     is_websocket = True
     _is_open = False
-    _early = b""
+    _early = _pong = b""
 
     def inspect(self) -> None:
         super().inspect()
         self.keep_alive, self._has_ended = False, True
         limit = min(MAX_MESSAGE_BYTES, self._connection.edge.options.max_body_bytes)
         self._protocol = ServerProtocol(max_size=limit)
-        self._fragments: list[bytes] = []
+        self._message = bytearray()
         self._is_text = False
         # The library checks only the headers of the handshake. The app gets them all.
         own = [
@@ -53,12 +54,16 @@ class WebSocket(Request):
             return
         if not self._is_open:
             self._early += piece
-            self.held = len(self._early)
+            self._held = len(self._early)
         else:
             self._protocol.receive_data(piece)
             for event in self._protocol.events_received():
-                if isinstance(event, SocketFrame) and event.opcode in DATA_OPCODES:
-                    self._collect(event)
+                try:
+                    if isinstance(event, SocketFrame) and event.opcode in DATA_OPCODES:
+                        self._collect(event)
+                except UnicodeDecodeError:
+                    self._protocol.fail(CloseCode.INVALID_DATA, "A text message was not UTF-8.")
+                    break
             self._forward_body()
             self._flush()
         self._connection.advance()
@@ -66,17 +71,11 @@ class WebSocket(Request):
     def _collect(self, fragment: SocketFrame) -> None:
         if fragment.opcode is not Opcode.CONT:
             self._is_text = fragment.opcode is Opcode.TEXT
-        self._fragments += filter(None, [bytes(fragment.data)])
-        if not fragment.fin:
-            return
-        data, self._fragments = b"".join(self._fragments), []
-        try:
-            message = data.decode() if self._is_text else data
-        except UnicodeDecodeError:
-            self._protocol.fail(CloseCode.INVALID_DATA, "A text message was not UTF-8.")
-        else:
-            self._body.append(message)
-            self.held += len(message) + DATA_OVERHEAD_BYTES
+        self._message += fragment.data
+        if fragment.fin:
+            data, self._message = self._message, bytearray()
+            self._body.append(message := data.decode() if self._is_text else data)
+            self._held += len(message) + DATA_OVERHEAD_BYTES
 
     def _send_piece(self, piece: Any) -> None:
         self.send(DATA, self.id, piece, True)
@@ -108,12 +107,12 @@ class WebSocket(Request):
             heads.check(headers)
             for name, value in [*headers, (b"x-request-id", self.request_id.encode("latin-1"))]:
                 self._acceptance.headers[name.decode()] = value.decode("latin-1")
-        except (ValueError, InvalidHeaderValue):
-            self._give_up(500, "Internal Server Error")
+        except (ValueError, InvalidHeaderValue) as error:
+            self._cannot_send(error)
             return
         if self._timer:
             self._timer.cancel()  # The request timeout covers only the handshake.
-        self.status, self.has_head, self._is_open, self.held = 101, True, True, 0
+        self.status, self.has_head, self._is_open, self._held = 101, True, True, 0
         self._protocol.send_response(self._acceptance)
         self.add_body(self._early)
 
@@ -142,14 +141,24 @@ class WebSocket(Request):
             self._tell_app()
         elif not self.is_answered:
             try:
-                self._protocol.send_close(code, reason)
+                self._protocol.send_close(code, reason.encode()[:123].decode(errors="ignore"))
             except (InvalidState, ProtocolError):
                 self._protocol.fail(CloseCode.INTERNAL_ERROR)
             self._flush()
 
+    def grant_credit(self) -> None:
+        if self._pong and not self._connection.is_write_paused:
+            self._connection.write_soon(self._pong)
+            self._pong = b""
+        super().grant_credit()
+
     def _flush(self) -> None:
         for data in filter(None, self._protocol.data_to_send()):
-            self._connection.write(data)
+            # A client that pings and does not read is owed only the last pong (RFC 6455, 5.5.3).
+            if data[0] == _PONG_BEGINS and self._connection.is_write_paused:
+                self._pong = data
+            else:
+                self._connection.write_soon(data)
         if self._protocol.close_sent and not self.is_answered:
             self._tell_app()
             self._end()
