@@ -44,7 +44,7 @@ def tour(app: Path) -> int:
 
     heading("Forty clients arrive.", f"load '{url}' --concurrency 40 --duration 10")
     load = subprocess.Popen([*MINISERVE, "load", url, "--concurrency", "40", "--duration", "10"])
-    wait_for(lambda greeter: sum(one["state"] == "RUNNING" for one in greeter["replicas"]) >= 4)
+    wait_for(lambda greeter: sum(one["state"] == "RUNNING" for one in greeter["replicas"]) >= 3)
 
     heading("Meanwhile the greeting is edited, and deployed.", "deploy hello.py")
     app.write_text(app.read_text().replace('"Hello"', '"Bonjour"'))

@@ -79,9 +79,8 @@ def start(
     status = client.status()
     options = status["http_options"]
     if proxy_location != "Disabled":
-        progress.say(
-            f"Serving at {url_of(options['host'], options['port'], bool(options['ssl_certfile']))}"
-        )
+        reached_at = advertise_host or options["host"], options["port"]
+        progress.say(f"Serving at {url_of(*reached_at, bool(options['ssl_certfile']))}")
     progress.say(f"The admin API is at {status['address']}, and the state in {home.path()}.")
     if status["applications"]:
         progress.say(f"Restoring {', '.join(status['applications'])}.")
@@ -135,9 +134,8 @@ def worker(
     )
     node.wait_until_ready()
     with _draining(node):
-        progress.say(
-            f"Node {node_id} has joined, and serves at {url_of(host or '127.0.0.1', node.port)}"
-        )
+        url = url_of(advertise_host or host or "127.0.0.1", node.port)
+        progress.say(f"Node {node_id} has joined, and serves at {url}")
 
 
 def shutdown(

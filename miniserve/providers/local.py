@@ -37,6 +37,8 @@ class LocalProvider:
             command,
             env=os.environ | {"MINISERVE_TOKEN": join.token},
             stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # `miniserve logs` has what its processes write.
             start_new_session=True,
         )
         self._children.append(child)
