@@ -22,6 +22,7 @@ _GROUPS = {
     "the router chooses the replica; multiplexed_model_id keeps related calls together": (
         "broadcast choose_replica dispatch session_id ReplicaUnavailableError RequestRouterConfig"
     ),
+    "replicas are alike; replica_tag tells them apart": "rank world_size",
     "tune the target or the adaptive policy": "AutoscalingPolicy AutoscalingContext",
     "publish it with miniserve.metrics": (
         "record_routing_stats record_replica_metadata record_autoscaling_stats"

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from miniserve._absent import ADVICE, refusal
 from miniserve.exceptions import MiniserveError
 
 
@@ -35,11 +36,11 @@ class ReplicaContext:
     def replica_tag(self) -> str:
         return self.replica_id.unique_id
 
-    def __getattr__(self, name: str) -> Any:
-        advice = (
-            ": replicas have no ranks; use replica_tag" if name in {"rank", "world_size"} else ""
-        )
-        raise AttributeError(f"a replica context has no {name!r}{advice}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            unknown = f"a replica context has no attribute {name!r}"
+            raise AttributeError(refusal(name) if name in ADVICE else unknown)
 
 
 request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039

@@ -3,13 +3,28 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NoReturn, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NoReturn,
+    Protocol,
+    TypedDict,
+    Unpack,
+    overload,
+)
+
+from typing_extensions import TypeVar
 
 from miniserve._absent import ADVICE, refusal
 from miniserve.config import AutoscalingConfig, DeploymentConfig, LoggingConfig
 from miniserve.exceptions import ConfigError
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True, default=Any)
+"""What a replica serves: an instance of the class, or the function."""
+S = TypeVar("S")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class DeploymentOptions(TypedDict, total=False):
@@ -38,13 +53,13 @@ class DeploymentOptions(TypedDict, total=False):
 class Deployment(Generic[T]):
     """A class or a function, with the options to serve it by."""
 
-    def __init__(self, func_or_class: Callable[..., T], config: DeploymentConfig) -> None:
+    def __init__(self, func_or_class: Any, config: DeploymentConfig) -> None:
         self.func_or_class = func_or_class
         self._config = config
 
     @property
     def name(self) -> str:
-        return self._config.name or self.func_or_class.__name__
+        return self._config.name or str(self.func_or_class.__name__)
 
     @property
     def num_replicas(self) -> int | Literal["auto"] | None:
@@ -100,14 +115,30 @@ class Application(Generic[T]):
         return f"Application({self._deployment.name!r})"
 
 
+class DecoratedClass(type):
+    """Never used at run time: it is how the mypy plugin shows a class that is a Deployment."""
+
+    name: str
+    func_or_class: Any
+    if TYPE_CHECKING:
+
+        def options(cls: type[S], **options: Unpack[DeploymentOptions]) -> Deployment[S]: ...
+        def bind(cls: type[S], *args: Any, **kwargs: Any) -> Application[S]: ...
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, cls: type[S], /) -> Deployment[S]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: F, /) -> Deployment[F]: ...
+
+
 @overload
-def deployment(
-    func_or_class: Callable[..., T], /, **options: Unpack[DeploymentOptions]
-) -> Deployment[T]: ...
+def deployment(cls: type[S], /, **options: Unpack[DeploymentOptions]) -> Deployment[S]: ...  # type: ignore[overload-overlap]
 @overload
-def deployment(
-    **options: Unpack[DeploymentOptions],
-) -> Callable[[Callable[..., T]], Deployment[T]]: ...
+def deployment(function: F, /, **options: Unpack[DeploymentOptions]) -> Deployment[F]: ...
+@overload
+def deployment(**options: Unpack[DeploymentOptions]) -> _Decorator: ...
 def deployment(func_or_class: Any = None, /, **options: Any) -> Any:
     """Make a class or a function a deployment. Use it with or without options."""
     name = options.get("name") or getattr(func_or_class, "__name__", "")

@@ -1,10 +1,10 @@
 """`@serve.ingress`: let an ASGI app answer a deployment's HTTP."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Protocol, TypeVar, overload
-
-from miniserve import _context
 
 C = TypeVar("C", bound=type)
 
@@ -35,6 +35,10 @@ def ingress(app: Callable[..., Any]) -> _Decorator:
             raise ValueError(
                 f"{cls.__name__} has a __call__ method, but its ASGI app answers HTTP. Rename it."
             )
+        named: object = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None)
+        if named is cls:
+            # Called on a finished class, which a replica would import without this change.
+            cls = type(cls.__name__, (cls,), {"__module__": cls.__module__})
         setattr(cls, ASGI_APP, (app,))
         return cls
 
@@ -47,30 +51,31 @@ def asgi_app_of(instance: object) -> Any:
     (app,) = getattr(instance, ASGI_APP, (None,))
     if inspect.isfunction(app) and not inspect.signature(app).parameters:
         app = app()
-    if hasattr(app, "add_api_route"):
-        _bind_methods(app.router, type(instance))
+    _bind_methods(getattr(app, "router", None), instance)
     return app
 
 
-def _bind_methods(router: Any, cls: type) -> None:
-    """Declare again each FastAPI route on a method, with `self` as a dependency."""
-    from fastapi import Depends
-
-    methods = {id(value) for base in cls.__mro__ for value in vars(base).values()}
-    for index, route in enumerate(router.routes):
-        if included := getattr(route, "original_router", None):
-            _bind_methods(included, cls)
-        elif id(getattr(route, "endpoint", None)) in methods and hasattr(route, "dependant"):
-            signature = inspect.signature(route.endpoint)
-            first, *others = signature.parameters.values()
-            parameters = [first.replace(default=Depends(_replica), annotation=Any), *others]
-            route.endpoint.__signature__ = signature.replace(
-                parameters=[one.replace(kind=one.KEYWORD_ONLY) for one in parameters]
+def _bind_methods(router: Any, instance: object) -> None:
+    """Give each FastAPI route on a method its `self`, which FastAPI took for a query parameter."""
+    for route in getattr(router, "routes", ()):
+        if not hasattr(route, "dependant"):  # An included router, or a mounted app.
+            _bind_methods(getattr(route, "original_router", route), instance)
+        elif _is_method(route.endpoint, type(instance)):
+            first, dependant = (
+                next(iter(inspect.signature(route.endpoint).parameters)),
+                route.dependant,
             )
-            names = inspect.signature(type(route)).parameters
-            kept = {name: getattr(route, name) for name in names if hasattr(route, name)}
-            router.routes[index] = type(route)(**kept)
+            route.endpoint = dependant.call = MethodType(route.endpoint, instance)
+            dependant.query_params[:] = [one for one in dependant.query_params if one.name != first]
+    if hasattr(router, "_mark_routes_changed"):
+        router._mark_routes_changed()  # FastAPI caches what it derives from included routes.
 
 
-async def _replica() -> Any:
-    return _context.get_replica_context().servable_object
+def _is_method(function: Any, cls: type) -> bool:
+    # By name, since a decorator, or a later method of the same name, may have taken its place.
+    path, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    owner = path.rpartition(".")[2]
+    return inspect.isfunction(function) and any(
+        base.__name__ == owner and not isinstance(vars(base).get(name), staticmethod)
+        for base in cls.__mro__
+    )

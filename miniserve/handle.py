@@ -2,19 +2,22 @@
 
 import asyncio
 import os
-from collections.abc import Generator
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, NoReturn, Self, TypeVar, overload
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, overload
+
+from typing_extensions import TypeVar
 
 from miniserve import _context
-from miniserve._absent import refuse_keywords
+from miniserve._absent import ADVICE, refusal, refuse_keywords
 from miniserve.app import pickling
 from miniserve.routing import current
 from miniserve.routing.method_call import MethodCall
 
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
 
-_T = TypeVar("_T", covariant=True)
+_T = TypeVar("_T", covariant=True, default=Any)
+_R = TypeVar("_R")
 _UNREAD: Any = object()
 
 
@@ -93,28 +96,38 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
         self._call.abandon()
 
 
-@dataclass(frozen=True)
-class _Handle:
+@dataclass(frozen=True, repr=False)
+class DeploymentHandle(Generic[_T]):
+    """Calls a deployment. `handle.name` is a handle for the method of that name."""
+
     deployment_name: str
     app_name: str
-    _method: str = field(default="__call__", repr=False)
-    _model: str = field(default="", repr=False)
+    _method: str = "__call__"
+    _model: str = ""
+    _streams: bool = False
 
-    def __getattr__(self, name: str) -> Self:
+    def __repr__(self) -> str:
+        return f"DeploymentHandle({self.deployment_name!r}, {self.app_name!r})"
+
+    def __getattr__(self, name: str) -> "DeploymentHandle[Any]":
         if name.startswith("__") and name != "__call__":
             raise AttributeError(name)
-        return replace(self, _method=name)
+        return _MethodHandle(self.deployment_name, self.app_name, name, self._model, self._streams)
 
     @overload
     def options(
-        self, *, stream: Literal[True], method_name: str = ..., multiplexed_model_id: str = ...
-    ) -> "_StreamingHandle": ...
+        self, *, stream: Literal[True], multiplexed_model_id: str = ...
+    ) -> "_StreamingHandle[_T]": ...
     @overload
     def options(
-        self, *, stream: Literal[False], method_name: str = ..., multiplexed_model_id: str = ...
-    ) -> "DeploymentHandle[Any]": ...
+        self, *, stream: Literal[True], method_name: str, multiplexed_model_id: str = ...
+    ) -> "_StreamingHandle[Any]": ...
     @overload
-    def options(self, *, method_name: str = ..., multiplexed_model_id: str = ...) -> Self: ...
+    def options(self, *, multiplexed_model_id: str = ...) -> Self: ...
+    @overload
+    def options(
+        self, *, stream: bool = ..., method_name: str = ..., multiplexed_model_id: str = ...
+    ) -> "DeploymentHandle[Any]": ...
     def options(
         self,
         *,
@@ -122,18 +135,30 @@ class _Handle:
         method_name: str | None = None,
         multiplexed_model_id: str | None = None,
         **others: Any,
-    ) -> "_Handle":
+    ) -> Any:
         """A handle with these options changed and the others kept."""
         refuse_keywords("options", others)
         model = self._model if multiplexed_model_id is None else multiplexed_model_id
         method = method_name or self._method
         if not isinstance(model, str) or not isinstance(method, str):
             raise TypeError("method_name and multiplexed_model_id must be strings.")
-        kind = type(self) if stream is None else _StreamingHandle if stream else DeploymentHandle
-        return kind(self.deployment_name, self.app_name, method, model)
+        streams = self._streams if stream is None else bool(stream)
+        return DeploymentHandle(self.deployment_name, self.app_name, method, model, streams)
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool) -> MethodCall:
-        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    # Arguments are not checked, since a response may stand in for any of them.
+    @overload
+    def remote(
+        self: "DeploymentHandle[Callable[..., Awaitable[_R]]]", /, *args: Any, **kwargs: Any
+    ) -> DeploymentResponse[_R]: ...
+    @overload
+    def remote(
+        self: "DeploymentHandle[Callable[..., _R]]", /, *args: Any, **kwargs: Any
+    ) -> DeploymentResponse[_R]: ...
+    @overload
+    def remote(self, /, *args: Any, **kwargs: Any) -> DeploymentResponse[Any]: ...
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Send the call now, and return at once."""
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
         inputs = {
             place: value._call
             for place, value in arguments.items()
@@ -146,22 +171,30 @@ class _Handle:
             raise TypeError(f"An argument of {name} cannot be serialised: {error}") from None
         context = _context.request.get()
         header = context.request_id or os.urandom(16).hex(), self._model, context.route
-        call = MethodCall(current.router(), header, self._method, streams, payload, inputs)
+        call = MethodCall(current.router(), header, self._method, self._streams, payload, inputs)
         call.begin((self.app_name, self.deployment_name), context.calls)
-        return call
+        return DeploymentResponseGenerator(call) if self._streams else DeploymentResponse(call)
 
 
-class DeploymentHandle(_Handle, Generic[_T]):
-    """Calls a deployment. `handle.name` is a handle for the method of that name."""
-
-    def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponse[Any]:
-        """Send the call now, and return at once."""
-        return DeploymentResponse(self._begin(args, kwargs, streams=False))
+class _MethodHandle(DeploymentHandle[Any]):
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        usage = f"A handle's method is called as handle.{self._method}.remote(...)."
+        raise TypeError(refusal(self._method) if self._method in ADVICE else usage)
 
 
-class _StreamingHandle(DeploymentHandle[Any]):
-    def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponseGenerator[Any]:  # type: ignore[override]
-        return DeploymentResponseGenerator(self._begin(args, kwargs, streams=True))
+if TYPE_CHECKING:
+    _Items = AsyncIterator[_R] | Iterator[_R]
+
+    class _StreamingHandle(DeploymentHandle[_T]):
+        def __getattr__(self, name: str) -> "_StreamingHandle[Any]": ...
+
+        @overload  # type: ignore[override]
+        def remote(
+            self: "_StreamingHandle[Callable[..., _Items[_R]]]", /, *args: Any, **kwargs: Any
+        ) -> DeploymentResponseGenerator[_R]: ...
+        @overload
+        def remote(self, /, *args: Any, **kwargs: Any) -> DeploymentResponseGenerator[Any]: ...
+        def remote(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def _refuse_on_a_loop(what: str, instead: str) -> None:

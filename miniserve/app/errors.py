@@ -31,8 +31,12 @@ def _is_machinery(filename: str) -> bool:
 def pack_error(error: BaseException, origin: str) -> tuple[str, bytes | None]:
     """The text that the caller will see, and the exception itself if it survives pickling."""
     original = error.cause if isinstance(error, _Remote) else error
-    remote = user_traceback(error)
-    text = str(error) if type(error) is MiniserveError else f"{error}\n\nIn {origin}:\n{remote}"
+    try:
+        text = str(original)
+    except Exception:
+        text = type(original).__name__
+    if type(error) is not MiniserveError:
+        text += f"\n\nIn {origin}:\n{user_traceback(error)}"
     # Plain pickling calls the constructor with `args`, which many constructors do not accept.
     for form in (original, _Bare(original, vars(original)), _Bare(original, {})):
         with contextlib.suppress(Exception):
@@ -52,6 +56,7 @@ def unpack_error(text: str, data: bytes | bytearray | None) -> Exception:
         error: Any = _subclass(type(cause)).__new__(_subclass(type(cause)))
     except TypeError:  # The class is final, or cannot be made without arguments.
         cause.add_note(text)
+        vars(cause).setdefault("cause", cause)
         return cause
     vars(error).update(vars(cause), cause=cause, _text=text)
     error.args = (cause,)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from miniserve._absent import refusal
 from miniserve._deployment import Application
 from miniserve._ingress import ASGI_APP
 from miniserve.actor.spec import AppSpec, DeploymentSpec, Source
@@ -70,7 +71,7 @@ def describe(deployments: list[Bound], app_name: str, source: Source) -> AppSpec
     for bound in deployments:
         hook = getattr(bound.target, "reconfigure", None)
         if inspect.isfunction(hook) and "rank" in inspect.signature(hook).parameters:
-            raise ConfigError(f"deployment {bound.name}: replicas have no rank. Remove `rank`.")
+            raise ConfigError(f"deployment {bound.name}: reconfigure: {refusal('rank')}")
     (asgi_app,) = getattr(deployments[-1].target, ASGI_APP, (None,))
     return AppSpec(name=app_name, deployments=specs, docs_path=getattr(asgi_app, "docs_url", None))
 

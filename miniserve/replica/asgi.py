@@ -112,7 +112,8 @@ class Conversation:
             data = text if isinstance(text, str) else bytes(message["bytes"])
             await self._exchange.emit(data, len(data))
         elif kind == "close":
-            self._exchange.send(CLOSE, int(message.get("code", 1000)), message.get("reason") or "")
+            code, reason = int(message.get("code", 1000)), str(message.get("reason") or "")
+            self._exchange.send(CLOSE, code, reason)
         else:
             raise RuntimeError(f"{message['type']!r} is not an ASGI message that can be sent.")
 

@@ -19,6 +19,8 @@ BYTES: Headers = ((b"content-type", b"application/octet-stream"),)
 JSON_LINES: Headers = ((b"content-type", b"application/x-ndjson"),)
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+# Addresses and URLs; and secrets, whose text is masked and whose attributes are not.
+_WRITTEN_AS_TEXT = ("ipaddress", "pydantic.networks", "pydantic.types")
 
 
 def encode(value: Any) -> tuple[Headers, bytes]:
@@ -58,7 +60,7 @@ def _plain(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, BaseException | PurePath):
+    if isinstance(value, BaseException | PurePath) or type(value).__module__ in _WRITTEN_AS_TEXT:
         return str(value)
     if hasattr(value, "__dict__") and not callable(value):
         return vars(value)

@@ -22,11 +22,18 @@ from miniserve.actor.frames import (
 )
 from miniserve.actor.link import Frame
 from miniserve.app.errors import pack_error, user_traceback
-from miniserve.exceptions import BackPressureError, DeploymentUnavailableError
+from miniserve.exceptions import (
+    BackPressureError,
+    DeploymentUnavailableError,
+    RequestCancelledError,
+)
 from miniserve.replica import logs
 
 if TYPE_CHECKING:
     from miniserve.replica.slots import Caller, Handler
+
+OVERLOADS = (BackPressureError, DeploymentUnavailableError)
+"""When one of these escapes from a nested call, the client gets 503."""
 
 # A stream that never awaits still lets its chunks out, and other calls in, this often.
 _TURN_S = 0.0005
@@ -144,9 +151,9 @@ class Exchange:
             log.info("%s %s %.1f ms", what, outcome, 1000 * (monotonic() - began))
 
     def _failure(self, error: BaseException) -> Any:
-        is_overload = isinstance(error, BackPressureError | DeploymentUnavailableError)
-        is_expected = is_overload or (self.is_cancelled and not isinstance(error, Exception))
-        if not is_expected:
+        is_overload = isinstance(error, OVERLOADS)
+        is_cancellation = isinstance(error, asyncio.CancelledError | RequestCancelledError)
+        if not is_overload and not (self.is_cancelled and is_cancellation):
             traceback = user_traceback(error)
             log.error("The handler raised:\n%s", traceback)
             self._caller.slots.on_error(self.frame[2], traceback)

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 import anyio
 import anyio.to_thread
-import uvloop
 from anyio.abc import TaskGroup
 
 from miniserve import _context, client
@@ -21,6 +20,7 @@ from miniserve._ingress import asgi_app_of
 from miniserve.actor import child
 from miniserve.actor.channel import Channel
 from miniserve.actor.frames import HTTP, METHOD, WEBSOCKET
+from miniserve.actor.loop import run
 from miniserve.actor.messages import (
     FAILED_CONFIG,
     Answer,
@@ -66,7 +66,7 @@ def main(parent: socket.socket) -> NoReturn:
         recipe = _import(launch, task)
     except BaseException as error:
         recipe = error
-    uvloop.run(Replica(launch, task).live(parent, recipe))
+    run(Replica(launch, task).live(parent, recipe))
 
 
 def _import(launch: Launch, task: StartReplica) -> Recipe:
@@ -134,6 +134,7 @@ class Replica:
         handlers = self._slots.handlers
         handlers[METHOD] = partial(methods.answer, self._user)
         if app := asgi_app_of(self._user.instance):
+            web.answer_overloads(app)
             self._lifespan = Lifespan(app, self._tasks)
             await self._lifespan.announce("startup")
             handlers[HTTP] = partial(web.answer_with_app, app, self._lifespan.state)

@@ -80,6 +80,7 @@ class Slots:
     async def close(self) -> None:
         """Begin no more calls, and give the routers time to read all that was sent."""
         self.is_closed = True
+        self._line.clear()
         for caller in self.callers:
             caller.link.send((BYE, 0))
         patience_s = 1.0  # A silent router must not hold up the exit, but a slow download may.

@@ -10,7 +10,7 @@ from typing import Any
 
 from miniserve import _context
 from miniserve.app.errors import user_traceback
-from miniserve.exceptions import MiniserveError
+from miniserve.exceptions import MiniserveError, RequestCancelledError
 
 _ENDED = object()
 
@@ -48,7 +48,7 @@ async def in_thread(function: Callable[[], Any]) -> Any:
         value, error = await asyncio.shield(work)
     except asyncio.CancelledError:
         _, late = await work
-        if late is not None:
+        if late is not None and not isinstance(late, RequestCancelledError):
             log.error("A handler failed after its caller had gone:\n%s", user_traceback(late))
         raise
     if error is not None:

@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import aclosing
-from typing import Any
+from typing import Any, get_args
 
 import orjson
 import pydantic
@@ -16,7 +16,18 @@ from miniserve.actor.link import carry
 from miniserve.app.importing import annotation, is_model
 from miniserve.replica import encoding, user
 from miniserve.replica.asgi import Conversation
-from miniserve.replica.exchange import Exchange
+from miniserve.replica.exchange import OVERLOADS, Exchange
+
+
+def answer_overloads(app: ASGIApp) -> None:
+    """Starlette would turn these into a 500 before they reached the replica."""
+
+    async def unavailable(request: Request, error: Exception) -> Response:
+        text = "A deployment that this one calls is overloaded or unavailable."
+        return Response(text, 503, {"retry-after": "1"}, "text/plain")
+
+    for kind in OVERLOADS:
+        getattr(app, "exception_handlers", {}).setdefault(kind, unavailable)
 
 
 async def answer_with_app(app: ASGIApp, state: dict[str, Any], exchange: Exchange) -> None:
@@ -39,6 +50,8 @@ class PlainHandler:
         """For each argument, the model of the body, or None for the request."""
         for parameter in inspect.signature(function).parameters.values() if function else ():
             kind = annotation(function, parameter.name)
+            if hasattr(function, "_is_batched"):  # Each request gives one entry of the list.
+                kind = next(iter(get_args(kind)), None)
             if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
                 break
             if self._wants and kind is not Request and not is_model(kind):

@@ -1,6 +1,5 @@
 """The router that this process's handles use. Outside a replica it runs on its own thread."""
 
-import asyncio
 import os
 import threading
 from concurrent.futures import Future
@@ -8,6 +7,7 @@ from concurrent.futures import Future
 import anyio
 
 from miniserve.actor.auth import Credentials
+from miniserve.actor.loop import run
 from miniserve.actor.spec import HEAD_NODE
 from miniserve.client import Client
 from miniserve.routing.router import Router
@@ -57,7 +57,7 @@ def _replace(client: Client) -> None:
             started.set_result((own, scope))
             await own.run()
 
-    thread = threading.Thread(target=asyncio.run, args=(route(),), name="miniserve", daemon=True)
+    thread = threading.Thread(target=run, args=(route(),), name="miniserve", daemon=True)
     thread.start()
     _router, scope = started.result()
     _background = thread, scope

@@ -52,9 +52,10 @@ class MethodCall(Call):
         self._on_loop(self._submit_when_ready, key)
 
     def abandon(self) -> None:
-        if not self._is_done:
-            self._settle(RequestCancelledError(f"Request {self.request_id} was cancelled."), 499)
+        if not self._is_done or self.items:
+            self._error = RequestCancelledError(f"Request {self.request_id} was cancelled.")
             self.items.clear()
+            self._settle(self._error, 499)
             with contextlib.suppress(RuntimeError):  # The router's loop has closed.
                 # Never inline: the garbage collector may call this in the middle of routing.
                 self._router.loop.call_soon_threadsafe(self.cancel)

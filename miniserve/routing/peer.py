@@ -45,7 +45,7 @@ class Peer(Member):
         while True:
             self._lost.clear()
             try:
-                self.link = await connect(address, credentials, self._receive, self._lost.set)
+                self.link = await connect(address, credentials, self._receive, self._drop)
             except (OSError, LinkRefusedError) as error:
                 # A replica that has just died is expected. One that stays unreachable is news.
                 if delay_s == 0.8:
@@ -59,20 +59,28 @@ class Peer(Member):
 
     async def _use_link(self) -> None:
         try:
-            self._queue.reachable(self, True)
+            self._queue.reachable(self, self.link.is_open)
             await self._lost.wait()
         finally:
             self.link.abort()
-            self._queue.reachable(self, False)
-            for call in list(self.calls.values()):
-                call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
-                self._queue.release(call, self)
+            self._drop()
+
+    def _drop(self) -> None:
+        """In the turn in which the link is lost, so that no further call is sent to its death."""
+        self._lost.set()
+        self._queue.reachable(self, False)
+        for call in list(self.calls.values()):
+            call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
+            self._queue.release(call, self)
 
     def _receive(self, frames: Sequence[Frame]) -> None:
         queue, calls = self._queue, self.calls
         for frame in frames:
             kind = frame[0]
             if (call := calls.get(frame[1])) is None:
+                if kind == BYE:
+                    self._take_leave()
+                    break
                 self._receive_news(frame)
             elif kind in (END, FAILED):
                 call.finish(kind, frame[2])
@@ -88,9 +96,12 @@ class Peer(Member):
         if frame[0] == OFFER:
             self._queue.offered(self, may_send_freely=frame[2])
         elif frame[0] == MODELS:
-            self._queue.pool.set_models(self, set(frame[2]))
-        elif frame[0] == BYE:
-            self._queue.pool.set_open(self, False)
-            for call in list(self.calls.values()):
-                self._queue.take_back(call, self)
-            self.link.abort()
+            self._queue.pool.set_models(self, frame[2])
+
+    def _take_leave(self) -> None:
+        # This may be the link's first frame, before `connect` has returned it.
+        self.close()
+        self.is_connecting = False
+        self._queue.pool.set_open(self, False)
+        for call in list(self.calls.values()):
+            self._queue.take_back(call, self)

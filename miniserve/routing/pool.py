@@ -8,6 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+# Clients choose model ids, and a replica that loads none never corrects the router's guesses.
+MAX_GUESSES = 16
+
 
 class Member:
     """What the pool knows of a replica."""
@@ -17,7 +20,9 @@ class Member:
         self.in_flight = 0
         self.is_open = False
         """Connected, and not waiting for an offer."""
-        self.models: set[str] = set()
+        self.models: Sequence[str] = ()
+        """Those that it has announced, then those that it has been asked for since."""
+        self.announced = 0
         self.bit = 0
         """Zero while it is not in the pool."""
 
@@ -48,7 +53,7 @@ class Pool(Generic[M]):
             self._by_load[member.in_flight] |= member.bit
             self._local |= member.bit if member.is_local else 0
             self.set_open(member, member.is_open)
-            self.set_models(member, member.models)
+            self._index(member, member.models)
 
     def choose(self, model: str) -> M:
         """The replica for the next call. Only while there is `room`."""
@@ -65,9 +70,10 @@ class Pool(Generic[M]):
                 load += 1
             choices &= by_load[load]
         member = self.members[(choices & -choices).bit_length() - 1]
-        if model and model not in member.models:
+        if model and not self._by_model.get(model, 0) & member.bit:
             # It is about to load the model, so the calls behind this one should follow it there.
-            self.set_models(member, member.models | {model})
+            guesses = [*member.models[member.announced :], model][-MAX_GUESSES:]
+            self._index(member, [*member.models[: member.announced], *guesses])
         return member
 
     def count(self, member: M, change: int) -> None:
@@ -89,7 +95,11 @@ class Pool(Generic[M]):
         if is_open and member.in_flight < self.limit:
             self.room |= member.bit
 
-    def set_models(self, member: M, models: set[str]) -> None:
+    def set_models(self, member: M, models: Sequence[str]) -> None:
+        member.announced = len(models)
+        self._index(member, models)
+
+    def _index(self, member: M, models: Sequence[str]) -> None:
         for model in member.models:
             self._by_model[model] &= ~member.bit
             if not self._by_model[model]:

@@ -1,0 +1,5 @@
+"""Here only so that importing from it says what to do instead."""
+
+from miniserve._absent import refusal
+
+raise ImportError(refusal("llm"))

@@ -1,0 +1,109 @@
+"""The names that a Ray Serve program imports, and the refusals of those that are absent."""
+
+import pytest
+
+import miniserve as serve
+from miniserve._absent import ADVICE
+from miniserve._deployment import DeploymentOptions
+from miniserve.app import graph
+from miniserve.config import DeploymentConfig
+from miniserve.exceptions import RayServeException
+from miniserve.handle import DeploymentHandle
+
+
+@serve.deployment
+class Model:
+    def __call__(self):
+        return "plain"
+
+
+def test_the_usual_imports_work():
+    from miniserve import serve as renamed
+    from miniserve.config import AutoscalingConfig, HTTPOptions, ProxyLocation  # noqa: F401
+    from miniserve.metrics import Counter, Gauge, Histogram  # noqa: F401
+
+    assert renamed is serve and all(getattr(serve, name) for name in serve.__all__)
+    assert serve.deployment.__module__ == "miniserve._deployment"
+
+
+def test_the_typed_options_are_the_real_ones():
+    assert DeploymentOptions.__annotations__.keys() == DeploymentConfig.model_fields.keys()
+
+
+def test_options_make_an_altered_copy():
+    altered = Model.options(name="Other", num_replicas=3, ray_actor_options={"num_gpus": 0.5})
+    altered = altered.options(user_config={"a": 1}, max_queued_requests=7)
+    assert (altered.name, altered.num_replicas, altered.user_config) == ("Other", 3, {"a": 1})
+    assert (altered.ray_actor_options, altered.max_queued_requests) == ({"num_gpus": 0.5}, 7)
+    assert (Model.name, Model.num_replicas, Model.max_ongoing_requests) == ("Model", 1, 5)
+    assert altered.func_or_class()() == "plain"
+
+
+def test_binding_names_each_bound_object_once_and_dependencies_first():
+    shared = Model.bind()
+    *callees, ingress = graph.flatten(Model.bind([shared, {"k": (Model.bind(),)}], x=shared), "app")
+    first, second = DeploymentHandle("Model", "app"), DeploymentHandle("Model_1", "app")
+    assert [one.name for one in (*callees, ingress)] == ["Model", "Model_1", "Model_2"]
+    assert (ingress.args, ingress.kwargs) == (([first, {"k": (second,)}],), {"x": first})
+
+
+class Ranked:
+    def reconfigure(self, config, rank): ...
+
+
+class Recording:
+    def record_routing_stats(self): ...
+
+
+@pytest.mark.parametrize(
+    ("misuse", "kind", "text"),
+    [
+        (Model, RuntimeError, r"Model.bind\(...\)"),
+        (lambda: serve.deployment(num_replicas=0), ValueError, "num_replicas"),
+        (lambda: serve.deployment(name="a#b"), ValueError, "name"),
+        (lambda: serve.deployment(num_replica=2), TypeError, "Did you mean 'num_replicas'"),
+        (lambda: serve.deployment(Model), TypeError, "a class or a function"),
+        (lambda: serve.deployment(route_prefix="/a"), TypeError, "give it to serve.run"),
+        (lambda: Model.options(placement_group_bundles=[]), TypeError, "no option 'placement_gr"),
+        (lambda: Model.options(autoscaling_config={"policy": {}}), TypeError, "no option 'policy'"),
+        (lambda: Model.options(ray_actor_options={"label_selector": {}}), TypeError, "no option"),
+        (lambda: serve.deployment(Recording), ValueError, "no 'record_routing_stats'"),
+        (lambda: serve.ingress(print)(Model.func_or_class), ValueError, "has a __call__"),
+        (lambda: serve.ingress(print)(Model), ValueError, "under @serve.deployment"),
+        (lambda: serve.start(grpc_options={}), TypeError, "no 'grpc_options': serve over HTTP"),
+        (lambda: serve.start(http_options={"middlewares": [1]}), TypeError, "no option"),
+        (lambda: serve.run(Model), TypeError, r"write Model.bind\(\)"),
+        (lambda: serve.run(Model.bind(), name=""), RayServeException, "name"),
+        (lambda: serve.run(Model.bind(), route_prefix="/a/"), ValueError, "route_prefix"),
+        (lambda: serve.run(Model.bind(), external_scaler_enabled=True), TypeError, "has no"),
+        (lambda: serve.run(Model.bind(i for i in "")), TypeError, "cannot be serialised"),
+        (lambda: serve.run(serve.deployment(Ranked).bind()), ValueError, "no 'rank'"),
+        (lambda: serve.get_app_handle("a"), RayServeException, "no miniserve instance"),
+    ],
+)
+def test_misuse_is_refused_by_name_before_anything_starts(misuse, kind, text):
+    with pytest.raises(kind, match=text):
+        misuse()
+    assert serve.status().proxies == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "absent"),
+    [
+        ("miniserve", "task_consumer", "task_consumer"),
+        ("miniserve", "llm", "llm"),
+        ("miniserve.llm", "LLMConfig", "llm"),
+        ("miniserve.config", "gRPCOptions", "gRPCOptions"),
+        ("miniserve.exceptions", "ReplicaUnavailableError", "ReplicaUnavailableError"),
+    ],
+)
+def test_importing_an_absent_name_says_what_to_do_instead(module, name, absent):
+    with pytest.raises(ImportError) as raised:
+        exec(f"from {module} import {name}")
+    assert repr(absent) in str(raised.value) and ADVICE[absent] in str(raised.value)
+
+
+def test_with_nothing_running_status_is_empty_and_removal_is_fine():
+    serve.delete("anything")
+    serve.shutdown()
+    assert serve.status().applications == {}
