@@ -47,7 +47,6 @@ class Deployment:
         self.closed_because: str | None = None
         self.retiring_since: float | None = None
         self.shortage = ""
-        self.stop_first_from: int | None = None
         self.census = rollout.Census()
         self.has_served = False
         """It has been settled at some time under this controller."""
@@ -87,6 +86,10 @@ class Deployment:
     @property
     def config_error(self) -> str:
         return self._reconfiguring.error
+
+    @property
+    def stop_first_from(self) -> int | None:
+        return self.record.stop_first_from
 
     @property
     def percentage(self) -> float:
@@ -307,8 +310,10 @@ class Deployment:
         return rollout.stop_first(count, census, min(count, self.stop_first_from or count) - step)
 
     def _stop_first(self, serving: int | None) -> None:
-        """It lasts through later deploys, or each would lower the floor by another step."""
-        self.stop_first_from = serving
+        """It outlasts later deploys and controllers, or each would lower the floor by a step."""
+        if serving != self.stop_first_from:
+            self.record.stop_first_from = serving
+            self._cluster.store.put(self.record)
 
     def _has_no_room(self, groups: Groups) -> bool:
         is_blocked = groups.unplaced and self.shortage and not (groups.starting or groups.draining)

@@ -6,13 +6,21 @@ ORDERS=5000 tries that many orders of events, where the default is a quick sampl
 import os
 import random
 
-from hypothesis import HealthCheck, settings
+import pytest
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from miniserve.actor import messages
 from tests.controller.world import WINDOW_S, Worker, World, deployment
 
+ORDERS = int(os.environ.get("ORDERS", "100"))
 APPS = ("app", "other")
 KEYS = [(app, name) for app in APPS for name in ("Model", "Front")]
 ELASTIC = {"min_replicas": 0, "max_replicas": 4, "upscale_delay_s": 1, "downscale_delay_s": 2}
@@ -154,9 +162,13 @@ def chosen(things, pick):
     return things[pick % len(things)]
 
 
-TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(
-    max_examples=int(os.environ.get("ORDERS", "60")),
-    stateful_step_count=20,
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.timeout(120 + ORDERS)
+def test_it_converges_and_keeps_its_promises_in_any_order_of_events():
+    # A failure is reported as it was found: shrinking one takes many minutes.
+    chosen_settings = settings(
+        max_examples=ORDERS,
+        stateful_step_count=20,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(AnyOrder, settings=chosen_settings)

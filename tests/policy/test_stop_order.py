@@ -1,0 +1,67 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from miniserve.policy.stop_order import Candidate, stop_order
+
+
+def serving(age, node="head", others=1, outdated=False):
+    return Candidate(True, True, age, outdated, node, node == "head", others)
+
+
+def starting(age):
+    return Candidate(True, False, age, node="head", on_head=True)
+
+
+def unplaced(age):
+    return Candidate(False, False, age)
+
+
+ORDERS = {
+    "newest first": [serving(10), serving(9), serving(2)],
+    "unplaced, then starting": [unplaced(2), unplaced(1), starting(4), starting(3), serving(5)],
+    "outdated before current": [starting(3), serving(1, outdated=True), serving(2, "b")],
+    "the head last": [serving(1, "b", others=9), serving(2)],
+    "the emptiest node first": [serving(1, "b"), serving(3, "c", 2), serving(2, "c", 2)],
+    "one node at a time": [
+        *(serving(age, "c", 2) for age in (4, 1)),
+        *(serving(age, "b", 2) for age in (3, 2)),
+    ],
+}
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_who_goes_first(order):
+    for given_so in itertools.permutations(order):
+        assert [given_so[index] for index in stop_order(given_so)] == order
+
+
+@st.composite
+def fleets(draw):
+    ages = draw(st.lists(st.integers(1, 99), unique=True, max_size=12))
+    crowds = {node: draw(st.integers(1, 2)) for node in ("head", "b", "c", "d")}
+    fleet = []
+    for age in ages:
+        node = draw(st.sampled_from(list(crowds)))
+        ready = serving(age, node, crowds[node], outdated=draw(st.booleans()))
+        fleet.append(draw(st.sampled_from([ready, ready, ready, starting(age), unplaced(age)])))
+    return fleet
+
+
+@given(fleets(), st.permutations(["head", "b", "c", "d"]), st.randoms())
+def test_names_and_the_order_of_listing_never_change_who_is_stopped(fleet, names, random):
+    renamed = dict(zip(["head", "b", "c", "d"], names, strict=True))
+    shuffled = [one._replace(node=renamed.get(one.node, "")) for one in fleet]
+    random.shuffle(shuffled)
+    ages = [fleet[index].age for index in stop_order(fleet)]
+    assert [shuffled[index].age for index in stop_order(shuffled)] == ages
+    assert sorted(ages) == sorted(one.age for one in fleet)
+
+
+@given(fleets())
+def test_one_node_is_emptied_before_the_next_is_begun(fleet):
+    order = [fleet[index] for index in stop_order(fleet)]
+    nodes = [one.node for one in order if one.ready and not one.outdated]
+    assert len([node for node, _ in itertools.groupby(nodes)]) == len(set(nodes))

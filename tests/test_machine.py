@@ -1,0 +1,83 @@
+import os
+
+import psutil
+import pytest
+
+from miniserve.worker import machine
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+MEMORY = psutil.virtual_memory().total
+V1 = "5:memory:/docker/1f\n4:cpu,cpuacct:/docker/1f\n1:name=systemd:/docker/1f\n"
+
+
+@pytest.fixture(autouse=True)
+def no_visible_devices(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+def version_1(quota, memory, group=""):
+    return {
+        f"cpu/{group}/cpu.cfs_quota_us": quota,
+        f"cpu/{group}/cpu.cfs_period_us": 100000,
+        f"memory/{group}/memory.limit_in_bytes": memory,
+    }
+
+
+LIMITS = {
+    "no groups": (None, {}, CORES, MEMORY),
+    "a container": ("0::/", {"cpu.max": "50000 100000", "memory.max": 2**28}, 0.5, 2**28),
+    "no limit": ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, CORES, MEMORY),
+    "above the machine": (
+        "0::/",
+        {"cpu.max": "999999000 1000", "memory.max": 2**60},
+        CORES,
+        MEMORY,
+    ),
+    "the tightest of nested groups": (
+        "0::/pod/box",
+        {
+            "pod/cpu.max": "25000 100000",
+            "pod/box/cpu.max": "75000 100000",
+            "pod/box/memory.max": 2**27,
+            "pod/other/memory.max": 2**20,
+        },
+        0.25,
+        2**27,
+    ),
+    "version 1 in a container": (V1, version_1(50000, 2**28), 0.5, 2**28),
+    "version 1 on the host": (V1, version_1(50000, 2**28, "docker/1f"), 0.5, 2**28),
+    "version 1 with no limit": (V1, version_1(-1, 9223372036854771712), CORES, MEMORY),
+}
+
+
+@pytest.mark.parametrize(("own", "files", "cpus", "memory"), LIMITS.values(), ids=LIMITS)
+def test_a_node_offers_no_more_than_its_control_groups_allow(tmp_path, own, files, cpus, memory):
+    write(tmp_path, {"proc/self/cgroup": own.strip()} if own else {})
+    write(tmp_path / "sys/fs/cgroup", files)
+    assert machine.detect(tmp_path) == {"CPU": cpus, "memory": memory}
+
+
+@pytest.mark.parametrize(
+    ("visible", "devices"),
+    [
+        (None, ["0", "1"]),
+        ("", []),
+        ("-1", []),
+        ("NoDevFiles", []),
+        ("3, 1", ["3", "1"]),
+        ("0,2,-1,1", ["0", "2"]),
+        ("GPU-8932f937,MIG-11aa", ["GPU-8932f937", "MIG-11aa"]),
+    ],
+)
+def test_gpus_are_those_that_cuda_would_see(tmp_path, monkeypatch, visible, devices):
+    write(tmp_path / "dev", dict.fromkeys(["nvidia3", "nvidia5", "nvidiactl", "nvidia-uvm"], ""))
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert machine.gpu_ids(tmp_path) == devices
+    assert machine.detect(tmp_path).get("GPU", 0) == len(devices)
