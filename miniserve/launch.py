@@ -1,5 +1,6 @@
 """Starting a node, from the command line or from `serve.start`."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -13,6 +14,8 @@ from miniserve import home
 from miniserve.exceptions import ConfigError, MiniserveError
 
 _START_TIMEOUT_S = 120
+
+_ahead: list[tuple[socket.socket, subprocess.Popen[bytes]]] = []
 
 
 def python_command(entry: str, python: str = sys.executable) -> list[str]:
@@ -28,24 +31,35 @@ def python_command(entry: str, python: str = sys.executable) -> list[str]:
     return [python, "-P", "-u", "-c", code]
 
 
+def _spawn(output: int | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        return ours, subprocess.Popen(
+            [*python_command("miniserve.worker.main:main"), str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=output,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C reaches the launcher alone, which then drains.
+        )
+
+
+def start_ahead() -> None:
+    """Begin the next Node's process now, so that it imports while this one does."""
+    if not home.is_locked(os.path.join(home.path(), "instance.lock")):
+        _ahead.append(_spawn(None))
+        atexit.register(lambda: _ahead[0][1].kill() if _ahead else None)  # It was not needed.
+
+
 class Node:
     """A worker that this process has started. Unless detached, it ends when this process does."""
 
     def __init__(self, **settings: Any) -> None:
         """Returns at once, so that the caller can work while the worker starts."""
         self.port = 0
-        self._socket, theirs = socket.socketpair()
-        self._lines = self._socket.makefile()
         output = subprocess.DEVNULL if settings.get("detached") else None
-        with theirs:
-            self._process = subprocess.Popen(
-                [*python_command("miniserve.worker.main:main"), str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the launcher alone, which then drains.
-            )
+        self._socket, self._process = _ahead.pop() if _ahead and not output else _spawn(output)
+        self._lines = self._socket.makefile()
         given = {key: value for key, value in settings.items() if value is not None}
         line = json.dumps({"home": home.path(), "cwd": os.getcwd(), **given})
         self._socket.sendall(line.encode() + b"\n")

@@ -22,6 +22,9 @@ def begin(parent: socket.socket) -> Launch:
     log = logging.getLogger("miniserve")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    # glibc gives large blocks back to the kernel, and faults them in again for the next payload,
+    # unless it has once freed a larger one. This one is never touched, so it costs nothing.
+    bytes(31 * 2**20)
     return launch
 
 

@@ -33,6 +33,10 @@ _CAN_FORK = sys.platform != "darwin"
 def preload() -> None:
     for name in _PRELOADED if _CAN_FORK else ():
         importlib.import_module(f"miniserve.{name}")
+    # Each child would import these on first use, and that would be half of its start.
+    for name in ("anyio._backends._asyncio", "encodings.idna", "encodings.cp437"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     # A collection writes to every object that it looks at, which would unshare their pages.
     gc.freeze()
 
