@@ -37,10 +37,23 @@ def fault(key: str | int, message: str, *more_keys: str | int) -> PydanticCustom
     return PydanticCustomError("option", "{text}", {"text": message, "keys": (key, *more_keys)})
 
 
+def _mend_bounds(schema: dict[str, Any]) -> None:
+    """pydantic writes a bound that follows a validator under its own name, not JSON Schema's."""
+    keywords = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
+    for name in keywords.keys() & schema.keys():
+        schema[keywords[name]] = schema.pop(name)
+    inner = [*schema.get("properties", {}).values(), *schema.get("anyOf", ())]
+    for part in [*inner, schema.get("additionalProperties")]:
+        if isinstance(part, dict):
+            _mend_bounds(part)
+
+
 class Options(pydantic.BaseModel):
     """A group of options. What was never set stays unset when the group is dumped."""
 
-    model_config = pydantic.ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = pydantic.ConfigDict(
+        allow_inf_nan=False, hide_input_in_errors=True, json_schema_extra=_mend_bounds
+    )
 
     renamed: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Older spellings, with the names that they stand for."""

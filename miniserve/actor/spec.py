@@ -127,6 +127,12 @@ class AppSpec(Record):
     def version(self) -> str:
         return digest([deployment.version for deployment in self.deployments])
 
+    @property
+    def identity(self) -> str:
+        """What it answers with: its code and user_config, whatever its counts and restarts."""
+        parts = [(one.versioned(0).version, one.config.user_config) for one in self.deployments]
+        return digest(parts)
+
     def find(self, name: str) -> DeploymentSpec | None:
         return next((one for one in self.deployments if one.name == name), None)
 

@@ -1,10 +1,12 @@
 """Import an application in a builder or a replica, from the archive of its version."""
 
+import difflib
 import importlib
 import importlib.machinery as machinery
 import importlib.util
 import inspect
 import linecache
+import operator
 import os
 import sys
 import typing
@@ -34,27 +36,35 @@ def enter(source: Source, archive: str | None) -> None:
     sys.path[:] = dict.fromkeys([*filter(None, [folder]), *source.sys_path, *sys.path])
 
 
-def load(import_path: str, args: dict[str, Any]) -> Application[Any]:
-    """Raises ConfigError if the path is wrong, and whatever the user's code raises."""
+def find(import_path: str) -> tuple[str, Any]:
+    """The path in full, as `module:attribute`, and what it names."""
     module_name, _, name = import_path.rpartition(":" if ":" in import_path else ".")
-    module = _import(module_name or name, import_path)
-    apps = [key for key, value in vars(module).items() if isinstance(value, Application)]
-    if not module_name or not name:
+    if not module_name and ":" not in import_path:
+        module_name, name = import_path, ""
+    module = _import(module_name, import_path)
+    members = vars(module).items()
+    apps = [key for key, value in members if isinstance(value, Application)]
+    if not name:
         if "app" not in vars(module) and len(apps) != 1:
             hint = f"one of {', '.join(apps)}" if apps else "such as `app = MyDeployment.bind()`"
             raise ConfigError(f"name an application, {hint}, as {module.__name__}:NAME.")
         name = apps[0] if len(apps) == 1 else "app"
-    target: Any = module
-    for part in name.split("."):
-        if not hasattr(target, part):
-            hint = nearest(part, apps) if apps else "It binds no application."
-            raise ConfigError(f"module {module.__name__} has no attribute {name!r}. {hint}")
-        target = getattr(target, part)
+    try:
+        return f"{module_name}:{name}", operator.attrgetter(name)(module)
+    except AttributeError:
+        functions = [key for key, value in members if inspect.isfunction(value)]
+        known = apps + difflib.get_close_matches(name, functions)
+        hint = nearest(name, known) if known else "It binds no application."
+        raise ConfigError(f"module {module.__name__} has no attribute {name!r}. {hint}") from None
 
+
+def load(import_path: str, args: dict[str, Any]) -> Application[Any]:
+    """Raises ConfigError if the path is wrong, and whatever the user's code raises."""
+    import_path, target = find(import_path)
     if inspect.isfunction(target):
         target, subject = _build(target, args), f"what {import_path} returns"
     elif args and isinstance(target, Application):
-        raise ConfigError(f"{import_path} is already bound, so it takes no args.", ["args"])
+        raise ConfigError(f"{import_path} is already bound, so it takes no args.")
     else:
         subject = import_path
     if isinstance(target, Deployment):

@@ -151,6 +151,8 @@ class _Foreground:
         dropped, self._names = set(self._names) - set(chosen.names), chosen.names
         self._delete(dropped - self._not_ours)
         progress.warn(*result["warnings"])
+        for name in self._not_ours.intersection(self._names) if self._announced is None else ():
+            progress.warn(f"{name} was there before. It now runs this target, and will stay.")
         self._last_event = max(self._last_event, result["last_event"])
         status, _ = self._client.wait_for(result, self._show_event, on_status)
         if self._announced != self._names:

@@ -120,6 +120,7 @@ class Admin:
         specs, _ = await self._deploys.build(config, given.sources)
         built = config.model_dump(mode="json")
         for app, spec in zip(built["applications"], specs, strict=True):
+            app["import_path"] = spec.deployments[-1].source.import_path
             app["deployments"] = [
                 {"name": one.name} | one.config.model_dump(mode="json", exclude={"name"})
                 for one in spec.deployments

@@ -15,11 +15,16 @@ def deployed(record: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
     """The record that a deploy of `spec` leads to. The present one is left as it is."""
     is_new = record is None or record.phase == "deleting"
     record = AppRecord(spec=spec) if record is None or is_new else record.model_copy()
-    history = [
-        one.model_copy(update={"outcome": "superseded"}) if one.outcome == "deploying" else one
-        for one in record.history
-    ]
-    history.append(Deploy(number=history[-1].number + 1 if history else 1, spec=spec, time=now))
+    history = list(record.history)
+    number = history[-1].number + 1 if history else 1
+    if history and history[-1].outcome == "deploying":
+        last = history.pop()
+        is_new_code = not record.good or record.good.version != spec.version
+        if is_new_code and (last.spec.version, last.spec.identity) == (spec.version, spec.identity):
+            number = last.number  # Scaling a version that is on its way does not replace it.
+        else:
+            history.append(last.model_copy(update={"outcome": "superseded"}))
+    history.append(Deploy(number=number, spec=spec, time=now))
     if len(history) > KEPT_DEPLOYS:
         # Changes of a count go first, so that they cannot push out the versions to return to.
         older = range(len(history) - 2)

@@ -85,14 +85,17 @@ def check_prefixes(specs: Sequence[AppSpec], others: Mapping[str, AppRecord]) ->
     owners = {
         spec.route_prefix: name
         for name, record in others.items()
-        for spec in (record.spec, record.good)
+        for spec in (record.spec, record.good, record.before)
         if spec and record.phase != "deleting"
     }
     for index, spec in enumerate(specs):
         if spec.route_prefix and owners.setdefault(spec.route_prefix, spec.name) != spec.name:
+            owner = owners[spec.route_prefix]
+            has_left = owner in others and others[owner].spec.route_prefix != spec.route_prefix
+            until = ", for as long as its update can be rolled back" if has_left else ""
             raise ConfigError(
                 f"application {spec.name}: the route_prefix {spec.route_prefix!r} belongs to "
-                f"application {owners[spec.route_prefix]}. Choose another, or delete that one.",
+                f"application {owner}{until}. Choose another, or delete that one.",
                 ("applications", index, "route_prefix"),
             )
 
@@ -185,14 +188,8 @@ def restarted(spec: AppSpec, name: str | None) -> AppSpec:
 
 def earlier(record: AppRecord, number: int | None) -> AppSpec:
     """The deploy of that number, or else the last good one whose code or user_config differs."""
-
-    def identity(spec: AppSpec) -> str:
-        return digest(
-            [(one.versioned(0).version, one.config.user_config) for one in spec.deployments]
-        )
-
     for deploy in reversed(record.history):
-        is_good = deploy.outcome == "succeeded" and identity(deploy.spec) != identity(record.spec)
+        is_good = deploy.outcome == "succeeded" and deploy.spec.identity != record.spec.identity
         if deploy.number == number or (number is None and is_good):
             return deploy.spec
     if number is None:

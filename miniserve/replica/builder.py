@@ -33,11 +33,13 @@ def main(parent: socket.socket) -> NoReturn:
 
 def _build(launch: Launch) -> Answer:
     task = launch.task
-    assert isinstance(task, Build) and task.source.import_path
+    assert isinstance(task, Build) and task.source.import_path is not None
     _context.is_importing = True
     logging.getLogger("miniserve").handlers = [said := BufferingHandler(capacity=1000)]
     try:
         importing.enter(task.source, launch.archive)
+        # However it was spelled, the same application is the same version.
+        task.source.import_path, _ = importing.find(task.source.import_path)
         app = importing.load(task.source.import_path, task.source.args)
         spec = graph.describe(graph.flatten(app, task.app), task.app, task.source)
     except BaseException as error:
