@@ -97,6 +97,7 @@ def test_an_update_resumes_where_its_controller_was_killed(serving):
         assert serving.admin(RESTART, "POST", {}).status == 200
         wait_until(lambda: len(serving.records("started")) == starts + 2)
         wait_until(lambda: not serving.replicas(state="STOPPING"))
+        wait_until(lambda: all(one["pid"] for one in serving.replicas(state=None)))
         midway = serving.replicas(state=None)
         assert midway[:2] == old[:2]
         kill(controller_pid(serving))

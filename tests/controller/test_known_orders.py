@@ -178,10 +178,14 @@ def test_the_failure_of_a_replaced_user_config_is_not_held_against_the_next(coun
     assert outcome(world) == "succeeded"
 
 
-def test_a_replica_that_hangs_in_reconfigure_is_replaced():
+@pytest.mark.parametrize("is_followed", [False, True], ids=["alone", "behind a failing deploy"])
+def test_a_replica_that_hangs_in_reconfigure_is_replaced(is_followed):
     world = serving(deployment(user_config=1))
     before = ready(world)
     world.deploy(deployment(user_config="hangs"))
+    if is_followed:
+        world.deploy(deployment(code="raises", user_config=1))
+    world.run(DEADLINE_S + 5)
     world.settle()
     assert outcome(world) == "rolled_back"
     assert ready(world) != before
