@@ -1,12 +1,19 @@
 """HTTP/1.1 at the proxy, byte by byte."""
 
+import asyncio
+import gc
 import hashlib
 import http.client
 import random
 import threading
 
 import pytest
+import uvloop
 
+from miniserve.actor.spec import Settings
+from miniserve.proxy.connection import Connection
+from miniserve.proxy.edge import Edge
+from miniserve.proxy.request import Request
 from tests.harness import wait_until
 from tests.wire import APP, Wire, ask, chunk, head, post
 
@@ -315,3 +322,37 @@ def test_an_early_answer_arrives_before_the_upload_ends(wire):
 def test_forwarded_headers_are_not_believed_by_default(wire):
     seen = wire.ask(head("/", "X-Forwarded-For: 192.0.2.1", "X-Forwarded-Proto: https")).json()
     assert (seen["client"], seen["scheme"]) == (list(wire.sock.getsockname()), "http")
+
+
+def test_no_record_of_a_request_outlives_it(server):
+    """The proxy's parts run in this process, where their objects can be counted."""
+
+    def send(port):
+        with Wire(port) as wire:
+            for target in ["/", "/chunks", "/204", "/raise", "/-/healthz"] * 20:
+                wire.ask(head(target, "x-request-timeout-seconds: 600"))
+            wire.ask(post("/early", bytes(1_000_000)))
+            wire.ask(b"nonsense\r\n\r\n")
+        with Wire(port, head("/quiet?counted") + head("/")[:20]) as wire:
+            wire.begin()
+            assert "Request" in alive()
+        wait_until(lambda: not alive(), interval_s=0.2)
+
+    def alive():
+        gc.collect()
+        return {
+            type(one).__name__ for one in gc.get_objects() if type(one) in (Connection, Request)
+        }
+
+    async def serve():
+        head_node = "127.0.0.1", server.admin_port
+        edge = Edge(Settings(home=str(server.home), join=head_node, token=server.token))
+        routing = asyncio.create_task(edge.router.run())
+        listening = asyncio.get_running_loop().create_server(
+            lambda: Connection(edge), "127.0.0.1", 0
+        )
+        async with await listening as listener:
+            await asyncio.to_thread(send, listener.sockets[0].getsockname()[1])
+        routing.cancel()
+
+    uvloop.run(serve())

@@ -229,7 +229,6 @@ class Connection(asyncio.Protocol):
         if not keep_alive or (self._has_eof and not self._requests):
             self._close(request.is_websocket)
         elif self._requests or self._is_read_paused:
-            self._flush()
             self.advance()
 
     def advance(self) -> None:
