@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import enum
+import functools
 import logging
 import os
 import sys
@@ -215,11 +216,19 @@ def get_deployment_handle(
         if _context.replica is None:
             raise MiniserveError("Outside a deployment, get_deployment_handle needs app_name.")
         app_name = _context.replica.app_name
+    # Handlers ask on every request, which must not wait for the controller.
+    return (_remembered if _context.replica else _look_up)(deployment_name, app_name)
+
+
+def _look_up(deployment_name: str, app_name: str) -> DeploymentHandle[Any]:
     names = Client.require().status()["applications"].get(app_name, {}).get("deployments", {})
     if deployment_name not in names:
         hint = nearest(deployment_name, names)
         raise KeyError(f"Application {app_name} has no deployment {deployment_name!r}. {hint}")
     return DeploymentHandle(deployment_name, app_name)
+
+
+_remembered = functools.cache(_look_up)
 
 
 def _find() -> Client | None:

@@ -96,7 +96,8 @@ def dumps_noting_code(value: Any) -> tuple[bytes, bool]:
 
 def pack(value: Any) -> Payload:
     """Large buffers, such as NumPy arrays, stay outside the pickle."""
-    if type(value) in _PLAIN:
+    parts = (*value, *value.values()) if type(value) is dict else (value,)
+    if _PLAIN.issuperset(map(type, parts)):  # As most arguments are. No Pickler has to be made.
         return (carry(pickle.dumps(value, 5)),)
     buffers: list[Blob] = []
 

@@ -237,7 +237,8 @@ class Replica:
 
     async def _push_metrics(self) -> None:
         while True:
-            await anyio.sleep(1)
+            # The wake-ups of idle replicas add up.
+            await anyio.sleep(1 if "miniserve.metrics" in sys.modules else 10)
             self._send_metrics()
 
     def _send_metrics(self) -> None:

@@ -1,11 +1,12 @@
 """The user's object: making it, calling it on the loop or in a thread, and its hooks."""
 
 import asyncio
-import contextvars
 import inspect
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from miniserve import _context
@@ -29,31 +30,27 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if runs_on_loop(function):
         result = function(*args, **kwargs)
     else:
-        result = await in_thread(lambda: function(*args, **kwargs))
+        result = await in_thread(partial(copy_context().run, function, *args, **kwargs))
     return await result if inspect.iscoroutine(result) else result
 
 
-async def in_thread(function: Callable[[], Any]) -> Any:
+async def in_thread(function: Callable[[], Any], threads: ThreadPoolExecutor = _threads) -> Any:
     """A thread cannot be cancelled, so a cancellation waits for it: its slot is still in use."""
 
-    def guarded() -> tuple[Any, BaseException | None]:
-        try:
-            return function(), None
-        except BaseException as error:
-            return None, error
-
-    context = contextvars.copy_context()
-    work = asyncio.get_running_loop().run_in_executor(_threads, context.run, guarded)
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    # Not `run_in_executor`, whose chain of shielded futures makes each call slower.
+    work = threads.submit(function)
+    work.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
     try:
-        value, error = await asyncio.shield(work)
+        await ended.wait()
     except asyncio.CancelledError:
-        _, late = await work
-        if late is not None and not isinstance(late, RequestCancelledError):
+        await ended.wait()
+        if not isinstance(late := work.exception(), RequestCancelledError | None):
             log.error("A handler failed after its caller had gone:\n%s", user_traceback(late))
         raise
-    if error is not None:
+    if (error := work.exception()) is not None:
         raise error
-    return value
+    return work.result()
 
 
 def is_stream(value: Any) -> bool:
@@ -70,12 +67,17 @@ async def items_of(stream: Any) -> AsyncGenerator[Any, None]:
             if isinstance(stream, AsyncGenerator):
                 await stream.aclose()
         return
+    # One thread and one context for all steps: a `with torch.no_grad()` may span the yields.
+    thread, run = ThreadPoolExecutor(1, "stream"), copy_context().run
     try:
-        while (item := await in_thread(lambda: next(stream, _ENDED))) is not _ENDED:
+        while (item := await in_thread(partial(run, next, stream, _ENDED), thread)) is not _ENDED:
             yield item
     finally:
-        if hasattr(stream, "close"):
-            await in_thread(stream.close)
+        try:
+            if hasattr(stream, "close"):
+                await in_thread(partial(run, stream.close), thread)
+        finally:
+            thread.shutdown(wait=False)
 
 
 class UserObject:

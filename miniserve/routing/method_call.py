@@ -62,14 +62,14 @@ class MethodCall(Call):
 
     def block(self, timeout_s: float | None) -> None:
         """Until there is an item, or the call has ended."""
-        ready = threading.Event()
-        self._waiters.append(ready.set)
-        if not (self._is_done or self.items or ready.wait(timeout_s)):
-            self._forget(ready.set)
-            raise TimeoutError(f"Request {self.request_id} has no result after {timeout_s} s.")
-        self._forget(ready.set)
-        if not (self._is_done or self.items):
-            self.block(timeout_s)  # Woken for an item that was taken before this wait.
+        while not (self._is_done or self.items):
+            ready = threading.Event()
+            self._waiters.append(ready.set)
+            try:
+                if not (self._is_done or self.items or ready.wait(timeout_s)):
+                    raise TimeoutError(f"Request {self.request_id} has no result in {timeout_s} s.")
+            finally:
+                self._waiters.remove(ready.set)
 
     async def wait(self) -> None:
         """As `block`. Cancelling the task that waits cancels the call."""
@@ -84,7 +84,7 @@ class MethodCall(Call):
                 self.abandon()
                 raise
             finally:
-                self._forget(wake)
+                self._waiters.remove(wake)
 
     def take_item(self) -> Payload:
         item = self.items.popleft()
@@ -103,10 +103,6 @@ class MethodCall(Call):
             function(*args)
         else:
             self._router.loop.call_soon_threadsafe(function, *args)
-
-    def _forget(self, waiter: Callable[[], object]) -> None:
-        with contextlib.suppress(ValueError):
-            self._waiters.remove(waiter)
 
     def _settle(self, error: MiniserveError | tuple[str, bytes | None] | None, status: int) -> None:
         if not self._is_done:

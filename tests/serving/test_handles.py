@@ -22,8 +22,10 @@ from miniserve.handle import DeploymentHandle, DeploymentResponseGenerator
 from tests.harness import stays, wait_until
 
 CALLS = """
-    import sys, threading
+    import contextvars, sys, threading
     import pydantic
+
+    STEP = contextvars.ContextVar("step")
 
     class Shortfall(ValueError):
         def __init__(self, have, need):
@@ -113,6 +115,15 @@ CALLS = """
 
         def count(self, n):
             yield from range(n)
+
+        def where(self):
+            token = STEP.set("set")
+            for _ in range(20):
+                yield threading.get_ident(), STEP.get()
+            STEP.reset(token)
+
+        def threads(self):
+            return sum(one.name.startswith("stream") for one in threading.enumerate())
 
         async def count_then_fail(self, n):
             for i in range(n):
@@ -275,6 +286,12 @@ async def test_both_kinds_of_generator_stream_to_both_kinds_of_reader(calls, roo
     assert seen == [*range(50_000)]
 
 
+def test_a_plain_generator_keeps_its_thread_and_context_until_it_ends(root):
+    for stream in [root.options(stream=True).where.remote() for _ in range(6)]:
+        assert [value for _, value in set(stream)] == ["set"]
+    wait_until(lambda: root.threads.remote().result() == 0, 5)
+
+
 @pytest.mark.parametrize("how", ["cancelled", "dropped"])
 def test_an_unread_stream_pauses_and_is_closed_with_its_reader(shared, root, how):
     stream = root.options(stream=True).endless.remote(how)
@@ -286,6 +303,7 @@ def test_an_unread_stream_pauses_and_is_closed_with_its_reader(shared, root, how
             next(stream)
     del stream
     wait_until(lambda: shared.records(how)[-1] == "closed")
+    wait_until(lambda: root.threads.remote().result() == 0, 5)
 
 
 def test_a_timeout_leaves_the_call_running(shared, leaf):

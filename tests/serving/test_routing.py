@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import miniserve as serve
+from miniserve.actor.auth import Credentials
+from miniserve.actor.frames import METHOD
+from miniserve.actor.messages import Endpoint, Route
+from miniserve.app import pickling
+from miniserve.handle import DeploymentResponse
+from miniserve.replica.slots import Slots
+from miniserve.routing.method_call import MethodCall
 from miniserve.routing.pool import MAX_GUESSES, Member, Pool
+from miniserve.routing.router import Router
 from tests.harness import wait_until
 
 INDEX = st.integers(0, 5)
@@ -69,6 +79,31 @@ def test_model_ids_that_no_replica_loads_do_not_pile_up():
     for number in range(1000):
         pool.choose(str(number))
     assert "loaded" in member.models and len(pool._by_model) == 1 + MAX_GUESSES
+
+
+async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects():
+    async def answer(exchange):
+        return pickling.pack("answered")
+
+    exiting, staying = Slots(1, "token"), Slots(1, "token")
+    staying.handlers[METHOD] = answer
+    await exiting.close()
+    loop, router = asyncio.get_running_loop(), Router("", Credentials("token"), "here")
+    queue, endpoints = router.queue(("app", "Model")), []
+    call = MethodCall(router, ("id", "", ""), "__call__", False, pickling.pack({}), {})
+    call.begin(queue.key, None)
+    async with contextlib.AsyncExitStack() as servers:
+        servers.callback(queue.close)
+        for seq, slots in enumerate([exiting, staying], 1):
+            server = await loop.create_server(slots.accept, "127.0.0.1", 0)
+            servers.callback(server.close)
+            port = server.sockets[0].getsockname()[1]
+            address = {"socket": "", "host": "127.0.0.1", "port": port}
+            endpoints.append(Endpoint(replica_id=str(seq), node_id="there", **address))
+            queue.update(Route(key=queue.key, seq=seq, replicas=endpoints))
+            while any(peer.is_connecting for peer in queue.pool.members):
+                await asyncio.sleep(0.001)
+        assert await asyncio.wait_for(DeploymentResponse(call), 10) == "answered"
 
 
 CONTENDED = """
