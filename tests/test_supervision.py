@@ -1,5 +1,6 @@
 """Any of an instance's own processes can be killed."""
 
+import contextlib
 import json
 import os
 import signal
@@ -60,6 +61,12 @@ def proxy_pid(instance):
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not is_alive(pid))
+
+
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def facts(instance):
@@ -163,4 +170,5 @@ def test_a_killed_instance_leaves_nothing_even_of_a_stuck_replica(instance, vict
     os.kill(chosen[victim], signal.SIGKILL)
     wait_until(lambda: not any(map(is_alive, pids)), 10)
     assert not folder.exists()
-    socket.create_server(("127.0.0.1", instance.port)).close()
+    # A process shows as ended a moment before its last thread lets go of its sockets.
+    wait_until(lambda: is_free(instance.port), 2)
