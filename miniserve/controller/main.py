@@ -12,7 +12,6 @@ from typing import NoReturn
 import anyio
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from miniserve.actor import child
@@ -26,6 +25,7 @@ from miniserve.controller.activity import Activity
 from miniserve.controller.admin import Admin
 from miniserve.controller.core import Controller
 from miniserve.controller.dashboard import Dashboard
+from miniserve.controller.guard import GuardedHttp
 from miniserve.controller.prometheus import Prometheus
 from miniserve.controller.store import Store
 from miniserve.exceptions import MiniserveError
@@ -67,24 +67,24 @@ async def _serve(
     views = Activity(controller, mailbox), Prometheus(controller), Dashboard()
     config = uvicorn.Config(
         Admin(controller, mailbox).asgi(*views),
-        http=HttpToolsProtocol,
+        http=GuardedHttp,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
     )
-    accept_http = partial(HttpToolsProtocol, config, ServerState(), {})
+    accept_http = partial(GuardedHttp, config, ServerState(), {})
     loop = asyncio.get_running_loop()
     await Channel(lambda channel, message: None, child.orphaned).adopt(parent)
-    # uvloop closes a Unix server that nothing refers to.
-    local = await loop.create_unix_server(accept_link, sock=links, backlog=4096)
+    # Kept, and never closed: that would unlink the path, which the next controller listens on too.
+    _local = await loop.create_unix_server(accept_link, sock=links, backlog=4096)
     tls = settings.credentials.server_tls
     await loop.create_server(
         lambda: _Port(accept_link, accept_http), sock=admin, ssl=tls, backlog=4096
     )
 
-    async with local, anyio.create_task_group() as tasks:
+    async with anyio.create_task_group() as tasks:
         tasks.start_soon(mailbox.run, read_clock, controller.step)
         if scaler:
             tasks.start_soon(scaler.run, tasks)
