@@ -12,7 +12,7 @@ from miniserve.exceptions import ConfigError, MiniserveError
 _COMMANDS = {
     "Serve": {"run": "run", "start": "nodes", "worker": "nodes", "shutdown": "nodes"},
     "Change": dict.fromkeys(("deploy", "scale", "restart", "rollback", "delete"), "change"),
-    "Look": {"status": "status"},
+    "Look": {"status": "status", "events": "activity", "logs": "activity", "dashboard": "status"},
     "Write files": {"build": "files", "config": "files", "manifests": "manifests"},
     "Measure": {"load": "load", "simulate": "simulate"},
 }
@@ -41,6 +41,13 @@ def _dispatch(arguments: list[str]) -> None:
                 f"miniserve has no {flag.partition('=')[0]}. It serves HTTP and handles, has its "
                 "metrics on the admin port, and runs in the background with `start --detach`."
             )
+    joins = "MINISERVE_ADDRESS" in os.environ or any(
+        one.startswith(("--address", "-a")) for one in arguments
+    )
+    if arguments[:1] == ["run"] and not joins:
+        from miniserve.launch import start_ahead
+
+        start_ahead()
     import typer
 
     app = typer.Typer(

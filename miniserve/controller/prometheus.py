@@ -57,11 +57,12 @@ class Prometheus:
             for name, (suffix, labels, value) in self._samples(one):
                 samples[name].append((f"miniserve_{name}{suffix}", where | labels, value))
 
-        alive = {name for node in nodes for name in node.replicas}
-        reports = self._controller.metrics.items()
-        # Running code has the first claim to a name. A gauge ends with its replica; counts stay.
-        theirs = [family for name, sent in reports if name in alive for family in sent]
-        exited = [family for name, sent in reports if name not in alive for family in sent]
+        reports = self._controller.metrics
+        alive = {name: one.started_at for node in nodes for name, one in node.replicas.items()}
+        # The oldest replica has the first claim to a name. Gauges end with theirs; counts stay.
+        oldest_first = sorted(alive, key=alive.__getitem__)
+        theirs = [family for name in oldest_first for family in reports.get(name, ())]
+        exited = [family for name in reports if name not in alive for family in reports[name]]
         theirs += [family for family in exited if family["type"] != "gauge"]
         text = await anyio.to_thread.run_sync(_Page([*own.values(), *theirs]).render)
         return Response(text, media_type="text/plain; version=0.0.4")

@@ -9,6 +9,8 @@ from miniserve.config import LoggingConfig
 
 # Code that was written for Ray Serve logs to the second of these.
 _LOGGERS = ("miniserve", "ray.serve")
+# Any other attribute of a record came from `extra=`.
+_STANDARD = vars(logging.makeLogRecord({})).keys()
 
 
 class _Formatter(logging.Formatter):
@@ -31,8 +33,12 @@ class _Formatter(logging.Formatter):
             "route": request.route,
             "message": text,
         }
-        extra = self.config.additional_log_standard_attrs
-        return json.dumps(fields | {key: getattr(record, key, None) for key in extra}, default=str)
+        keys = [
+            *self.config.additional_log_standard_attrs,
+            *sorted(vars(record).keys() - _STANDARD),
+        ]
+        more = {key: getattr(record, key, None) for key in keys if key not in fields}
+        return json.dumps(fields | more, default=str, skipkeys=True)
 
 
 _formatter = _Formatter()

@@ -26,13 +26,15 @@ ROTATE_BYTES = int(os.environ.get("MINISERVE_LOG_ROTATE_BYTES", 10 * 2**20))
 """A process keeps one file of this size, and the one before."""
 KEPT_FILES = 500
 _MAX_LINE_BYTES = 2**16
+# A full disk can leave a torn line, which must not hide the others.
+_LINE = re.compile(r"^(\d+\.\d{6}) (.*)\n", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Logs:
     def __init__(self, folder: Path, echoes: bool) -> None:
         self.folder = folder
-        self._stamp = 0.0
+        self._stamp = self._written = time.time()
         self._made = 0
         self._is_failing = False
         # A terminal that is not being read must not stop the worker, so a thread does the waiting.
@@ -66,6 +68,7 @@ class Logs:
             self._is_failing = True
         else:
             self._is_failing = False
+        self._written = self._stamp
 
     def echo(self, process: str, lines: list[str]) -> None:
         if self._echoes:
@@ -79,28 +82,28 @@ class Logs:
 
     def read(self, wanted: ReadLogs) -> list[dict[str, Any]]:
         """The last lines; or with `after`, the first lines since then."""
+        # This runs in a thread. Lines that are written meanwhile wait for the next question, or
+        # one in a file that is read late would hide an earlier one in a file that was read before.
+        until = self._written
         choose = heapq.nsmallest if wanted.after else heapq.nlargest
-        found = sorted(choose(wanted.limit, self._lines(wanted)))
+        found = sorted(choose(wanted.limit, self._lines(wanted, until)))
         keys = ("time", "app", "deployment", "process", "text")
         return [dict(zip(keys, line, strict=True)) for line in found]
 
-    def _lines(self, wanted: ReadLogs) -> Iterator[tuple[float, str, str, str, str]]:
+    def _lines(self, wanted: ReadLogs, until: float) -> Iterator[tuple[float, str, str, str, str]]:
         asked = wanted.app, wanted.deployment, wanted.replica
-        for path in self.folder.glob("*#*#*.log*"):
-            parts = path.name.rpartition(".log")[0].split("#")
-            if any(
-                name and _file_part(name) != part for name, part in zip(asked, parts, strict=True)
-            ):
+        for stem in {path.name.rpartition(".log")[0] for path in self.folder.glob("*#*#*.log*")}:
+            parts = stem.split("#")
+            pairs = zip(asked, parts, strict=False)
+            if any(name and _file_part(name) != part for name, part in pairs):
                 continue
-            with contextlib.suppress(OSError, ValueError):
-                # File times are coarser than the stamps.
-                if path.stat().st_mtime + 1 < wanted.after:
-                    continue
-                app, deployment, process = map(unquote, parts)
-                for line in _last_lines(path, wanted):
-                    stamp, _, text = line.partition(" ")
-                    if float(stamp) > wanted.after:
-                        yield float(stamp), app, deployment, process, text
+            app, deployment, process = map(unquote, parts[:3])
+            # In this order a rotation in between repeats lines, which the dict drops.
+            lines: dict[float, str] = {}
+            for ending in (".log", ".log.1"):
+                with contextlib.suppress(OSError):
+                    lines.update(_last_lines(self.folder / f"{stem}{ending}", wanted, until))
+            yield from ((stamp, app, deployment, process, text) for stamp, text in lines.items())
 
     def _prune(self) -> None:
         with contextlib.suppress(OSError):
@@ -113,19 +116,24 @@ def _file_part(name: str) -> str:
     return quoted if len(quoted) <= 80 else f"{quoted[:50]}~{quoted[-29:]}"
 
 
-def _last_lines(path: Path, wanted: ReadLogs) -> list[str]:
+def _last_lines(path: Path, wanted: ReadLogs, until: float) -> list[tuple[float, str]]:
     """Whole lines from the file's end, going back only as far as the question needs."""
+    if path.stat().st_mtime + 1 < wanted.after:  # File times are coarser than the stamps.
+        return []
     with path.open("rb") as file:
         size, span = file.seek(0, os.SEEK_END), 2**16
         while True:
             start = file.seek(max(0, size - span))
-            lines = file.read(size - start).decode(errors="replace").split("\n")[bool(start) : -1]
+            text = file.read(size - start).decode(errors="replace")
+            whole = text.partition("\n")[2] if start else text
+            lines = [(float(stamp), line) for stamp, line in _LINE.findall(whole)]
+            newer = [line for line in lines if wanted.after < line[0] <= until]
             if wanted.after:
-                is_enough = bool(lines) and float(lines[0].partition(" ")[0]) <= wanted.after
+                is_enough = bool(lines) and lines[0][0] <= wanted.after
             else:
-                is_enough = len(lines) >= wanted.limit
+                is_enough = len(newer) >= wanted.limit
             if is_enough or not start:
-                return lines
+                return newer
             span *= 4
 
 

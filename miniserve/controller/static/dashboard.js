@@ -90,13 +90,14 @@ function showApps(apps, current) {
   );
   show("apps", apps.map((app) => html("div.card",
     html("div.row", html("h3", app.name), html("span.end", badge(app.status))),
-    html("p.muted.small", `${app.route_prefix ?? "no route"} · version ${app.version}`),
+    html("p.muted.small", `version ${app.version}${app.route_prefix ? ` at ${app.route_prefix}` : ""}`),
     Object.values(app.deployments).map((one) => choice(app, one)),
   )), !apps.length && html("p.muted", "None"));
 }
 
 function showNodes(nodes, apps) {
-  const replicas = apps.flatMap((app) => Object.values(app.deployments)).flatMap((one) => one.replicas);
+  const replicas = apps.flatMap((app) => Object.values(app.deployments)).flatMap((one) => one.replicas)
+    .sort((a, b) => a.replica_id.localeCompare(b.replica_id, "en", { numeric: true }));
   const chips = (name) => html("div.row.wrap", replicas.filter((one) => one.node_id === name).map((one) => set(
     html(`span.chip.${tone(one.state)}`, one.replica_id),
     { title: `${words(one.state)}, version ${one.version}, pid ${one.pid ?? "unknown"}` },
