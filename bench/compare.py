@@ -21,7 +21,7 @@ from pathlib import Path
 
 from comparison import BenchError, environments, report
 from comparison.cases import CASES, RAY_CASES
-from comparison.servers import NAMES
+from comparison.servers import NAMES, RAYS
 from comparison.stage import Stage
 
 import miniserve
@@ -47,7 +47,7 @@ def read_options():
     parser.add_argument("--cases", **some_of(CASES))
     parser.add_argument("--servers", **some_of(NAMES))
     parser.add_argument("--rounds", type=positive, default=3, help="turns for each server")
-    parser.add_argument("--seconds", type=positive, default=4, help="the length of a turn")
+    parser.add_argument("--seconds", type=positive, default=3, help="the length of a turn")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out")
     options = parser.parse_args()
     if "miniserve" not in options.servers:
@@ -55,7 +55,7 @@ def read_options():
     if sys.platform != "linux" or not shutil.which("wrk"):
         parser.error("this benchmark needs Linux, and wrk on the PATH.")
     if not RAY_CASES.intersection(options.cases):
-        options.servers = [name for name in options.servers if name != "ray"]
+        options.servers = [name for name in options.servers if name not in RAYS]
     return options
 
 
@@ -65,7 +65,7 @@ def prepare(options):
         environments.python_of(name)
     if "embed" in options.cases and "BENCH_MODEL" not in os.environ:
         os.environ["BENCH_MODEL"] = environments.fetch_model()
-    if "ray" in options.servers and not environments.has_only_loopback():
+    if set(RAYS).intersection(options.servers) and not environments.has_only_loopback():
         os.execvp("unshare", environments.on_loopback(sys.executable, *sys.argv))
     # pip compiled the peers, but it does not compile an editable install.
     compileall.compile_dir(Path(miniserve.__file__).parent, quiet=1)
@@ -86,10 +86,9 @@ def run(options, results):
                     results["samples"].setdefault(row, {}).setdefault(entrant, []).append(value)
                     print(f"  {row:9}{entrant:16}{value:12,.3f} {report.ROWS[row].unit}")
             except BenchError as error:
-                results["failures"][case] = str(error)
-                print(f"{case} failed: {error}", file=sys.stderr)
-                if str(error).startswith("ray "):
-                    stage.stop_ray()
+                stage.fail(error)
+            results["failures"] += [f"`{case}`: {failure}" for failure in stage.failures]
+            stage.failures.clear()
             report.write(results, options.out)
             print(f"{case} took {time.monotonic() - began:.0f} s")
 
@@ -104,14 +103,17 @@ def main():
     results = {
         "command": shlex.join(["python", "bench/compare.py", *sys.argv[1:]]),
         "machine": machine(),
-        "versions": {name: environments.version_of(name) for name in options.servers},
+        "versions": {
+            package: environments.version_of(package)
+            for package in map(environments.package_of, options.servers)
+        },
         "samples": {},
-        "failures": {},
+        "failures": [],
     }
     try:
         run(options, results)
     except KeyboardInterrupt:
-        results["failures"]["last"] = "it was interrupted."
+        results["failures"].append("the last case: it was interrupted.")
     report.write(results, options.out)
     print(f"\n{report.markdown(results)}\nThe results are in {options.out}.")
     try:

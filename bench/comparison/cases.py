@@ -21,27 +21,30 @@ def _entrants(app, *names):
     return {name: (name, app) for name in names}
 
 
-def _loaded(stage, entrants, exchange, connections):
+def _under_wrk(stage, entrants, exchange, turn):
     def warm_up(server):
         check(server, exchange, first_answer(server, exchange.body))
-        wrk(server, exchange, min(connections, 8), 1)
+        wrk(server, exchange, 4, 1)
 
-    return stage.serving(entrants, warm_up)
+    return stage.compete(entrants, warm_up, turn)
 
 
 def _rates(stage, app, exchange, connections):
-    with _loaded(stage, _entrants(app, "miniserve", "uvicorn"), exchange, connections) as servers:
-        for _, name, server in stage.turns(servers):
-            yield app, name, wrk(server, exchange, connections, stage.seconds).rate
+    def turn(server, _):
+        yield app, wrk(server, exchange, connections, stage.seconds).rate
+
+    return _under_wrk(stage, _entrants(app, "miniserve", "uvicorn"), exchange, turn)
 
 
 def noop(stage):
-    with _loaded(stage, _entrants("noop", *NAMES), NOOP, 64) as servers:
-        for _, name, server in stage.turns(servers):
-            yield "latency", name, 1000 * wrk(server, NOOP, 1, -(-stage.seconds // 2)).median_s
-            run = wrk(server, NOOP, 64, stage.seconds)
-            yield "noop", name, run.rate
-            yield "cpu", name, run.per_cpu_second
+    def turn(server, _):
+        yield "latency", 1000 * wrk(server, NOOP, 1, max(1, stage.seconds // 2)).median_s
+        # The 64 requests that wrk leaves unfinished would be much of a short turn of Ray's.
+        run = wrk(server, NOOP, 64, stage.seconds * (3 if server.name == "ray" else 1))
+        yield "noop", run.rate
+        yield "cpu", run.per_cpu_second
+
+    return _under_wrk(stage, _entrants("noop", *NAMES), NOOP, turn)
 
 
 def defaults(stage):
@@ -75,27 +78,28 @@ def launch(stage):
 
 
 def memory(stage):
-    def megabytes(app):
-        # Alone, since two instances would share the pages of their libraries.
-        with _loaded(stage, _entrants(app, "miniserve"), NOOP, 64) as servers:
-            server = servers["miniserve"]
-            with server.turn():
-                wrk(server, NOOP, 64, 1)
-                return server.megabytes()
+    def turn(server, _):
+        wrk(server, NOOP, 64, 1)
+        yield "memory", server.megabytes()
 
-    for _ in range(stage.rounds):
-        one, ten = megabytes("noop"), megabytes("noop_10")
-        yield "memory", "miniserve", one
-        yield "further", "miniserve", (ten - one) / 9
+    # One after the other, since two instances would share the pages of their libraries.
+    ones, tens = (
+        list(_under_wrk(stage, _entrants(app, "miniserve"), NOOP, turn))
+        for app in ("noop", "noop_10")
+    )
+    yield from ones
+    for (_, name, one), (_, _, ten) in zip(ones, tens, strict=False):
+        yield "further", name, (ten - one) / 9
 
 
 def idle(stage):
-    with _loaded(stage, _entrants("noop_10", "miniserve"), NOOP, 64) as servers:
-        for _, name, server in stage.turns(servers):
-            time.sleep(1)  # The last reports of the load before.
-            before = server.cpu_seconds()
-            time.sleep(_IDLE_S)
-            yield "idle", name, 100 * (server.cpu_seconds() - before) / _IDLE_S
+    def turn(server, _):
+        time.sleep(1)  # The last reports of the load before.
+        before = server.cpu_seconds()
+        time.sleep(_IDLE_S)
+        yield "idle", 100 * (server.cpu_seconds() - before) / _IDLE_S
+
+    return _under_wrk(stage, _entrants("noop_10", "miniserve"), NOOP, turn)
 
 
 def controller(stage):
@@ -107,10 +111,11 @@ def controller(stage):
 
 
 def choice(stage):
+    def call(server):
+        return ask(server, seconds=1, callers=64)
+
     entrants = {f"{count} replicas": ("miniserve", f"choice_{count}") for count in (2, 200)}
-    with stage.serving(entrants, lambda server: ask(server, seconds=1, callers=64)) as servers:
-        for _, label, server in stage.turns(servers):
-            yield "choice", label, 1e6 * ask(server, seconds=1, callers=64)
+    return stage.compete(entrants, call, lambda server, _: [("choice", 1e6 * call(server))])
 
 
 def handles(stage):
@@ -120,13 +125,19 @@ def handles(stage):
         first_answer(server, json.dumps(small | {"seconds": 0.5}).encode())
         ask(server, seconds=0.5, **large)
 
-    with stage.serving(_entrants("handles", "miniserve", "ray"), warm_up) as servers:
-        for _, name, server in stage.turns(servers):
-            yield "small", name, ask(server, seconds=stage.seconds / 2, **small)
-            yield "large", name, ask(server, seconds=stage.seconds / 2, **large)
+    def turn(server, _):
+        yield "small", ask(server, seconds=stage.seconds / 2, **small)
+        yield "large", ask(server, seconds=stage.seconds / 2, **large)
+
+    return stage.compete(_entrants("handles", "miniserve", "ray"), warm_up, turn)
 
 
 def embed(stage):
+    def turn(server, _):
+        if (server.name, server.app) == ("miniserve", "embed"):
+            yield "embed", loop.rate(stage.seconds), "plain loop"
+        yield "embed", wrk(server, exchange, 64, stage.seconds).rate
+
     entrants = _entrants("embed", *NAMES) | {"unbatched": ("miniserve", "embed_unbatched")}
     with PlainLoop(SENTENCE) as loop:
         vector = json.loads(loop.vector)
@@ -134,11 +145,7 @@ def embed(stage):
             json.dumps({"text": SENTENCE}).encode(),
             lambda answer: math.dist(json.loads(answer), vector) < 1e-3,
         )
-        with _loaded(stage, entrants, exchange, 64) as servers:
-            for _, label, server in stage.turns(servers):
-                if label == "miniserve":
-                    yield "embed", "plain loop", loop.rate(stage.seconds)
-                yield "embed", label, wrk(server, exchange, 64, stage.seconds).rate
+        yield from _under_wrk(stage, entrants, exchange, turn)
 
 
 def mixed(stage):
@@ -146,14 +153,15 @@ def mixed(stage):
         first_answer(server, b'{"seconds": 0}')
         asyncio.run(clients.replay(server, [(0, 0.05)] * 16))
 
-    with stage.serving(_entrants("mixed", "miniserve", "ray"), warm_up) as servers:
-        for number, name, server in stage.turns(servers):
-            # A 99th percentile needs some hundreds of requests.
-            schedule = clients.mixed_schedule(number, 2 * stage.seconds, replicas=4, busy=0.7)
-            yield "mixed", name, 1000 * clients.p99(asyncio.run(clients.replay(server, schedule)))
-            if name == "miniserve":
-                ideal = clients.ideal_latencies(schedule, replicas=4)
-                yield "mixed", "ideal queue", 1000 * clients.p99(ideal)
+    def turn(server, number):
+        # A 99th percentile needs some hundreds of requests.
+        schedule = clients.mixed_schedule(number, 3 * stage.seconds, replicas=4, busy=0.7)
+        yield "mixed", 1000 * clients.p99(asyncio.run(clients.replay(server, schedule)))
+        if server.name == "miniserve":
+            ideal = clients.ideal_latencies(schedule, replicas=4)
+            yield "mixed", 1000 * clients.p99(ideal), "ideal queue"
+
+    return stage.compete(_entrants("mixed", "miniserve", "ray"), warm_up, turn)
 
 
 def _pid(server):
@@ -165,30 +173,32 @@ def _wait_for_exit(server, pid):
 
 
 def zero(stage):
-    with stage.serving(_entrants("from_zero", "miniserve", "ray"), lambda _: None) as servers:
-        for _, name, server in stage.turns(servers):
-            _wait_for_exit(server, _pid(server))
-            time.sleep(0.5)  # Until the router, too, knows that there is no replica.
-            began = time.perf_counter()
-            _pid(server)
-            yield "zero", name, 1000 * (time.perf_counter() - began)
+    def turn(server, _):
+        _wait_for_exit(server, _pid(server))
+        time.sleep(0.5)  # Until the router, too, knows that there is no replica.
+        began = time.perf_counter()
+        _pid(server)
+        yield "zero", 1000 * (time.perf_counter() - began)
+
+    return stage.compete(_entrants("from_zero", "miniserve", "ray"), lambda _: None, turn)
 
 
 def killed(stage):
-    with stage.serving(_entrants("killed", "miniserve", "ray"), _pid) as servers:
-        for _, name, server in stage.turns(servers):
-            time.sleep(0.5)  # Timers that fell due during its pause.
-            pid = _pid(server)
-            (replica,) = (one for one in server.processes() if one.pid == pid)
-            began = time.perf_counter()
-            replica.kill()
-            _wait_for_exit(server, pid)
-            _pid(server)
-            yield "killed", name, 1000 * (time.perf_counter() - began)
+    def turn(server, _):
+        time.sleep(0.5)  # Timers that fell due during its pause.
+        pid = _pid(server)
+        (replica,) = (one for one in server.processes() if one.pid == pid)
+        began = time.perf_counter()
+        replica.kill()
+        _wait_for_exit(server, pid)
+        _pid(server)
+        yield "killed", 1000 * (time.perf_counter() - began)
+
+    return stage.compete(_entrants("killed", "miniserve", "ray"), _pid, turn)
 
 
 # The cheap ones come first, and those that share the Ray instance follow each other.
 _WITHOUT_RAY = launch, memory, defaults, streams, bodies, controller, choice, idle
-_WITH_RAY = noop, handles, killed, zero, mixed, embed
+_WITH_RAY = noop, embed, handles, mixed, killed, zero
 CASES = {case.__name__: case for case in (*_WITHOUT_RAY, *_WITH_RAY)}
 RAY_CASES = {case.__name__ for case in _WITH_RAY}

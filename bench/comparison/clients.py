@@ -53,7 +53,9 @@ def post(server, body):
     finally:
         connection.close()
     if response.status != 200:
-        raise BenchError(f"{server.name} answered {response.status}: {answer[:500]!r}")
+        raise BenchError(
+            f"{server.name} answered {response.status}: {answer[:200]!r}\n{server.output[-2000:]}"
+        )
     return answer
 
 
@@ -93,7 +95,8 @@ def wrk(server, exchange, connections, seconds):
         raise BenchError(f"wrk could not load {server.name}.")
     count, duration_us, median_us, errors = map(float, report.splitlines()[-1].split())
     if errors or not count:
-        raise BenchError(f"{server.name} under wrk:\n{report.decode()}")
+        outcome = f"{count:.0f} answers and {errors:.0f} errors"
+        raise BenchError(f"{server.name} gave wrk {outcome}.\n{report.decode()}")
     check(server, exchange)  # This one also waits behind what wrk left unfinished.
     return Run(count / duration_us * 1e6, median_us / 1e6, count / cpu_s)
 
@@ -121,9 +124,12 @@ async def replay(server, schedule):
 
     async def one(moment, duration):
         await asyncio.sleep(began + moment - time.perf_counter())
-        async with session.post(server.url, json={"seconds": duration}) as response:
-            if response.status != 200 or await response.json() != {"slept": duration}:
-                raise BenchError(f"{server.name} gave a wrong answer: {await response.text()}")
+        try:
+            async with session.post(server.url, json={"seconds": duration}) as response:
+                if response.status != 200 or await response.json() != {"slept": duration}:
+                    raise BenchError(f"{server.name} gave a wrong answer: {await response.text()}")
+        except aiohttp.ClientError as error:
+            raise BenchError(f"{server.name} did not answer: {error!r}") from None
         return time.perf_counter() - began - moment
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:

@@ -10,7 +10,7 @@ import psutil
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "miniserve-bench")
 MODEL = "Xenova/all-MiniLM-L6-v2"
 
-_FOR_THE_MODEL = ["numpy", "onnxruntime", "orjson", "tokenizers"]
+_FOR_THE_MODEL = ["numpy", "onnxruntime", "orjson", "tokenizers>=1"]
 # Starlette and uvicorn are miniserve's own dependencies, so they need no environment.
 _PACKAGES = {
     "mosec": ["mosec", *_FOR_THE_MODEL],
@@ -19,9 +19,13 @@ _PACKAGES = {
 }
 
 
+def package_of(server):
+    return server.removesuffix("-haproxy")
+
+
 def python_of(server):
     """The server's interpreter. A peer is installed the first time that it is asked for."""
-    if server not in _PACKAGES:
+    if (server := package_of(server)) not in _PACKAGES:
         return sys.executable
     folder, packages = CACHE / server, _PACKAGES[server]
     python, record = str(folder / "bin/python"), folder / "installed.txt"

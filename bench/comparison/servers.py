@@ -22,7 +22,9 @@ NAMES = {
     "mosec": "Mosec",
     "litserve": "LitServe",
     "ray": "Ray Serve",
+    "ray-haproxy": "Ray Serve on HAProxy",
 }
+RAYS = "ray", "ray-haproxy"
 
 _RAY_SETTINGS = {
     "BENCH_RAY": "1",
@@ -40,7 +42,7 @@ class Server:
     """A process and all that it starts."""
 
     def __init__(self, name, app):
-        self.name, self.port = name, _free_port()
+        self.name, self.app, self.port = name, app, _free_port()
         self.path = "/inference" if name == "mosec" else "/"
         # Ray keeps sockets here, and a socket's path holds about 100 bytes.
         self._folder = Path(tempfile.mkdtemp(prefix="bench", dir="/tmp"))
@@ -70,7 +72,6 @@ class Server:
             "mosec": f"mosec_app.py --address 127.0.0.1 --port {self.port} --log-level error "
             "--timeout 30000",
             "litserve": f"litserve_app.py {app} {self.port}",
-            "ray": f"ray_host.py {self.port}",
         }[self.name].split()
 
     @property
@@ -108,15 +109,6 @@ class Server:
     def megabytes(self):
         return sum(_each(self.processes(), lambda one: one.memory_full_info().pss)) / 1e6
 
-    @contextlib.contextmanager
-    def turn(self):
-        """It runs only in this block, since some servers use much of a core while idle."""
-        self.resume()
-        try:
-            yield
-        finally:
-            self.pause()
-
     def pause(self):
         _each(self.processes(), psutil.Process.suspend)
 
@@ -134,25 +126,30 @@ class Server:
 class Ray(Server):
     """Ray takes long to start, so one instance serves one app after another."""
 
-    def __init__(self):
+    def __init__(self, name):
         if not has_only_loopback():
             raise BenchError("Ray is run only in a network namespace that has just loopback.")
-        super().__init__("ray", "")
-        self._app = None
+        super().__init__(name, "")
 
     def _variables(self):
-        return ray_variables(self._folder) | _RAY_SETTINGS | {"PYTHONPATH": str(PROGRAMS)}
+        own = {
+            "PYTHONPATH": str(PROGRAMS),
+            "RAY_SERVE_ENABLE_HA_PROXY": str(int(self.name == "ray-haproxy")),
+        }
+        return ray_variables(self._folder) | _RAY_SETTINGS | own
+
+    def _arguments(self, app):
+        return ["ray_host.py", str(self.port)]
 
     def deploy(self, app):
-        self.resume()
-        if app != self._app:
-            self._app = app
+        if app != self.app:
+            self.app = app
             self._root.stdin.write(f"{app}\n".encode())
             self._root.stdin.flush()
 
     def wait_until_deployed(self):
         news = self._folder / "serving"
-        self.wait_until(lambda: news.exists() and news.read_text() == self._app, "deployed", 0.05)
+        self.wait_until(lambda: news.exists() and news.read_text() == self.app, "deployed", 0.05)
 
 
 class PlainLoop(contextlib.AbstractContextManager):

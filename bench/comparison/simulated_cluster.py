@@ -5,6 +5,7 @@ import time
 
 from comparison import BenchError
 from miniserve.actor import messages
+from miniserve.actor.channel import encode
 from miniserve.actor.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings
 from miniserve.config import DeploymentConfig
 from miniserve.controller.core import Controller
@@ -20,6 +21,7 @@ class _Line:
         self.heard = []
 
     def send(self, message):
+        encode(message)  # As a real link does, for each receiver.
         self.heard.append(message)
 
     def close(self):
@@ -46,15 +48,16 @@ class SimulatedCluster:
         config = DeploymentConfig.parse({"autoscaling_config": bounds})
         spec = DeploymentSpec(name=_KEY[1], config=config).versioned(0)
         controller.apply([AppSpec(name=_KEY[0], deployments=[spec])])
-        self._settle()
+        for _ in range(24):  # Past the time in which a death would count as a crash loop.
+            self._tick()
 
     def time_pass(self):
         """CPU seconds for a quarter of a second: every node's reports, and the pass on them."""
         return statistics.median(self._timed(self._tick) for _ in range(9))
 
     def time_replacement(self):
-        """CPU seconds from a replica's death until the route with its successor is handed over."""
-        return statistics.median(self._timed(self._replace) for _ in range(3))
+        """CPU seconds from a replica's death until the route with its successor has been sent."""
+        return self._timed(self._replace)
 
     def _timed(self, action):
         began = time.process_time()
@@ -67,10 +70,6 @@ class SimulatedCluster:
     def _running(self):
         (deployment,) = self._controller.deployments()
         return deployment.replicas.in_state("running")
-
-    def _settle(self):
-        for _ in range(100):  # Past the time in which a death would count as a crash loop.
-            self._tick()
 
     def _tick(self):
         controller = self._controller
@@ -101,6 +100,10 @@ class SimulatedCluster:
             for command in commands:
                 if isinstance(command, messages.StartReplica):
                     ready = messages.ReplicaReport(
-                        replica_id=command.replica_id, state="ready", config_id=command.config.id
+                        replica_id=command.replica_id,
+                        state="ready",
+                        socket=f"/tmp/miniserve-12345678/{command.replica_id}",
+                        port=40_000,
+                        config_id=command.config.id,
                     )
                     self._controller.receive(worker, ready)

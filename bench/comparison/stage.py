@@ -1,48 +1,66 @@
 """What a case works with: the chosen servers, and their turns."""
 
 import contextlib
+import sys
 
-from comparison.servers import Ray, Server
+from comparison import BenchError
+from comparison.servers import RAYS, Ray, Server
 
 
 class Stage(contextlib.AbstractContextManager):
     def __init__(self, servers, rounds, seconds):
         self.servers, self.rounds, self.seconds = servers, rounds, seconds
-        self._ray = None
+        self.failures = []
+        self._rays = {}
 
-    @contextlib.contextmanager
-    def serving(self, entrants, warm_up):
-        """Start and warm up each of `{label: (server, app)}` that was chosen, and pause it."""
+    def compete(self, entrants, warm_up, turn):
+        """Run those of `{label: (server, app)}` that were chosen. One that fails drops out.
+
+        `turn(server, round)` yields (row, value), or (row, value, label) for a figure to go beside.
+        """
         with contextlib.ExitStack() as running:
             servers = {}
             for label, (name, app) in entrants.items():
-                if name not in self.servers:
-                    continue
-                if name == "ray":
-                    server = self._ray = self._ray or Ray()
-                    server.deploy(app)
-                else:
-                    server = Server(name, app)
-                    running.callback(server.stop)
-                with server.turn():
-                    server.wait_until_deployed()
-                    warm_up(server)
-                servers[label] = server
-            yield servers
+                if name in self.servers:
+                    with self._running(server := self._start(name, app, running)):
+                        server.wait_until_deployed()
+                        warm_up(server)
+                        servers[label] = server
+            for number in range(self.rounds):
+                for label in list(servers):
+                    with self._running(server := servers.pop(label)):
+                        for row, value, *other in turn(server, number):
+                            yield row, other[0] if other else label, value
+                        servers[label] = server
+                for first in list(servers)[:1]:  # So that none always leads.
+                    servers[first] = servers.pop(first)
 
-    def turns(self, servers):
-        """Each round's number, label and server. The order rotates, so that none always leads."""
-        labels = list(servers)
-        for number in range(self.rounds):
-            for label in labels:
-                with servers[label].turn():
-                    yield number, label, servers[label]
-            labels = labels[1:] + labels[:1]
+    def _start(self, name, app, running):
+        if name in RAYS:
+            server = self._rays[name] = self._rays.get(name) or Ray(name)
+            server.deploy(app)
+        else:
+            server = Server(name, app)
+            running.callback(server.stop)
+        return server
 
-    def stop_ray(self):
-        if self._ray:
-            self._ray.stop()
-            self._ray = None
+    @contextlib.contextmanager
+    def _running(self, server):
+        """It is paused outside this block, since some servers use much of a core while idle."""
+        server.resume()
+        try:
+            yield
+        except BenchError as error:
+            self.fail(error)
+            if server.name in RAYS:
+                self._rays.pop(server.name).stop()
+        finally:
+            server.pause()
+
+    def fail(self, error):
+        print(error, file=sys.stderr)
+        self.failures.append(str(error))
 
     def __exit__(self, *error):
-        self.stop_ray()
+        for server in self._rays.values():
+            server.stop()

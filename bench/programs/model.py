@@ -7,7 +7,7 @@ import time
 import numpy as np
 import onnxruntime
 import orjson
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 BATCH = 32
 WAIT_S = 0.005
@@ -16,8 +16,7 @@ WAIT_S = 0.005
 class Model:
     def __init__(self):
         folder = os.environ["BENCH_MODEL"]
-        self._tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-        self._tokenizer.enable_padding()
+        self._tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = len(os.sched_getaffinity(0))
         # Threads that spin between batches would take the cores from the server around them.
@@ -26,7 +25,7 @@ class Model:
 
     def embed(self, texts):
         """A unit vector for each text, as JSON."""
-        encoded = self._tokenizer.encode_batch(texts)
+        encoded = self._tokenizer.encode_batch(texts, padding=Padding())
         ids = np.array([one.ids for one in encoded])
         mask = np.array([one.attention_mask for one in encoded])
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
