@@ -136,15 +136,16 @@ class Client:
         on_event: Callable[[Json], None] = lambda event: None,
     ) -> tuple[Json, int]:
         """Pass on events until the status `is_done`. Returns it, and the last event's id."""
+        status, wait_s = None, 0.0
         while True:
-            status = self.status()
-            is_over = is_done(status)
             # Just above `after`, since 0 asks for the latest events and not for the first.
-            for event in self.get("events", after=after + 0.5, wait_s=0 if is_over else 0.25):
+            for event in self.get("events", after=after + 0.5, wait_s=wait_s):
                 on_event(event)
                 after = event["id"]
-            if is_over:
+            if status:  # The events that led to it have now been passed on too.
                 return status, after
+            latest = self.status()
+            status, wait_s = (latest, 0) if is_done(latest) else (None, 0.25)
 
     def wait_for(
         self,

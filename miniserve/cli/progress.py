@@ -1,5 +1,6 @@
 """How a change and its events are told in the terminal."""
 
+import re
 import sys
 import time
 
@@ -58,13 +59,11 @@ def follow(client: Client, result: Json) -> tuple[Json, int]:
     def show_progress(status: Json) -> None:
         for name in result["applications"]:
             for one in status["applications"].get(name, {}).get("deployments", {}).values():
-                line = one["message"].partition("\n")[0].partition("; 1 failed start")[0]
-                key = f"{name}/{one['name']}"
-                if (
-                    one["status"] == "UPDATING"
-                    and "failed starts" not in line
-                    and shown.get(key) != line
-                ):
+                if one["status"] != "UPDATING":
+                    continue
+                # Events tell of failed starts, and name the version of the whole application.
+                line = re.sub(r" on [0-9a-f]{10}|; \d+ failed start(?s:.*)", "", one["message"])
+                if shown.get(key := f"{name}/{one['name']}") != line:
                     shown[key] = line
                     say(f"{time.strftime('%H:%M:%S')}  {key}  {line}")
 

@@ -65,6 +65,7 @@ def submitted(spec: AppSpec) -> dict[str, Any]:
     assert spec.config
     entry: dict[str, Any] = {"name": spec.name} | spec.config.model_dump(mode="json")
     source = spec.deployments[-1].source
+    entry["import_path"] = source.import_path
     if source.is_working_dir:
         entry["runtime_env"]["working_dir"] = source.folder
     if spec.logging_config:

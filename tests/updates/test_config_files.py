@@ -183,6 +183,19 @@ def test_scale_restart_and_delete_do_what_they_say_and_name_what_exists(app, sha
     assert not shared.status()["applications"] and not any(map(is_alive, pids))
 
 
+def test_logging_config_comes_from_the_nearest_level_that_has_one(app, shared):
+    app.write_model("v1")
+    override = {"name": "Model"}
+    entry = {"name": app.name, "import_path": app.name, "deployments": [override]}
+    whole = {"applications": [entry]}
+    for place, level in ((whole, "DEBUG"), (entry, "WARNING"), (override, "ERROR")):
+        place["logging_config"] = {"log_level": level}
+        assert shared.admin("/api/serve/applications/", "PUT", whole).status == 200
+        app.wait_until_running()
+        assert app.deployment()["deployment_config"]["logging_config"]["log_level"] == level
+    assert app.records("starts") == ["v1"]
+
+
 def test_a_new_prefix_moves_the_app_in_place(app, shared):
     app.deploy_model("v1")
     pids = app.pids()

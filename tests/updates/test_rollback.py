@@ -51,12 +51,12 @@ def test_a_first_deploy_that_fails_has_nothing_to_return_to_and_can_be_mended(ap
 def test_a_constructor_that_hangs_fails_at_the_deadline_and_is_ended(app):
     app.deploy_model("v1", num_replicas=2)
     pids = app.pids()
-    app.write_model("v2", constructor=HANGS, num_replicas=2, progress_deadline_s=2)
+    hangs = f'record("APP-pids", os.getpid()); {HANGS}'
+    app.write_model("v2", constructor=hangs, num_replicas=2, progress_deadline_s=2)
     with app.traffic() as traffic:
         deploy = app.instance.spawn(*app.deploy_command)
-        wait_until(lambda: "v2" in app.records("starts"))
+        (stuck,) = map(int, wait_until(lambda: app.records("pids")))
         began = time.monotonic()
-        stuck = wait_until(lambda: app.replicas("STARTING")[0]["pid"])
         assert deploy.wait(30) == 1 and "progress_deadline_s (2 s)" in deploy.output()
         wait_until(lambda: not is_alive(stuck))
         assert time.monotonic() - began < 10
@@ -101,6 +101,32 @@ def test_deaths_after_the_window_roll_nothing_back(app):
     for _ in range(3):
         kill_and_wait_for_successor(app, app.pids()[0])
     assert app.answer() == "v2" and app.outcomes() == ["succeeded", "succeeded"]
+
+
+def test_the_deadline_of_a_deployment_that_is_left_alone_counts_from_the_deploy(app, shared):
+    app.write("""
+        @serve.deployment(progress_deadline_s=3)
+        class Back:
+            def __init__(self):
+                wait_for_gate("APP-go")
+
+        @serve.deployment
+        class Front:
+            def __init__(self, back): ...
+
+        app = Front.bind(Back.bind())
+    """)
+    app.open_gate("go")
+    app.deploy()
+    time.sleep(3)
+    shared.close_gate(f"{app.name}-go")
+    os.kill(app.pids("Back")[0], signal.SIGKILL)
+    wait_until(lambda: not app.pids("Back"))
+    scale = f"/api/serve/applications/{app.name}/deployments/Front/scale"
+    shared.admin(scale, "POST", {"num_replicas": 2})
+    app.open_gate("go")
+    app.wait_until_running()
+    assert app.outcomes() == ["succeeded", "succeeded"]
 
 
 def test_deploy_ends_even_if_the_way_back_is_broken_too(app):

@@ -84,14 +84,18 @@ def test_an_update_starts_first_and_says_that_it_can_serve(app):
     assert app.answer() == "v2" and not traffic.failures
 
 
-def test_no_request_waits_for_the_slow_constructor_of_a_single_replica(app):
+def test_no_request_waits_for_the_slow_constructor_of_a_single_replica(new_app):
+    app, untouched = new_app(), new_app()
     app.deploy_model("v1")
-    with app.traffic() as traffic:
+    untouched.deploy_model("v1")
+    with app.traffic() as traffic, untouched.traffic() as control:
         said = app.deploy_model("v2", constructor="time.sleep(2)").stdout
         traffic.wait_for_more()
     assert not traffic.failures
     assert {outcome.text for outcome in traffic.outcomes} == {"v1", "v2"}
-    assert max(outcome.seconds for outcome in traffic.outcomes) < 0.25
+    # A stall of the whole machine shows in both.
+    slowest, stall = (max(one.seconds for one in each.outcomes) for each in (traffic, control))
+    assert slowest < stall + 0.25
     for words in ("will restart Model (code)", "0 of 1 ready", "is running at", "watched for"):
         assert words in said
 
