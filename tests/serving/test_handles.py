@@ -1,5 +1,7 @@
 import asyncio
+import os
 import pickle
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -99,8 +101,7 @@ CALLS = """
             return await handle.remote(value)
 
         async def by_name(self, value):
-            own = await serve.get_deployment_handle("Leaf").remote(value)
-            return await serve.get_app_handle("calls").echo.remote(own)
+            return await serve.get_deployment_handle("Leaf").remote(value)
 
         def describe(self):
             one = self.context
@@ -191,9 +192,18 @@ def test_many_threads_share_a_handle(root):
 def test_a_replica_knows_itself_and_reaches_others_from_its_constructor_on(shared, root):
     (replica,) = shared.replicas("Root", "calls")
     assert root.describe.remote().result() == (42, "calls", "Root", replica["replica_id"], True)
-    assert root.by_name.remote(4).result() == 8
     with pytest.raises(AttributeError, match="miniserve has no 'rank'"):
         root.rank.remote().result()
+
+
+def test_a_handler_that_finds_its_callee_by_name_needs_the_controller_only_once(shared, root):
+    assert root.by_name.remote(4).result() == 8
+    controller = shared.status()["controller_info"]["pid"]
+    os.kill(controller, signal.SIGSTOP)
+    try:
+        assert root.by_name.remote(5).result(timeout_s=10) == 10
+    finally:
+        os.kill(controller, signal.SIGCONT)
 
 
 def test_responses_and_handles_are_arguments(root, leaf):
