@@ -307,7 +307,11 @@ class Deployment:
             self._note("deploy", news)
         if surge and self.stop_first_from is None:
             return rollout.start_first(count, census, surge)
-        return rollout.stop_first(count, census, min(count, self.stop_first_from or count) - step)
+        if self.stop_first_from is not None:
+            # Where the target does not fit, floor and step go by the most that have served.
+            self._stop_first(max(self.stop_first_from, len(self.replicas.in_state("running"))))
+        most = min(count, self.stop_first_from or count)
+        return rollout.stop_first(count, census, most - rollout.step_size(most, self.percentage))
 
     def _stop_first(self, serving: int | None) -> None:
         """It outlasts later deploys and controllers, or each would lower the floor by a step."""

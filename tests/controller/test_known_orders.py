@@ -110,6 +110,17 @@ def test_a_stop_first_update_keeps_its_floor_through_further_deploys(is_restarte
         assert len(ready(world)) == 3
 
 
+def test_a_target_that_does_not_fit_is_updated_without_stopping_all_that_serve():
+    scaling = {"min_replicas": 1, "max_replicas": 10, "target_ongoing_requests": 1}
+    options = {"autoscaling_config": scaling | {"upscale_delay_s": 1}, **ONE_CPU}
+    world = serving(deployment(**options), head={"CPU": 2})
+    world.router.in_flight["app", "Model"] = 20
+    world.run_until(lambda: (world.find().record.target, len(ready(world))) == (10, 2))
+    world.deploy(deployment(code="good 2", **options))
+    world.run_until(lambda: outcome(world) != "deploying" or not ready(world))
+    assert outcome(world) == "succeeded"
+
+
 def test_the_room_that_an_update_frees_goes_to_its_own_successors():
     world = World(head={"CPU": 3})
     world.deploy(deployment(**ONE_CPU), app="first")

@@ -321,6 +321,7 @@ class World:
                 break
         else:
             raise AssertionError(f"the controller spins\n{self.describe()}")
+        self._strength = {key: self._strength[key] for key in before.keys() & self._strength}
         commands = [one for worker in sent for one in list(worker.wire.down)[sent[worker] :]]
         for one in self.controller.deployments():
             self._check_moves(one, before.get(one.key, {}), commands)
@@ -354,6 +355,7 @@ class World:
         if retired and deployment.retiring_since is None:
             floor = strength - slack if may_stop_first else target
             assert count["running"] >= floor, f"below the floor of {floor}\n{self.describe()}"
+        strength *= deployment.retiring_since is None
         slack *= count["running"] < strength
         self._strength[deployment.key] = strength, slack, count["running"]
 
