@@ -154,8 +154,9 @@ def test_connections_past_the_limit_get_503_and_take_nobodys_place(server):
             replies[wire] = (reply := wire.reply()).status
             assert len(replies) < 100
         assert "max_connections is 20" in reply.text and reply.headers["retry-after"] == "1"
-        next(iter(replies)).half_close()
-        assert next(iter(replies)).rest() == b""
+        last_served = [*replies][-2]
+        last_served.half_close()
+        assert last_served.rest() == b""
         assert ask(server.port, head("/")).status == 200
 
 
@@ -247,11 +248,30 @@ def test_ipv6_is_served_and_an_untrusted_peer_cannot_forward(instance):
     assert seen["client"][0] == "::1"
 
 
-def test_https_serves_requests_uploads_refusals_and_websockets(instance):
+def certified(instance):
+    """The options for HTTPS, and a client's context that trusts them."""
     authority, pem = trustme.CA(), str(instance.folder / "server.pem")
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.configure_trust(tls := ssl.create_default_context())
-    options = {"ssl_certfile": pem, "ssl_keyfile": pem, "max_body_bytes": 5_000_000}
+    return {"ssl_certfile": pem, "ssl_keyfile": pem}, tls
+
+
+def test_https_without_keep_alive_closes_after_a_response_and_drops_the_silent(instance):
+    options, tls = certified(instance)
+    options |= {"keep_alive_timeout_s": 0, "read_timeout_s": 1}
+    port = instance.start("--http-options", json.dumps(options)).port
+    with Wire(port) as no_handshake, Wire(port, tls=tls) as silent, Wire(port, tls=tls) as asking:
+        assert asking.ask(head("/-/routes")).headers["connection"] == "close"
+        assert asking.is_refused() and silent.is_refused() and no_handshake.is_refused()
+        # They have not answered the proxy's close, so it still has them in mind.
+        with Wire(port, head("/")[:-2], tls=tls) as slow:
+            assert slow.reply().status == 408
+    assert "Traceback" not in instance.launcher.output()
+
+
+def test_https_serves_requests_uploads_refusals_and_websockets(instance):
+    options, tls = certified(instance)
+    options["max_body_bytes"] = 5_000_000
     instance.start("--http-options", json.dumps(options)).deploy(APP)
     port = instance.port
 

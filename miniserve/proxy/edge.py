@@ -1,6 +1,5 @@
 """What all of a proxy's connections share: routes, options and a coarse clock."""
 
-import asyncio
 import email.utils
 import ipaddress
 import itertools
@@ -75,13 +74,13 @@ class Edge:
         self.date = b"date: %b\r\n" % email.utils.formatdate(usegmt=True).encode()
         shortest_s = min(self.options.read_timeout_s, self.options.keep_alive_timeout_s)
         period_s = min(1, max(0.05, shortest_s / 8))
+        self._is_sweeping = bool(self.connections)
+        if self._is_sweeping:
+            self.router.loop.call_later(period_s, self._sweep)
         # `since` is read from this clock, so it may be early by one period.
         overdue = self.now - shortest_s - period_s
         for connection in [one for one in self.connections if one.since < overdue]:
             connection.check_deadlines(self.now - connection.since - period_s)
-        self._is_sweeping = bool(self.connections)
-        if self._is_sweeping:
-            asyncio.get_running_loop().call_later(period_s, self._sweep)
 
     def _update(self, message: Prefixes) -> None:
         self.options, self.is_closing = message.http_options, message.is_closing
