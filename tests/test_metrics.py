@@ -74,6 +74,7 @@ def test_a_metric_works_after_pickling_into_another_process():
     ("misuse", "error", "words"),
     [
         (lambda: Counter("a").inc(0), ValueError, "more than 0"),
+        (lambda: Counter("miniserve_requests"), ValueError, "taken"),
         (lambda: Counter("a b"), ValueError, "letters"),
         (lambda: Counter("a", tag_keys=["k"]), TypeError, "tuple"),
         (lambda: Counter("a", tag_keys=("replica",)), ValueError, "already has"),

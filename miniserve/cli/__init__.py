@@ -1,6 +1,7 @@
 """The `miniserve` command. Exit codes: 0 done, 1 failed, 2 bad usage or config."""
 
 import importlib
+import json
 import os
 import sys
 
@@ -34,6 +35,11 @@ def main() -> None:
 def _dispatch(arguments: list[str]) -> None:
     if arguments == ["--version"]:
         print(f"miniserve {__version__}")
+        return
+    if arguments == ["status", "--json"]:  # Scripts poll it, and typer would be most of its time.
+        from miniserve.client import Client
+
+        print(json.dumps(Client.require().status(), indent=2))
         return
     for flag in arguments:
         if flag.startswith(_ABSENT_FLAGS):

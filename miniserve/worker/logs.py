@@ -21,8 +21,9 @@ from urllib.parse import quote, unquote
 
 from miniserve._text import inert
 from miniserve.actor.messages import ReadLogs
+from miniserve.exceptions import ConfigError
 
-ROTATE_BYTES = int(os.environ.get("MINISERVE_LOG_ROTATE_BYTES", 10 * 2**20))
+ROTATE_BYTES = 10 * 2**20
 """A process keeps one file of this size, and the one before."""
 KEPT_FILES = 500
 _MAX_LINE_BYTES = 2**16
@@ -34,6 +35,10 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 class Logs:
     def __init__(self, folder: Path, echoes: bool) -> None:
         self.folder = folder
+        size = os.environ.get(name := "MINISERVE_LOG_ROTATE_BYTES", "").strip() or str(ROTATE_BYTES)
+        if not size.isdecimal() or not int(size):
+            raise ConfigError(f"{name} is {size!r}. It should be a count of bytes, above 0.")
+        self._rotate_bytes = int(size)
         self._stamp = self._written = time.time()
         self._made = 0
         self._is_failing = False
@@ -59,7 +64,7 @@ class Logs:
             self.folder.mkdir(parents=True, exist_ok=True)
             with path.open("a", encoding="utf-8") as file:
                 file.writelines(stamped)
-                is_full = file.tell() > ROTATE_BYTES
+                is_full = file.tell() > self._rotate_bytes
             if is_full:
                 path.replace(f"{path}.1")
         except OSError as error:
