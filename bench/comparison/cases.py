@@ -14,6 +14,7 @@ from comparison.simulated_cluster import SimulatedCluster
 
 NOOP = Exchange(b'{"x":1}', lambda answer: json.loads(answer) == {"y": 1})
 SENTENCE = "A small framework serves this model, and gathers the requests into batches for it."
+_WARM_UP_S = 0.5
 _IDLE_S = 10  # One period of the health checks.
 
 
@@ -24,7 +25,9 @@ def _entrants(app, *names):
 def _under_wrk(stage, entrants, exchange, turn):
     def warm_up(server):
         check(server, exchange, first_answer(server, exchange.body))
-        wrk(server, exchange, 4, 1)
+        until = time.monotonic() + _WARM_UP_S
+        while time.monotonic() < until:
+            check(server, exchange)
 
     return stage.compete(entrants, warm_up, turn)
 
