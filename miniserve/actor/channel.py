@@ -10,13 +10,21 @@ from typing import Any, Self
 from miniserve._options import LENIENT
 from miniserve.actor.auth import Credentials, Handshake
 from miniserve.actor.link import MAX_FRAME_BYTES, Address, Frame, Link, connect
-from miniserve.actor.messages import Answer, Message, Question
+from miniserve.actor.messages import Answer, Message, Question, Route
 from miniserve.exceptions import ConfigError, MiniserveError
 
 log = logging.getLogger("miniserve")
 
+_last_route: tuple[Route | None, Frame] = None, ()
+
 
 def encode(message: Message) -> Frame:
+    global _last_route
+    if isinstance(message, Route):
+        # One route, which lists every replica, goes to each router in turn.
+        if _last_route[0] is not message:
+            _last_route = message, ("Route", message.model_dump_json())
+        return _last_route[1]
     # A blob's bytes travel as they are. All else goes as JSON, which has integers of any size.
     if isinstance(message, Answer) and isinstance(message.value, bytes):
         return "Answer", message.model_dump_json(exclude={"value"}), message.value
