@@ -50,7 +50,7 @@ def _dispatch(arguments: list[str]) -> None:
     joins = "MINISERVE_ADDRESS" in os.environ or any(
         one.startswith(("--address", "-a")) for one in arguments
     )
-    if arguments[:1] == ["run"] and not joins:
+    if arguments[:1] == ["run"] and not joins and not {"-h", "--help"} & set(arguments):
         from miniserve.launch import start_ahead
 
         start_ahead()
