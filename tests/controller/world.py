@@ -212,6 +212,7 @@ class World:
         self.workers = {name: Worker(name, resources) for name, resources in nodes.items()}
         self.router = Router(keys)
         self._strength = {}
+        self._asked_to_stop_first = set()
         self.run(1)
 
     @property
@@ -350,6 +351,10 @@ class World:
         strength, slack, serving = self._strength.get(deployment.key, (0, 0, 0))
         lost = serving - len(served) + sum(after.get(name) != "running" for name in served)
         strength = min(target, max(strength - max(0, lost - len(retired)), count["running"]))
+        if surge and deployment.key in self._asked_to_stop_first:
+            strength = min(strength, len(served))  # A deploy with a surge sets a floor of its own.
+        asked = self._asked_to_stop_first
+        (asked.discard if surge else asked.add)(deployment.key)
         may_stop_first = not surge or deployment.stop_first_from is not None
         slack = max(slack, step * may_stop_first)
         if retired and deployment.retiring_since is None:
