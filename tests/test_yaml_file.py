@@ -177,7 +177,11 @@ def test_a_fault_found_later_gets_its_line(tmp_path):
 tricky = st.sampled_from(["no", "On", "1e3", "1_0", "~", "<<", "a:", "0o7", ".inf", "a\n", "\x85"])
 texts = st.text() | tricky
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
     max_leaves=8,
 )
