@@ -65,14 +65,17 @@ class Client:
 
     def get(self, path: str, **query: Any) -> Any:
         given = urlencode({key: value for key, value in query.items() if value is not None})
-        for _ in range(_READ_ATTEMPTS - 1):
+        attempts = 0
+        while True:
             try:
                 return self.send("GET", f"{path}?{given}")
             except UnreachableError as error:
-                if not isinstance(error.__cause__, ConnectionResetError | BrokenPipeError):
+                attempts += 1
+                was_dropped = isinstance(error.__cause__, ConnectionResetError | BrokenPipeError)
+                # On this machine, a port that still takes connections is held by a live worker.
+                if not was_dropped or (attempts >= _READ_ATTEMPTS and not self.socket):
                     raise
                 time.sleep(0.1)
-        return self.send("GET", f"{path}?{given}")
 
     def send(self, method: str, path: str, body: Any = None, timeout_s: float = _TIMEOUT_S) -> Any:
         """`path` is below /api/serve. A refusal is raised with the server's own words."""
