@@ -99,7 +99,10 @@ class Client:
     def _connect(self, timeout_s: float) -> http.client.HTTPConnection:
         if not self.uses_tls:
             return http.client.HTTPConnection(self.host, self.port, timeout_s)
-        context = ssl.create_default_context(cafile=self.tls_ca)
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+        except OSError as error:
+            raise ConfigError(f"cannot read the TLS authority {self.tls_ca}: {error}") from None
         context.check_hostname = not self.tls_ca  # A private authority vouches for the head itself.
         return http.client.HTTPSConnection(self.host, self.port, timeout=timeout_s, context=context)
 
@@ -218,5 +221,4 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def url_of(host: str, port: int, uses_tls: bool = False) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"{'https' if uses_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{'https' if uses_tls else 'http'}://{home.address(host, port)}"

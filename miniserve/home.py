@@ -56,11 +56,20 @@ def claim(home: str) -> Iterator[None]:
             Path(home, "instance.json").unlink(missing_ok=True)
 
 
+def address(host: str, port: int) -> str:
+    """HOST:PORT, as this machine reaches what listens there."""
+    host = _reachable(host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _reachable(host: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
 def publish(settings: "Settings") -> None:
-    loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}
     facts = {
         "pid": os.getpid(),
-        "host": loopback.get(settings.admin_host, settings.admin_host),
+        "host": _reachable(settings.admin_host),
         "port": settings.admin_port,
         "socket": settings.controller_address,
         "tls_ca": settings.tls_ca or settings.tls_cert,

@@ -184,4 +184,14 @@ def test_links_and_the_admin_api_work_under_tls_and_refuse_another_authority(ins
     assert fetch(status["http_options"]["port"]).json()["pid"] == replica["pid"]
 
     stranger = instance.cli(*worker_command(instance, "c", *theirs), code=1)
-    assert "certificate verify failed" in stranger.stderr
+    assert "its certificate is not trusted" in stranger.stderr
+    unreadable = {"MINISERVE_TLS_CA": "missing.pem"}
+    asked = instance.cli("status", "--address", status["address"], env=unreadable, code=2)
+    assert "cannot read the TLS authority missing.pem" in asked.stderr
+
+
+def test_a_worker_without_a_proxy_announces_no_url(instance):
+    head = instance.start("--proxy-location", "HeadOnly")
+    worker = head.spawn(*worker_command(head, "b"))
+    wait_until(lambda: worker.output() == "Node b has joined\n")
+    assert list(head.status()["proxies"]) == ["head"]

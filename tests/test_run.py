@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
 
 import psutil
 import pytest
@@ -271,3 +272,31 @@ def test_a_script_serves_its_own_main_and_takes_the_instance_with_it(instance):
     assert ended.stdout.splitlines() == ["one", "two b'two'", "RUNNING 2", "{}", "three"]
     assert ended.stderr == ""
     wait_until(lambda: not processes_of(instance), 5)
+
+
+def test_a_guest_that_is_interrupted_during_its_import_deploys_nothing(started):
+    started.write("main.py", 'record("importing")\nwait_for_gate("import")\n' + dedent(GATED))
+    guest = started.spawn("run", "main:app")
+    wait_until(lambda: started.records("importing"))
+    guest.send_signal(signal.SIGINT)
+    guest.wait(30)
+    started.open_gate("import")
+    started.cli("deploy", "main:app", "--name", "later", "--route-prefix", "/later")
+    assert list(started.status()["applications"]) == ["later"]
+
+
+def test_a_guest_leaves_with_its_terminal_and_changes_no_option_of_the_instance(instance):
+    instance.start("--request-timeout", 30)
+    instance.write("main.py", GATED)
+    instance.write("serve.yaml", "{http_options: {request_timeout_s: 7}, applications: []}")
+    instance.cli("deploy", "serve.yaml")
+    guest = instance.spawn("run", "main:app", "--port", 1)
+    wait_until(lambda: "Serving default" in guest.output())
+    guest.send_signal(signal.SIGHUP)
+    assert guest.wait(30) == 0
+    assert instance.status()["applications"] == {}
+
+    controller = instance.status()["controller_info"]["pid"]
+    os.kill(controller, signal.SIGKILL)
+    wait_until(lambda: not is_alive(controller))
+    assert instance.status()["http_options"]["request_timeout_s"] == 7

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import socket
+import ssl
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -249,8 +250,11 @@ async def connect(
     if isinstance(address, str):
         await loop.create_unix_connection(lambda: link, address)
     else:
-        async with asyncio.timeout(3):
-            await loop.create_connection(lambda: link, *address, ssl=credentials.client_tls)
+        try:
+            async with asyncio.timeout(3):
+                await loop.create_connection(lambda: link, *address, ssl=credentials.client_tls)
+        except ssl.SSLCertVerificationError as error:
+            raise LinkRefusedError(f"its certificate is not trusted: {error}") from None
     try:
         await link.opened()
     except BaseException:

@@ -135,7 +135,7 @@ def worker(
     node.wait_until_ready()
     with _draining(node):
         url = url_of(advertise_host or host or "127.0.0.1", node.port)
-        progress.say(f"Node {node_id} has joined, and serves at {url}")
+        progress.say(f"Node {node_id} has joined" + (f", and serves at {url}" if node.port else ""))
 
 
 def shutdown(

@@ -43,11 +43,12 @@ def run(
     Example: miniserve run hello:app --port 8000
     """
     env = target.runtime_env(runtime_env, runtime_env_json, working_dir)
+    listen = flags.given(host=host, port=port)
 
     def read() -> target.Target:
         app = {"name": name, "route_prefix": route_prefix, "runtime_env": env}
         chosen = target.read(what, arguments, app_dir, **app)
-        http = flags.given(host=host, port=port, request_timeout_s=request_timeout)
+        http = listen | flags.given(request_timeout_s=request_timeout)
         chosen.config["http_options"] = chosen.config.get("http_options", {}) | http
         return chosen
 
@@ -57,8 +58,12 @@ def run(
     )
     stop_on_signals()
     if client := Client.find(address):
-        if own or resources or proxies > 1:
+        if own or listen or resources or proxies > 1:
             progress.warn("flags that set up an instance are ignored, as one is running.")
+        listen.clear()
+        chosen = read()
+        if chosen.config["http_options"]:
+            progress.warn("http_options apply to the whole instance, and stay after this ends.")
     else:
         shared = {key: chosen.config.get(key) for key in ("http_options", "proxy_location")}
         node = Node(
@@ -91,6 +96,8 @@ def stop_on_signals() -> None:
     """Even where the shell has SIGINT ignored, as it does for a job in the background."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A closed terminal, unless under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 class _SavedAgain(Exception):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from miniserve.cli import flags
 from miniserve.exceptions import ConfigError
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def simulate(
         config = _config(base, _options(_split(text), "--compare"), f"--compare {text!r}")
         configs[_describe(config)] = config
     nodes = read_options(cluster, ClusterConfig) if cluster else None
-    head = _head(resources or "{}")
+    head = flags.resources(resources)
     requests = read_trace(trace, service_time)
     if requests.durations is None:
         raise ConfigError(f"{trace} has no duration_s. Give one for all with --service-time S.")
@@ -164,16 +165,6 @@ def _config(base: dict[str, Any], over: dict[str, Any], subject: str) -> "Deploy
             bounds = {"min_replicas": 1, "max_replicas": _DEFAULT_MAX_REPLICAS}
             values["autoscaling_config"] = bounds | scaling
     return DeploymentConfig.parse(values, subject)
-
-
-def _head(text: str) -> dict[str, float]:
-    from miniserve.config import NodeTypeConfig
-
-    try:
-        values = json.loads(text)
-    except ValueError:
-        raise ConfigError(f'--resources should be JSON, as {{"CPU": 4}}, got {text!r}.') from None
-    return NodeTypeConfig.parse({"resources": values, "max_nodes": 1}, "--resources").resources
 
 
 def _describe(config: "DeploymentConfig") -> str:

@@ -107,11 +107,11 @@ class Admin:
         return {"name": await self._mailbox.ask(lambda: self._cluster.store.put_blob(data))}
 
     @route("POST", API + "/deploy")
-    async def deploy(self, given: Deploy) -> Any:
+    async def deploy(self, given: Deploy, request: Request) -> Any:
         """Apply a config and leave other applications alone. It answers with what changes."""
         config = ServeConfig.parse(given.config)
         how = {"prune": given.prune, "dry_run": given.dry_run}
-        return await self._deploys.deploy(config, given.sources, **how)
+        return await self._deploys.deploy(config, given.sources, request.is_disconnected, **how)
 
     @route("POST", API + "/build")
     async def build(self, given: Deploy) -> Any:

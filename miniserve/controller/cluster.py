@@ -64,6 +64,8 @@ class Cluster:
         self.can_supply: Callable[[Resources], bool] = lambda demand: False
         """Whether a node that fits the demand can be launched."""
         self.http_options = self.record.http_options.overlaid(settings.http_options.model_dump())
+        if self.record.http_options_set_in == settings.folder:
+            self.set_http_options(self.record.http_options)
         self._outbox: list[tuple[Line, Message]] = []
 
     @property
@@ -72,7 +74,7 @@ class Cluster:
         return self.now - self.began > _ROUTERS_RETURN_S
 
     def set_http_options(self, options: HTTPOptions) -> None:
-        self.record.http_options = options
+        self.record.http_options, self.record.http_options_set_in = options, self.settings.folder
         self.store.put(self.record)
         self.http_options = self.settings.http_options.overlaid(options.model_dump())
 

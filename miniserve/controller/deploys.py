@@ -1,7 +1,7 @@
 """A deploy's way in: every app is built and checked first, and then all change or none does."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
 import anyio
@@ -35,10 +35,18 @@ class Deploys:
         """By app. Builds take unequal times, and an earlier request must not undo a later one."""
 
     async def deploy(
-        self, config: ServeConfig, sources: dict[str, Source], *, prune: bool, dry_run: bool
+        self,
+        config: ServeConfig,
+        sources: dict[str, Source],
+        has_left: Callable[[], Awaitable[bool]] | None = None,
+        *,
+        prune: bool,
+        dry_run: bool,
     ) -> Result:
         ticket = next(self._tickets)
         specs, warnings = await self.build(config, sources)
+        if has_left and await has_left():
+            raise MiniserveError("the client left during the build, so nothing was deployed.")
 
         def apply() -> Result:
             result = self._apply(specs, ticket, prune=prune, dry_run=dry_run)

@@ -27,6 +27,8 @@ class InstanceRecord(Stored):
     node_number: int = 1
     http_options: HTTPOptions = HTTPOptions()
     """As the last config file to have any set them."""
+    http_options_set_in: str = ""
+    """The folder of the instance that took them. A later instance's own flags come first."""
 
     @property
     def key(self) -> str:

@@ -9,6 +9,7 @@ from typing import NoReturn
 import anyio
 from anyio.abc import TaskGroup
 
+from miniserve import home
 from miniserve.actor.mailbox import Mailbox
 from miniserve.config import ClusterConfig
 from miniserve.controller.cluster import Node
@@ -33,13 +34,9 @@ class Scaler:
         self._policy = NodeScaler(config, cluster.record.node_number)
         cluster.can_supply = self._policy.can_supply
         settings = cluster.settings
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.admin_host, settings.admin_host)
         join = Join(
-            address=f"[{host}]:{settings.admin_port}"
-            if ":" in host
-            else f"{host}:{settings.admin_port}",
+            address=home.address(settings.admin_host, settings.admin_port),
             token=settings.token,
-            http_port=settings.http_options.port,
             folder=Path(settings.folder),
             **settings.model_dump(include={"tls_cert", "tls_key", "tls_ca"}),
         )

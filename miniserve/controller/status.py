@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from miniserve import __version__
+from miniserve import __version__, home
 from miniserve._options import Options
 from miniserve.actor.spec import HEAD_NODE
 from miniserve.config import ProxyLocation
@@ -29,13 +29,11 @@ def instance_status(controller: Controller) -> Json:
     fixed = settings.http_options.model_dump(
         include={"host", "port", "ssl_certfile", "ssl_keyfile"}
     )
-    host = settings.advertise_host or settings.admin_host
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return {
         "version": __version__,
-        "address": f"[{host}]:{settings.admin_port}"
-        if ":" in host
-        else f"{host}:{settings.admin_port}",
+        "address": home.address(
+            settings.advertise_host or settings.admin_host, settings.admin_port
+        ),
         "controller_info": {"pid": os.getpid(), "node_id": HEAD_NODE},
         "proxy_location": settings.proxy_location.value,
         "http_options": redacted(_in_force(cluster.http_options) | fixed),

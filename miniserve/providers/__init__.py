@@ -15,7 +15,6 @@ class Join:
 
     address: str
     token: str = field(repr=False)
-    http_port: int
     folder: Path
     """Private to the instance. The head holds a lock on `alive` in it for as long as it runs."""
     tls_cert: str | None = None

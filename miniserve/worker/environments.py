@@ -82,7 +82,9 @@ class Environments:
 
     async def _venv(self, requirements: list[str]) -> str:
         """The requirements come first, and then all that the worker's own Python has."""
-        folder = self._venvs / digest(requirements, sys.executable, sys.version)
+        files = [shlex.split(one)[1] for one in requirements if one.startswith(("-r /", "-r '/"))]
+        contents = [Path(file).read_text(errors="replace") for file in files]
+        folder = self._venvs / digest(requirements, sys.executable, sys.version, *contents)
         python, done = folder / "bin" / "python", folder / "ready"
         if done.exists():
             return str(python)

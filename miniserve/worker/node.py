@@ -221,6 +221,7 @@ class Worker:
             elif self._settings.join:
                 for sock in self._http_sockets:
                     sock.close()
+                self._settings.http_options.port = 0
             self._on_joined()
 
     async def _host(self, replica: ReplicaProcess) -> None:
