@@ -118,7 +118,6 @@ def _wrap(batching: Batching) -> Any:
 
     wrapper: Any = stream if inspect.isasyncgenfunction(batching.function) else call
     functools.update_wrapper(wrapper, batching.function)
-    wrapper._is_batched = True
     wrapper._batching = batching
     wrapper.max_batch_size = batching.max_size
     wrapper.set_max_batch_size = set_max_batch_size

@@ -44,11 +44,17 @@ class DeployFailedError(MiniserveError, RuntimeError):
 
 
 class BackPressureError(MiniserveError):
-    """The caller's queue for the deployment is full. The call did not run."""
+    """The caller's queue for the deployment is full.
+
+    The refused call did not run, but a deployment that passed this error on did.
+    """
 
 
 class DeploymentUnavailableError(MiniserveError):
-    """The deployment cannot start, or no longer exists. The call did not run."""
+    """The deployment cannot start, or no longer exists.
+
+    The refused call did not run, but a deployment that passed this error on did.
+    """
 
 
 class ReplicaDiedError(MiniserveError):

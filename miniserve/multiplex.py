@@ -93,6 +93,11 @@ class _Cache:
         if model_id in self.models:
             self.models.move_to_end(model_id)
             return self.models[model_id]
+        if asyncio.current_task() in self.loads.values():
+            raise RuntimeError(
+                f"A loader asked itself for {model_id!r}, but loads run one at a time. "
+                "Give the shared model a @serve.multiplexed function of its own."
+            )
         waiter = asyncio.get_running_loop().create_future()
         self.waiters.setdefault(model_id, []).append(waiter)
         if model_id not in self.loads:

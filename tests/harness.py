@@ -71,6 +71,12 @@ def is_alive(pid):
         return False
 
 
+def is_linked(client, server):
+    """Whether these two processes have a TCP connection."""
+    ends = {one.laddr for one in psutil.Process(client).net_connections("tcp")}
+    return any(one.raddr in ends for one in psutil.Process(server).net_connections("tcp"))
+
+
 @dataclass
 class Reply:
     status: int

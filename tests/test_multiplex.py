@@ -108,3 +108,13 @@ async def test_misuse_is_refused():
         multiplexed(max_num_models_per_replica=0)
     with pytest.raises(TypeError, match="async def"):
         multiplexed(lambda name: name)
+
+
+async def test_a_loader_that_asks_itself_fails_and_blocks_no_later_load():
+    @multiplexed(max_num_models_per_replica=2)
+    async def load(name):
+        return await load("base") if name == "adapter" else name
+
+    with pytest.raises(RuntimeError, match="A loader asked itself for 'base'"):
+        await load("adapter")
+    assert await load("base") == "base"

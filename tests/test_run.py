@@ -3,13 +3,14 @@
 import os
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
 import psutil
 import pytest
 
-from tests.harness import FREE_PORTS, ROOT, is_alive, stays, wait_until
+from tests.harness import FREE_PORTS, ROOT, is_alive, is_linked, stays, wait_until
 
 GATED = """
     @serve.deployment(num_replicas=2, max_ongoing_requests=1)
@@ -300,3 +301,43 @@ def test_a_guest_leaves_with_its_terminal_and_changes_no_option_of_the_instance(
     os.kill(controller, signal.SIGKILL)
     wait_until(lambda: not is_alive(controller))
     assert instance.status()["http_options"]["request_timeout_s"] == 7
+
+
+def test_a_request_that_comes_during_the_import_waits_but_not_past_its_timeout(instance):
+    instance.write("main.py", 'record("importing")\nwait_for_gate("import")\n' + dedent(GATED))
+    instance.spawn("run", "main:app", *FREE_PORTS)
+    wait_until(lambda: instance.records("importing") and (instance.home / "instance.json").exists())
+    instance.port = instance.status()["http_options"]["port"]
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(instance.get)
+        assert instance.get(headers={"x-request-timeout-seconds": "0.1"}).status == 408
+        instance.open_gate("import")
+        instance.open_gate("answer")
+        assert patient.result().text == "done"
+
+
+def test_a_remote_handle_follows_a_new_instance_that_reuses_its_replica_ids(instance):
+    instance.serve("app = serve.deployment(lambda: os.getpid(), name='Pid').bind()")
+    script = instance.write(
+        ".scripts/caller.py",
+        """
+        HERE = HERE.parent
+        handle = serve.get_app_handle("default")
+        record("pids", handle.remote().result())
+        wait_for_gate("again")
+        record("pids", handle.remote().result(timeout_s=30))
+        """,
+    )
+    admin_port, pids, first = instance.admin_port, instance.processes(), instance.pids()
+    env = {"MINISERVE_ADDRESS": f"127.0.0.1:{admin_port}"}
+    caller = instance.spawn(script, program=[sys.executable], env=env)
+    wait_until(lambda: instance.records("pids"))
+    caller.send_signal(signal.SIGSTOP)  # So that it sees no route between the two replicas.
+    instance.launcher.kill()
+    wait_until(lambda: not any(map(is_alive, pids)))
+    instance.run("main:app", "--admin-port", admin_port)
+    caller.send_signal(signal.SIGCONT)
+    wait_until(lambda: is_linked(caller.pid, instance.pids()[0]))
+    instance.open_gate("again")
+    assert caller.wait(60) == 0, caller.output()
+    assert list(map(int, instance.records("pids"))) == first + instance.pids()

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import Instance, is_alive, stays, wait_until
+from tests.harness import Instance, is_alive, is_linked, stays, wait_until
 
 APP = """
     @serve.deployment(num_replicas=3)
@@ -178,15 +178,10 @@ def test_run_keeps_reporting_through_any_number_of_controller_deaths(instance):
     instance.serve("app = serve.deployment(lambda: 'up', name='Up').bind()")
     for _ in range(8):
         controller = instance.status()["controller_info"]["pid"]
-        wait_until(lambda pid=controller: has_a_poll_open(pid, instance.launcher.pid))
+        wait_until(lambda pid=controller: is_linked(instance.launcher.pid, pid))
         os.kill(controller, signal.SIGKILL)
         wait_until(lambda pid=controller: not is_alive(pid))
     instance.cli("scale", "Up", 2)
     wait_until(lambda: "1 → 2" in instance.launcher.output())
     instance.launcher.terminate()
     assert instance.launcher.wait(30) == 0
-
-
-def has_a_poll_open(controller, launcher):
-    ends = {one.laddr for one in psutil.Process(launcher).net_connections("tcp")}
-    return any(one.raddr in ends for one in psutil.Process(controller).net_connections("tcp"))

@@ -78,7 +78,7 @@ def describe(deployments: list[Bound], app_name: str, source: Source) -> AppSpec
 
 def _largest_batch(target: Any) -> int:
     members = [target, *(value for _, value in inspect.getmembers_static(target))]
-    batched = [one for one in members if inspect.getattr_static(one, "_is_batched", False)]
+    batched = [one for one in members if inspect.getattr_static(one, "_batching", False)]
     return max((one.max_batch_size for one in batched), default=0)
 
 

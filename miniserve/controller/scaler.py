@@ -127,9 +127,7 @@ async def _attempt(action: Callable[[], Awaitable[None]]) -> str | None:
 
 
 def _view(node: Node) -> NodeView:
-    record, shares = node.record, node.room.gpus
-    usable = shares.count(1) + max((share for share in shares if share < 1), default=0)
-    free = node.room.free | ({"GPU": usable} if shares else {})
+    record = node.record
     return NodeView(
-        record.id, record.type, free, len(node.replicas), record.seq, record.is_draining
+        record.id, record.type, node.room.usable, len(node.replicas), record.seq, record.is_draining
     )

@@ -103,12 +103,9 @@ class Nodes:
             timeline.append((now, len(self._types)))
 
     def _view(self, room: Room) -> NodeView:
-        node, free = room.node_id, dict(room.free)
-        if room.gpus:
-            free["GPU"] = room.gpus.count(1) + max((s for s in room.gpus if s < 1), default=0)
-        replicas = room.replicas.total()
+        node, replicas = room.node_id, room.replicas.total()
         return NodeView(
-            node, self._types.get(node), free, replicas, room.seq, node in self._draining
+            node, self._types.get(node), room.usable, replicas, room.seq, node in self._draining
         )
 
     def usage(self, end: float) -> NodeUsage:

@@ -29,6 +29,12 @@ class Room:
         self.free = dict(self.total)
         self.gpus = [1.0] * int(self.total.get("GPU", 0))
 
+    @property
+    def usable(self) -> dict[str, float]:
+        """`free`, with GPUs as the untouched devices plus the largest remainder."""
+        gpus = self.gpus.count(1) + max((share for share in self.gpus if share < 1), default=0)
+        return self.free | ({"GPU": gpus} if self.gpus else {})
+
     def copy(self) -> "Room":
         return copy.deepcopy(self)
 

@@ -169,6 +169,10 @@ class Request(Responder):
             return False
         edge, path = self._connection.edge, self.target.partition(b"?")[0]
         is_builtin = path in (b"/-/healthz", b"/-/routes")
+        limit_s = edge.options.request_timeout_s
+        if (limit_s or self._timeout_s) and not self._timer:
+            self._timeout_s = min(filter(None, (limit_s, self._timeout_s)))
+            self._timer = edge.router.loop.call_later(self._timeout_s, self._time_out)
         if edge.mounts is None and not is_builtin:
             return False
         self._has_started = True
@@ -180,10 +184,6 @@ class Request(Responder):
         self._body.clear()
         self.mount, self._held, self.size = mount, 0, len(body) + len(self.target)
         self._first = mount.prefix, carry(body), not self._has_ended
-        limit_s = edge.options.request_timeout_s
-        if limit_s or self._timeout_s:
-            self._timeout_s = min(filter(None, (limit_s, self._timeout_s)))
-            self._timer = edge.router.loop.call_later(self._timeout_s, self._time_out)
         mount.queue.submit(self)
         return self.is_answered
 
@@ -233,6 +233,8 @@ class Request(Responder):
             elif self._timeout_s:
                 left_s = self.arrived + self._timeout_s - monotonic()
                 self._timer = self._connection.edge.router.loop.call_later(left_s, self.cancel)
+        elif not self._has_started and self._timer:
+            self._timer.cancel()
 
     def _time_out(self) -> None:
         self._give_up(408, f"The request timed out after {self._timeout_s:g} s.")

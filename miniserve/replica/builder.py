@@ -5,11 +5,10 @@ import socket
 from logging.handlers import BufferingHandler
 from typing import NoReturn
 
-import uvloop
-
 from miniserve import _context
 from miniserve.actor import child
 from miniserve.actor.channel import Channel
+from miniserve.actor.loop import run
 from miniserve.actor.messages import Answer, Build, Launch, Message
 from miniserve.app import graph, importing
 from miniserve.app.errors import user_traceback
@@ -27,7 +26,7 @@ def main(parent: socket.socket) -> NoReturn:
         channel.close()
         await channel.closed.wait()
 
-    uvloop.run(reply())
+    run(reply())
     child.end(0)
 
 

@@ -32,12 +32,22 @@ def encode(value: Any) -> tuple[Headers, bytes]:
         if value is None:
             return TEXT, b""
     try:
-        return JSON, orjson.dumps(value, _plain, _OPTIONS)
+        return JSON, orjson.dumps(value, _plain_for_a_first_try, _OPTIONS)
     except TypeError as error:
-        if error.__cause__ is not None:
+        if error.__cause__ is not None and not isinstance(error.__cause__, _ReadOnce):
             raise error.__cause__ from None
     # orjson stops at integers of 64 bits, and at NumPy values as keys.
     return JSON, json.dumps(_spelled_out(value), separators=(",", ":")).encode()
+
+
+class _ReadOnce(Exception):
+    """A first try that failed later on would leave the iterator empty for the second."""
+
+
+def _plain_for_a_first_try(value: Any) -> Any:
+    if isinstance(value, Iterator):
+        raise _ReadOnce
+    return _plain(value)
 
 
 def _plain(value: Any) -> Any:
@@ -70,7 +80,7 @@ def _plain(value: Any) -> Any:
 def _spelled_out(value: Any) -> Any:
     if isinstance(value, dict):
         return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | Iterator):
         return [_spelled_out(item) for item in value]
     if isinstance(value, int | str):
         return value

@@ -50,7 +50,7 @@ class PlainHandler:
         """For each argument, the model of the body, or None for the request."""
         for parameter in inspect.signature(function).parameters.values() if function else ():
             kind = annotation(function, parameter.name)
-            if hasattr(function, "_is_batched"):  # Each request gives one entry of the list.
+            if hasattr(function, "_batching"):  # Each request gives one entry of the list.
                 kind = next(iter(get_args(kind)), None)
             if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
                 break

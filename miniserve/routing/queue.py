@@ -83,8 +83,11 @@ class DeploymentQueue:
     # What the controller says.
 
     def update(self, route: Route) -> None:
+        sockets = {endpoint.replica_id: endpoint.socket for endpoint in self._route.replicas}
         is_first, self._route = not self._route.seq, route
         for endpoint in route.replicas:
+            if sockets.get(endpoint.replica_id, endpoint.socket) != endpoint.socket:
+                self._peers.pop(endpoint.replica_id).close()  # A new instance has reused the id.
             if endpoint.replica_id not in self._peers:
                 self._peers[endpoint.replica_id] = self._router.reach(self, endpoint)
         serving = [self._peers[endpoint.replica_id] for endpoint in route.replicas]
