@@ -5,6 +5,7 @@ loop turn travel as one record. Large buffers go ahead of it as records of their
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -39,6 +40,7 @@ HANDSHAKE_TIMEOUT_S = 10
 _HEADER = struct.Struct(">BQ")
 _FRAMES, _BLOB = 1, 2
 _FRAMES_PER_RECORD = 256
+_FRAMES_TO_HURRY = 16
 _BLOB_MARK = msgpack.ExtType(0, b"")
 
 log = logging.getLogger("miniserve")
@@ -81,6 +83,8 @@ class Link(asyncio.Protocol):
         self.is_open = False
         self.transport: asyncio.Transport
 
+        self._local_socket: socket.socket | None = None
+        """Set for a Unix socket, which is never under TLS and so can be written directly."""
         self._outgoing: list[Frame] = []
         self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
         self._blobs: deque[bytearray] = deque()
@@ -102,7 +106,17 @@ class Link(asyncio.Protocol):
         elif len(outgoing) >= _FRAMES_PER_RECORD:
             self.flush()
 
-    def flush(self) -> None:
+    def send_promptly(self, frame: Frame) -> None:
+        """For a frame that begins or ends a call.
+
+        The loop writes only at the end of its turn. With many calls in a turn, the two processes
+        would then work by turns, so these go out in small groups and both work at once.
+        """
+        self.send(frame)
+        if len(self._outgoing) >= _FRAMES_TO_HURRY:
+            self.flush(at_once=True)
+
+    def flush(self, at_once: bool = False) -> None:
         if self._outgoing and self._settled.is_set():
             frames, self._outgoing = self._outgoing, []
             if self.is_open and not self.transport.is_closing():
@@ -113,7 +127,13 @@ class Link(asyncio.Protocol):
                     log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
                     self.abort()
                 else:
-                    self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
+                    self._write(_HEADER.pack(_FRAMES, len(packed)) + packed, at_once)
+
+    def _write(self, data: bytes, at_once: bool) -> None:
+        if at_once and self._local_socket and not self.transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):  # The transport waits for room, or reports it.
+                data = data[os.write(self._local_socket.fileno(), data) :]
+        self.transport.write(data)
 
     def close(self) -> None:
         """Close once everything sent has been written."""
@@ -132,6 +152,8 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        if (sock := transport.get_extra_info("socket")) and sock.family == socket.AF_UNIX:
+            self._local_socket = sock
         sock = transport.get_extra_info("socket")
         if sock is not None and sock.family != socket.AF_UNIX:
             keep_probing(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)

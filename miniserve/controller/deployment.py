@@ -224,7 +224,8 @@ class Deployment:
             self.replicas.stop(replica, self._drain_timeout_s())
         self._grow(moves.start, groups)
         self._place()
-        groups = self._groups()
+        if self._cluster.is_dirty:  # Most passes move nothing.
+            groups = self._groups()
         step = rollout.step_size(count, self.percentage)
         self._reconfiguring.advance(groups.ready, step, self._cluster.now)
         self._publish()

@@ -1,6 +1,7 @@
 """The proxy process. Its worker owns the listening socket, so a restart refuses nobody."""
 
 import asyncio
+import gc
 import logging
 import socket
 from functools import partial
@@ -25,6 +26,8 @@ log = logging.getLogger("miniserve")
 
 
 def main(parent: socket.socket, listener: socket.socket) -> NoReturn:
+    # A few dozen requests in flight pass the default of 700 objects, and none is garbage yet.
+    gc.set_threshold(20_000)
     run(_serve(child.begin(parent).settings, parent, listener))
     child.end(0)
 

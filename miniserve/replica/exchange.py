@@ -140,7 +140,7 @@ class Exchange:
             last = END, frame[1], None if self.is_cancelled else await handler(self)
         except BaseException as error:  # Even sys.exit() in a handler ends only its request.
             last = FAILED, frame[1], self._failure(error)
-        caller.link.send(last)
+        caller.link.send_promptly(last)
         del caller.exchanges[frame[1]]
         caller.slots.free()
         if began:
