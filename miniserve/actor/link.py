@@ -152,10 +152,10 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        if (sock := transport.get_extra_info("socket")) and sock.family == socket.AF_UNIX:
-            self._local_socket = sock
         sock = transport.get_extra_info("socket")
-        if sock is not None and sock.family != socket.AF_UNIX:
+        if sock is not None and sock.family == socket.AF_UNIX:
+            self._local_socket = sock
+        elif sock is not None:
             keep_probing(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
         if self._handshake is None:
             self._open()
