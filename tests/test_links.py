@@ -192,3 +192,14 @@ def test_a_bad_frame_limit_is_named(text):
     command = [sys.executable, "-c", "import miniserve.actor.link"]
     ended = subprocess.run(command, env=env, capture_output=True, text=True)
     assert f"MINISERVE_MAX_FRAME_BYTES is '{text}'" in ended.stderr
+
+
+def test_a_lone_call_is_written_at_once_and_others_wait_for_company(in_loop):
+    def written(is_alone):
+        link = new_link([])
+        link.send((1,))
+        link.send_promptly((2,), is_alone)
+        return bytes(link.transport.written)
+
+    assert in_loop(lambda: written(is_alone=True)) == record(msgpack.packb([[1], [2]]))
+    assert in_loop(lambda: written(is_alone=False)) == b""

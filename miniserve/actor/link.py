@@ -5,7 +5,6 @@ loop turn travel as one record. Large buffers go ahead of it as records of their
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
@@ -83,8 +82,6 @@ class Link(asyncio.Protocol):
         self.is_open = False
         self.transport: asyncio.Transport
 
-        self._local_socket: socket.socket | None = None
-        """Set for a Unix socket, which is never under TLS and so can be written directly."""
         self._outgoing: list[Frame] = []
         self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
         self._blobs: deque[bytearray] = deque()
@@ -106,18 +103,20 @@ class Link(asyncio.Protocol):
         elif len(outgoing) >= _FRAMES_PER_RECORD:
             self.flush()
 
-    def send_promptly(self, frame: Frame) -> None:
-        """For a frame that begins or ends a call.
+    def send_promptly(self, frame: Frame, is_alone: bool) -> None:
+        """For a frame that begins or ends a call. It `is_alone` if no other call is on the link.
 
-        The loop writes only at the end of its turn. With many calls in a turn, the two processes
-        would then work by turns, so these go out in small groups and both work at once.
+        A lone call has nothing to wait for. Many calls go in small groups, since with one record
+        for each turn of the loop the two processes would work by turns, and not both at once.
         """
-        self.send(frame)
-        if len(self._outgoing) >= _FRAMES_TO_HURRY:
-            self.flush(at_once=True)
+        if is_alone or len(self._outgoing) >= _FRAMES_TO_HURRY:
+            self._outgoing.append(frame)
+            self.flush()
+        else:
+            self.send(frame)
 
-    def flush(self, at_once: bool = False) -> None:
-        if self._outgoing and self._settled.is_set():
+    def flush(self) -> None:
+        if self._outgoing and (self.is_open or self._settled.is_set()):
             frames, self._outgoing = self._outgoing, []
             if self.is_open and not self.transport.is_closing():
                 try:
@@ -127,13 +126,7 @@ class Link(asyncio.Protocol):
                     log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
                     self.abort()
                 else:
-                    self._write(_HEADER.pack(_FRAMES, len(packed)) + packed, at_once)
-
-    def _write(self, data: bytes, at_once: bool) -> None:
-        if at_once and self._local_socket and not self.transport.get_write_buffer_size():
-            with contextlib.suppress(OSError):  # The transport waits for room, or reports it.
-                data = data[os.write(self._local_socket.fileno(), data) :]
-        self.transport.write(data)
+                    self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
 
     def close(self) -> None:
         """Close once everything sent has been written."""
@@ -153,9 +146,7 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
-        if sock is not None and sock.family == socket.AF_UNIX:
-            self._local_socket = sock
-        elif sock is not None:
+        if sock is not None and sock.family != socket.AF_UNIX:
             keep_probing(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
         if self._handshake is None:
             self._open()
@@ -207,7 +198,13 @@ class Link(asyncio.Protocol):
             data = self._shake(self._handshake, data)
         if self._header:
             data, self._header = self._header + data, b""
-        view = memoryview(data)
+        size = len(data) - _HEADER.size
+        if size > 0 and self._partial is None and _HEADER.unpack_from(data) == (_FRAMES, size):
+            self._deliver(data[_HEADER.size :])  # Most reads are one whole record.
+        else:
+            self._split(memoryview(data))
+
+    def _split(self, view: memoryview) -> None:
         while view:
             if self._partial is not None:
                 view = self._fill(self._partial, view)
@@ -242,11 +239,12 @@ class Link(asyncio.Protocol):
                 self._deliver(memoryview(record))
         return view[size:]
 
-    def _deliver(self, record: memoryview) -> None:
+    def _deliver(self, record: bytes | memoryview) -> None:
         try:
             frames = msgpack.unpackb(record, use_list=False, ext_hook=self._next_blob)
-            if type(frames) is not tuple or set(map(type, frames)) != {tuple}:
-                raise ValueError("not a list of frames")
+            for frame in frames:  # Quicker than all(), and every request comes this way twice.
+                if type(frame) is not tuple:
+                    raise ValueError("not a list of frames")
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             self._reject(f"bytes that are not frames ({type(error).__name__})")
         else:

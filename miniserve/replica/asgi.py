@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Scope
 from miniserve.actor.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
 from miniserve.actor.link import carry
 from miniserve.replica.exchange import Exchange
+from miniserve.replica.request import Request
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
@@ -61,6 +62,12 @@ class Conversation:
                 "extensions": {"websocket.http.response": {}},
             }
         return scope
+
+    def request(self) -> Request:
+        request = Request(self.scope({}), self.receive, self.send)
+        if not self._has_more:
+            request.preload(bytes(self._exchange.frame[11]))
+        return request
 
     async def receive(self) -> Message:
         exchange = self._exchange

@@ -58,7 +58,7 @@ class Exchange:
         self.frame = frame
         self._caller = caller
         self._calls: set[Any] = set()
-        self._task = asyncio.create_task(self._run(handler))
+        self._task = caller.loop.create_task(self._run(handler))
 
     def send(self, kind: int, *fields: Any) -> None:
         self._caller.link.send((kind, self.frame[1], *fields))
@@ -140,8 +140,8 @@ class Exchange:
             last = END, frame[1], None if self.is_cancelled else await handler(self)
         except BaseException as error:  # Even sys.exit() in a handler ends only its request.
             last = FAILED, frame[1], self._failure(error)
-        caller.link.send_promptly(last)
         del caller.exchanges[frame[1]]
+        caller.link.send_promptly(last, is_alone=not caller.exchanges)
         caller.slots.free()
         if began:
             what = (

@@ -95,6 +95,7 @@ class Caller:
 
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
+        self.loop = asyncio.get_running_loop()  # Asking costs a system call before Python 3.12.
         self.exchanges: dict[int, Exchange] = {}
         self.link = Link(self._receive, self._lost, as_server(slots.token), self._opened)
 

@@ -62,7 +62,8 @@ class PlainHandler:
         function = self._function or self._target.method("__call__")
         conversation = Conversation(exchange)
         try:
-            args = await self._arguments(conversation) if self._wants else ()
+            request = conversation.request()
+            args = (request,) if self._wants == [None] else await self._arguments(request)
             value = await (function(*args) if self._is_async else user.call(function, *args))
         except HTTPException as error:
             body = encoding.encode({"detail": error.detail})[1]
@@ -81,8 +82,7 @@ class PlainHandler:
         conversation.start(200, [*headers, (b"content-length", b"%d" % len(body))])
         return await conversation.body(body, more=False)
 
-    async def _arguments(self, conversation: Conversation) -> list[Any]:
-        request = Request(conversation.scope({}), conversation.receive, conversation.send)
+    async def _arguments(self, request: Request) -> list[Any]:
         return [
             _validated(model, await request.body()) if model else request for model in self._wants
         ]

@@ -1,0 +1,61 @@
+"""A plain handler's request reads exactly as Starlette's does."""
+
+import asyncio
+import json
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from starlette import requests
+
+from miniserve.replica.request import Request
+
+atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
+values = st.recursive(
+    atoms, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=5
+)
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32-le"])
+written = st.builds(lambda value, name: json.dumps(value).encode(name), values, encodings)
+numbers = st.from_regex(r"-?[0-9]{1,25}(\.[0-9]{0,25})?([eE][-+]?[0-9]{0,3})?", fullmatch=True)
+pieces = [*'[]{},:"\\ \t\n\x00-+.01eé', "NaN", "Infinity", "null", "\\ud800", "\\u00e9", '"a"']
+jumbled = st.lists(st.sampled_from(pieces), max_size=8).map("".join)
+
+
+def request_of(kind, body):
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    return kind({"type": "http", "headers": []}, receive)
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@settings(max_examples=400)
+@given(written | (numbers | jumbled).map(str.encode))
+@example(b'{"id": 1180591620717411303425, "id2": -0, "a": 1, "a": -0.0}')
+@example(b"[" * 300 + b"]" * 300)
+@example(b'"\xff"')
+@example(b"")
+def test_json_gives_the_same_value_or_the_same_error(run, body):
+    def outcome(kind):
+        try:
+            return repr(run(request_of(kind, body).json()))
+        except ValueError as error:
+            return type(error), str(error)
+
+    assert outcome(Request) == outcome(requests.Request)
+
+
+def test_a_preloaded_body_can_be_read_again_in_every_way(run):
+    request = Request({"type": "http", "headers": []})  # Reading its stream would raise.
+    request.preload(b'{"x": 1}')
+
+    async def read():
+        assert await request.json() is await request.json()
+        return await request.body(), b"".join([piece async for piece in request.stream()])
+
+    assert run(read()) == (b'{"x": 1}', b'{"x": 1}')
