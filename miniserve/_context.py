@@ -52,6 +52,8 @@ is_importing = False
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None
 """Tells the routers which multiplexed models are loaded here. Call it on the replica's loop."""
+announce_metrics: Callable[[], object] | None = None
+"""Has the replica send its metrics soon. Call it from any thread."""
 
 
 def get_replica_context() -> ReplicaContext:

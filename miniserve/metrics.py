@@ -27,6 +27,7 @@ class _Family:
 # The values live here and not in the metric objects, which therefore can be pickled.
 _families: dict[str, _Family] = {}
 _lock = threading.Lock()
+_has_news = False
 
 
 class _Metric:
@@ -75,6 +76,7 @@ class _Metric:
             make = getattr(prometheus_client, self._kind)
             collector = make(name, self._description, self._keys, registry=None, **more)
             _families.setdefault(name, _Family(shape, collector))
+            _announce()
         if _families[name].shape != shape:
             raise ValueError(f"Metric {name!r} exists with another type, tag_keys or boundaries.")
         return _families[name]
@@ -109,6 +111,7 @@ class Counter(_Metric):
         if not value > 0:
             raise ValueError(f"Counter {self._name!r} rises by more than 0, got {value!r}.")
         self._series(tags).inc(float(value))
+        _announce()
 
 
 class Gauge(_Metric):
@@ -118,6 +121,7 @@ class Gauge(_Metric):
 
     def set(self, value: float, tags: Mapping[str, str] | None = None) -> None:
         self._series(tags).set(value)
+        _announce()
 
 
 class Histogram(_Metric):
@@ -139,11 +143,21 @@ class Histogram(_Metric):
 
     def observe(self, value: float, tags: Mapping[str, str] | None = None) -> None:
         self._series(tags).observe(float(value))
+        _announce()
+
+
+def _announce() -> None:
+    """After a change, so that the snapshot that it asks for cannot miss it."""
+    global _has_news
+    if not _has_news and _context.announce_metrics:
+        _has_news = True
+        _context.announce_metrics()
 
 
 def _snapshot() -> list[dict[str, Any]]:
     """This process's metrics as plain values. In a replica, the samples name it."""
-    own = {}
+    global _has_news
+    _has_news, own = False, {}
     if replica := _context.replica:
         own = dict(
             zip(_RESERVED, (replica.app_name, replica.deployment, replica.replica_tag), strict=True)

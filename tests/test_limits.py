@@ -1,5 +1,6 @@
 """Each limit of the proxy, and how it is started: TLS, IPv6, several proxies, the access log."""
 
+import asyncio
 import contextlib
 import json
 import resource
@@ -12,6 +13,7 @@ import time
 import psutil
 import pytest
 import trustme
+from websockets.asyncio.client import connect as connect_async
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -285,9 +287,14 @@ def test_https_serves_requests_uploads_refusals_and_websockets(instance):
     with Wire(port, head("/held?left"), tls=tls):
         wait_until(lambda: instance.records("left"))
     wait_until(lambda: instance.records("left") == ["began", "cancelled"])
-    with connect(f"wss://localhost:{port}/?tls", ssl=tls, proxy=None) as client:
-        client.send("hello")
-        assert (client.recv(30), client.response.headers["x-note"]) == ("hello", "wss")
+
+    # The threaded client reads and writes one TLS socket from two threads, and now and then hangs.
+    async def echo():
+        async with connect_async(f"wss://localhost:{port}/?tls", ssl=tls, proxy=None) as client:
+            await client.send("hello")
+            return await client.recv(), client.response.headers["x-note"]
+
+    assert asyncio.run(echo()) == ("hello", "wss")
     assert "Traceback" not in instance.launcher.output()
 
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
@@ -120,6 +122,16 @@ def test_a_users_counter_outlives_its_replica_and_a_gauge_does_not(shared):
     shared.get("/last")
     wait_until(lambda: sum(values(shared, "words_total", application="last")) == 6)
     wait_until(lambda: values(shared, "cache_entries", application="last") == [3, 3])
+
+
+def test_a_new_controller_gets_the_metrics_of_replicas_that_have_nothing_new(instance):
+    instance.serve(MODEL)
+    instance.get("/")
+    wait_until(lambda: values(instance, "words_total") == [1])
+    os.kill(old := instance.status()["controller_info"]["pid"], signal.SIGKILL)
+    wait_until(lambda: instance.status()["controller_info"]["pid"] != old)
+    wait_until(lambda: values(instance, "words_total") == [1])
+    wait_until(lambda: values(instance, "cache_entries") == [3, 3])
 
 
 def test_of_two_types_with_one_name_one_is_left_out_and_reported(shared):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import statistics
 import time
 
 import psutil
@@ -108,8 +109,12 @@ def idle(stage):
 def controller(stage):
     clusters = {f"{count:,} replicas": SimulatedCluster(count) for count in (1000, 10_000)}
     for _ in range(stage.rounds):
+        passes = {label: [] for label in clusters}
+        for _ in range(10):  # In short turns, since the machine's speed changes within a second.
+            for label, cluster in clusters.items():
+                passes[label] += [cluster.time_pass() for _ in range(3)]
         for label, cluster in clusters.items():
-            yield "pass", label, 1000 * cluster.time_pass()
+            yield "pass", label, 1000 * statistics.median(passes[label])
             yield "change", label, 1000 * cluster.time_replacement()
 
 

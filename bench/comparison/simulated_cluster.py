@@ -1,12 +1,11 @@
 """The real controller and store, with simulated nodes that start a replica the moment they hear."""
 
-import statistics
 import time
 
 from comparison import BenchError
 from miniserve.actor import messages
-from miniserve.actor.channel import encode
-from miniserve.actor.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings
+from miniserve.actor.channel import decode, encode
+from miniserve.actor.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings, full_name
 from miniserve.config import DeploymentConfig
 from miniserve.controller.core import Controller
 from miniserve.controller.store import Store
@@ -52,8 +51,9 @@ class SimulatedCluster:
             self._tick()
 
     def time_pass(self):
-        """CPU seconds for a quarter of a second: every node's reports, and the pass on them."""
-        return statistics.median(self._timed(self._tick) for _ in range(9))
+        """CPU seconds for every node's reports, and a pass over all replicas."""
+        self._controller.cluster.is_dirty = True  # At rest it would leave the pass out.
+        return self._timed(self._tick)
 
     def time_replacement(self):
         """CPU seconds from a replica's death until the route with its successor has been sent."""
@@ -77,12 +77,12 @@ class SimulatedCluster:
         load = messages.Load(
             key=_KEY, area=TICK_S, peak=1, arrivals=25, completed=25, service_s=TICK_S
         )
+        acked = controller.cluster.routers.seq
+        report = encode(messages.RouterReport(acked=acked, span_s=TICK_S, loads=[load]))
+        heartbeat = encode(messages.Heartbeat(cpu={full_name(*_KEY): 0.1}))
         for worker, proxy in zip(self._workers.values(), self._proxies, strict=True):
-            acked = controller.cluster.routers.seq
-            controller.receive(worker, messages.Heartbeat())
-            controller.receive(
-                proxy, messages.RouterReport(acked=acked, span_s=TICK_S, loads=[load])
-            )
+            controller.receive(worker, decode(heartbeat))
+            controller.receive(proxy, decode(report))
             proxy.heard.clear()
         self._step()
 

@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-import anyio
-
 from miniserve.exceptions import MiniserveError
 
 T = TypeVar("T")
@@ -45,8 +43,9 @@ class Mailbox:
             delay_s = step()
             self._stepped.set()
             self._stepped.clear()
-            with anyio.move_on_after(delay_s):
-                await self._has_mail.wait()
+            timer = asyncio.get_running_loop().call_later(delay_s, self._has_mail.set)
+            await self._has_mail.wait()
+            timer.cancel()
 
     @staticmethod
     def _deliver(action: Callable[[], Any], reply: asyncio.Future[Any] | None) -> None:

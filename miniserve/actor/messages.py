@@ -116,7 +116,7 @@ class NodeHello(Message):
 
 class Heartbeat(Message):
     cpu: dict[str, float] = {}
-    """Cores in use, by replica."""
+    """Cores that ready replicas use, by the full name of their deployment."""
 
 
 class NodeLeaving(Message):

@@ -27,6 +27,10 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="ignore", hide_input_in_errors=True)
 
 
+def full_name(app: str, deployment: str) -> str:
+    return f"{app}#{deployment}"
+
+
 def digest(*values: Any) -> str:
     """A short hash of JSON values, whatever the order of their keys."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]

@@ -57,6 +57,15 @@ class Application:
     def is_gone(self) -> bool:
         return self.record.phase == "deleting" and not self.deployments
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Time alone gives a pass nothing to do here."""
+        record, deployments = self.record, self.deployments.values()
+        if record.phase == "failed":
+            return all(one.has_retired for one in deployments)
+        is_steady = record.phase == "running" and not record.before
+        return is_steady and all(one.is_at_rest for one in deployments)
+
     def begin(self, record: AppRecord) -> None:
         """Go by a record that `deployed` made and that has been stored."""
         self.record, self._settled_at, self._rolling_since = record, None, self._cluster.now
@@ -167,8 +176,8 @@ class Application:
             if record.phase == "deploying" and (fault := self._rollout_fault(deployment)):
                 self._fail(deployment, fault, record.good)
                 return
-            if deployment.config_error:  # There is nothing to go back to, so it starts afresh.
-                deployment.replace_unconfigured()
+            if deployment.reconfiguring.error:  # With nothing to go back to, it starts afresh.
+                deployment.reconfiguring.replace_failed()
             if record.phase == "rolling_back" and (fault := self._rollout_fault(deployment)):
                 # The replicas are still tried again, but nobody should wait for that.
                 news = f"{record.spec.version} has not come back either: {headline(fault)}"
@@ -177,22 +186,21 @@ class Application:
         for earlier in (record.good if record.phase == "deploying" else None, record.before):
             if earlier and (hurt := self._hurt_since(earlier)):
                 count = sum(deployment.record.casualties for deployment in hurt)
-                fault = (
-                    f"{count} new replicas died or turned unhealthy. The last:\n{hurt[-1].error}"
-                )
+                last = hurt[-1].health.error
+                fault = f"{count} new replicas died or turned unhealthy. The last:\n{last}"
                 self._fail(hurt[-1], fault, earlier)
                 return
 
     def _rollout_fault(self, deployment: Deployment) -> str | None:
-        deadline_s = deployment.spec.config.progress_deadline_s
+        deadline_s, health = deployment.spec.config.progress_deadline_s, deployment.health
         if deployment.cannot_start:
-            return f"it failed to start {deployment.failures} times in a row:\n{deployment.error}"
-        if deployment.config_error:
-            return f"reconfigure failed:\n{deployment.config_error}"
+            return f"it failed to start {health.failures} times in a row:\n{health.error}"
+        if deployment.reconfiguring.error:
+            return f"reconfigure failed:\n{deployment.reconfiguring.error}"
         # A deployment that this deploy leaves as it is last made progress long ago.
         stalled_s = self._cluster.now - max(deployment.progressed_at, self._rolling_since)
         if not deployment.is_settled and stalled_s > deadline_s:
-            deployment.replace_unconfigured(only_if_busy=True)
+            deployment.reconfiguring.replace_hung()
             cause = f": {deployment.shortage}" if deployment.shortage else "."
             return f"no progress within progress_deadline_s ({deadline_s:g} s){cause}"
         return None

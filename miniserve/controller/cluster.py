@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from miniserve.actor.messages import Message
-from miniserve.actor.spec import Settings
+from miniserve.actor.spec import Settings, full_name
 from miniserve.config import HTTPOptions
 from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
 from miniserve.controller.routers import Line, Routers
@@ -38,15 +38,11 @@ class Node:
 
     def add(self, replica: Replica) -> None:
         self.replicas[replica.id] = replica
-        self.room.take(room_name(replica.app, replica.deployment), replica.demand, replica.gpus)
+        self.room.take(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
 
     def remove(self, replica: Replica) -> None:
         del self.replicas[replica.id]
-        self.room.release(room_name(replica.app, replica.deployment), replica.demand, replica.gpus)
-
-
-def room_name(app: str, deployment: str) -> str:
-    return f"{app}#{deployment}"
+        self.room.release(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
 
 
 class Cluster:

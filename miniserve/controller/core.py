@@ -1,6 +1,6 @@
 """The controller's logic. It does no I/O of its own and is told the time, so tests can drive it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +27,9 @@ _STRAY_S = 20
 _KEPT_EXITED_METRICS = 100
 # One event can unlock the next, such as a ready callee its caller. More waits for the next step.
 _PASSES_A_STEP = 8
+# The timer comes a little late, so that under traffic a tick falls just after a router's report.
+_BUSY_TICK_S = TICK_S + 0.02
+_IDLE_TICK_S = 1.0  # For the timeline.
 
 
 class UnknownNameError(MiniserveError):
@@ -40,8 +43,7 @@ class Controller:
         for record in store.load(DeploymentRecord):
             self.apps[record.app].deployments[record.spec.name] = Deployment(cluster, record)
         for replica in store.load(Replica):
-            self._owner(replica).replicas.by_id[replica.id] = replica
-            cluster.nodes[replica.node_id].add(replica)
+            self._owner(replica).replicas.enlist(replica)
         self.errors: deque[dict[str, Any]] = deque(maxlen=50)
         """The latest exceptions of handlers."""
         self.metrics: dict[str, list[dict[str, Any]]] = {}
@@ -131,7 +133,7 @@ class Controller:
             if deployment := self._find(load.key):
                 deployment.traffic.add(router, load, report.span_s, cluster.now)
                 if load.queued and not deployment.record.target and not self.is_recovering:
-                    deployment.autoscale()
+                    deployment.autoscale(cpu=0)
                     cluster.is_dirty = True
         router.busy_keys = busy
 
@@ -274,11 +276,12 @@ class Controller:
             self._reconcile()
         cluster.routers.greet_newcomers(now)
         cluster.flush()
-        return 0 if cluster.is_dirty else max(0, self._ticked_at + TICK_S - now)
+        tick_s = _IDLE_TICK_S if self._is_idle() else _BUSY_TICK_S
+        return 0 if cluster.is_dirty else max(0, self._ticked_at + tick_s - now)
 
     def _tick(self) -> None:
         cluster = self.cluster
-        self._ticked_at, cluster.is_dirty = cluster.now, True
+        self._ticked_at = cluster.now
         for node in list(cluster.nodes.values()):
             if node.record.id == HEAD_NODE and node.line:
                 continue
@@ -286,8 +289,23 @@ class Controller:
                 self._drop(node, "it has left")
             elif cluster.now - max(node.heard_at, self._awake_since) > NODE_SILENCE_S:
                 self._drop(node, f"no heartbeat for {NODE_SILENCE_S} s")
+        cpu: Counter[str] = Counter()
+        for node in cluster.nodes.values():
+            cpu.update(node.cpu)
         for deployment in self.deployments():
-            deployment.autoscale()
+            deployment.autoscale(cpu[deployment.replicas.name])
+        cluster.is_dirty |= not self.is_at_rest
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Time alone gives a pass nothing to do."""
+        is_leaving = any(node.leaving_since is not None for node in self.cluster.nodes.values())
+        return not is_leaving and all(app.is_at_rest for app in self.apps.values())
+
+    def _is_idle(self) -> bool:
+        """There is no load to sample, no count that may fall, and no heartbeat to miss."""
+        is_quiet = (one.traffic.is_quiet and one.scaling.is_quiet for one in self.deployments())
+        return self.cluster.nodes.keys() == {HEAD_NODE} and all(is_quiet) and self.is_at_rest
 
     def _reconcile(self) -> None:
         cluster = self.cluster

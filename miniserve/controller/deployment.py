@@ -1,7 +1,6 @@
 """One deployment: from its spec and its replicas' reports to the replicas to start and stop."""
 
 import math
-from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,12 +9,11 @@ from miniserve.actor.spec import DeploymentSpec, digest
 from miniserve.controller.cluster import Cluster, headline
 from miniserve.controller.health import Health
 from miniserve.controller.reconfiguring import Reconfiguring
-from miniserve.controller.records import DeploymentRecord, Event, Replica
+from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.replicas import ReplicaSet
 from miniserve.controller.scaling import Scaling
 from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement, rollout
-from miniserve.policy.autoscaling import Autoscaler
 
 # A replica that was asked to resume and has not by then is taken to be exiting.
 _RESUME_S = 0.5
@@ -53,43 +51,15 @@ class Deployment:
         self.progressed_at = cluster.now
         self._cluster = cluster
         self._note = partial(cluster.note, app=record.app, deployment=record.spec.name)
-        self._scaling = Scaling(cluster, record, self._note)
-        self._health = Health(cluster, self._note)
-        self._reconfiguring = Reconfiguring(self.replicas, record.spec)
+        self.scaling = Scaling(cluster, record, self._note)
+        self.health = Health(cluster, self._note)
+        self.reconfiguring = Reconfiguring(self.replicas, record.spec)
         self._best_progress = -math.inf
         self._has_let_go = False
 
     @property
     def spec(self) -> DeploymentSpec:
         return self.record.spec
-
-    @property
-    def autoscaler(self) -> Autoscaler | None:
-        return self._scaling.autoscaler
-
-    @property
-    def scalings(self) -> deque[Event]:
-        return self._scaling.events
-
-    @property
-    def failures(self) -> int:
-        return self._health.failures
-
-    @property
-    def error(self) -> str:
-        return self._health.error
-
-    @property
-    def is_recovering(self) -> bool:
-        return self._health.is_recovering
-
-    @property
-    def config_error(self) -> str:
-        return self._reconfiguring.error
-
-    @property
-    def stop_first_from(self) -> int | None:
-        return self.record.stop_first_from
 
     @property
     def percentage(self) -> float:
@@ -101,7 +71,13 @@ class Deployment:
     def is_settled(self) -> bool:
         """Its spec is in force. An autoscaler's wish for more does not hold up a deploy."""
         needed = max(min(self.record.target, self.spec.config.first_count), self.record.needs_trial)
-        return not (self.census.old or self._reconfiguring.behind) and self.census.ready >= needed
+        return not (self.census.old or self.reconfiguring.behind) and self.census.ready >= needed
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Time alone gives a pass nothing to do here."""
+        is_whole = self.census == rollout.Census(ready=self.record.target)
+        return is_whole and self.is_settled and self.retiring_since is None
 
     @property
     def has_retired(self) -> bool:
@@ -109,7 +85,7 @@ class Deployment:
 
     @property
     def cannot_start(self) -> bool:
-        return self.failures >= self.spec.config.max_constructor_retry_count
+        return self.health.failures >= self.spec.config.max_constructor_retry_count
 
     # What its application says.
 
@@ -121,22 +97,15 @@ class Deployment:
             return
         if spec.version != before.version:
             record.needs_trial, record.casualties = is_update, 0
-        self._scaling.adopt(before.config, is_afresh=was_retiring)
-        self._health = Health(self._cluster, self._note)
-        self._reconfiguring = Reconfiguring(self.replicas, spec)
+        self.scaling.adopt(before.config, is_afresh=was_retiring)
+        self.health = Health(self._cluster, self._note)
+        self.reconfiguring = Reconfiguring(self.replicas, spec)
         self.retiring_since, self.closed_because, self._has_let_go = None, None, False
         self._cluster.store.put(record)
 
     def retire(self) -> None:
         if self.retiring_since is None:
             self.retiring_since = self._cluster.now
-
-    def replace_unconfigured(self, *, only_if_busy: bool = False) -> None:
-        """Where `reconfigure` hangs or cannot undo a change, only a new replica is known good."""
-        if only_if_busy:
-            self._reconfiguring.replace_hung(asked_before=math.inf)
-        else:
-            self._reconfiguring.replace_failed()
 
     # What workers say.
 
@@ -149,7 +118,7 @@ class Deployment:
             case _, "exited":
                 self.lose(replica, report.error or "It exited.")
             case _, "configured":
-                self._reconfiguring.hear(replica, report.error)
+                self.reconfiguring.hear(replica, report.error)
                 self._cluster.store.put(replica)
             case (_, "unhealthy") | ("starting" | "running" | "leaving", "stopping"):
                 # Its worker is stopping it unasked.
@@ -175,20 +144,20 @@ class Deployment:
     def _welcome(self, replica: Replica, report: ReplicaReport) -> None:
         record, took_s = self.record, self._cluster.now - replica.started_at
         if replica.state == "starting" and replica.version == self.spec.version:
-            self._health.started(replica)
+            self.health.started(replica)
             record.startup_s = (took_s + (record.startup_s or took_s)) / 2
             self._cluster.store.put(record)
         self.replicas.serve(replica, report)
 
     def _count_failed_start(self, replica: Replica, error: str) -> None:
-        if replica.version == self.spec.version and self._reconfiguring.has_user_config(replica):
-            self._health.failed_to_start(replica, error)
+        if replica.version == self.spec.version and self.reconfiguring.has_user_config(replica):
+            self.health.failed_to_start(replica, error)
 
     def _count_casualty(self, replica: Replica, what: str, error: str) -> None:
         if replica.version == self.spec.version:
             self.record.casualties += 1
             self._cluster.store.put(self.record)
-        self._health.lost(replica, what, error, self.record.target)
+        self.health.lost(replica, what, error, self.record.target)
         self._stand_in_for(replica)
 
     def _stand_in_for(self, replica: Replica) -> None:
@@ -202,13 +171,12 @@ class Deployment:
 
     # The pass.
 
-    def autoscale(self) -> None:
-        cluster, running = self._cluster, self.replicas.in_state("running")
-        cpu = sum(cluster.nodes[replica.node_id].cpu.get(replica.id, 0) for replica in running)
-        sample = self.traffic.sample(cluster.now, cpu)
-        self.traffic.extend_timeline(cluster.now, len(running), self.record.target)
+    def autoscale(self, cpu: float) -> None:
+        now = self._cluster.now
+        sample = self.traffic.sample(now, cpu)
+        self.traffic.extend_timeline(now, self.replicas.count("running"), self.record.target)
         if self.retiring_since is None:
-            self._scaling.decide(sample, self.replicas)
+            self.scaling.decide(sample, self.replicas)
 
     def reconcile(self) -> None:
         self._expire()
@@ -227,19 +195,19 @@ class Deployment:
         if self._cluster.is_dirty:  # Most passes move nothing.
             groups = self._groups()
         step = rollout.step_size(count, self.percentage)
-        self._reconfiguring.advance(groups.ready, step, self._cluster.now)
-        self._publish()
+        self.reconfiguring.advance(groups.ready, step, self._cluster.now)
         self._take_stock(groups.census, count)
+        self._publish()
 
     def _take_stock(self, census: rollout.Census, count: int) -> None:
         self.census = census
         self.has_served |= self.is_settled
-        self._health.is_recovering &= census.ready < count
-        progress = census.ready - self._reconfiguring.behind - census.old
+        self.health.is_recovering &= census.ready < count
+        progress = census.ready - self.reconfiguring.behind - census.old
         if progress > self._best_progress or self.is_settled:
             self._best_progress, self.progressed_at = progress, self._cluster.now
         if not count:
-            self._health.failures = 0  # So that the next request is given a fresh start.
+            self.health.failures = 0  # So that the next request is given a fresh start.
 
     def _count(self) -> int:
         if self.retiring_since is None:
@@ -256,7 +224,7 @@ class Deployment:
         """End the waits that are over, and the starts that no longer lead anywhere."""
         now, deadline_s = self._cluster.now, self.spec.config.progress_deadline_s
         overdue = now - deadline_s - 1  # A second's grace, so that a deploy's deadline comes first.
-        self._reconfiguring.replace_hung(asked_before=overdue)
+        self.reconfiguring.replace_hung(asked_before=overdue)
         for replica in self.replicas.in_state("unplaced", "starting", "resuming", "leaving"):
             if replica.state == "leaving":
                 is_over = self.replicas.is_dropped(replica)
@@ -273,7 +241,7 @@ class Deployment:
     def _is_current(self, replica: Replica) -> bool:
         return (
             replica.version == self.spec.version
-            and self._reconfiguring.can_reach(replica)
+            and self.reconfiguring.can_reach(replica)
             and not self.replicas.must_move(replica)
         )
 
@@ -302,21 +270,21 @@ class Deployment:
         surge = rollout.surge_size(count, step, percent)
         # Replicas that only have to move off a draining node all move at once.
         surge = max(surge, sum(map(self.replicas.must_move, groups.old)))
-        if self.stop_first_from is None and surge and self._has_no_room(groups):
+        if self.record.stop_first_from is None and surge and self._has_no_room(groups):
             self._stop_first(census.old + census.ready)
             news = f"no room for an extra replica, so old ones stop first: {self.shortage}"
             self._note("deploy", news)
-        if surge and self.stop_first_from is None:
+        if surge and self.record.stop_first_from is None:
             return rollout.start_first(count, census, surge)
-        if self.stop_first_from is not None:
+        if self.record.stop_first_from is not None:
             # Where the target does not fit, floor and step go by the most that have served.
-            self._stop_first(max(self.stop_first_from, len(self.replicas.in_state("running"))))
-        most = min(count, self.stop_first_from or count)
+            self._stop_first(max(self.record.stop_first_from, self.replicas.count("running")))
+        most = min(count, self.record.stop_first_from or count)
         return rollout.stop_first(count, census, most - rollout.step_size(most, self.percentage))
 
     def _stop_first(self, serving: int | None) -> None:
         """It outlasts later deploys and controllers, or each would lower the floor by a step."""
-        if serving != self.stop_first_from:
+        if serving != self.record.stop_first_from:
             self.record.stop_first_from = serving
             self._cluster.store.put(self.record)
 
@@ -335,7 +303,7 @@ class Deployment:
         count -= len(spare)
         if self.cannot_start:  # One at a time is enough to find out when the cause has gone.
             count = min(count, not (groups.starting or groups.unplaced))
-        for _ in range(count if self._cluster.now >= self._health.retry_at else 0):
+        for _ in range(count if self._cluster.now >= self.health.retry_at else 0):
             self.replicas.add(self.spec)
 
     def _place(self) -> None:
@@ -352,8 +320,8 @@ class Deployment:
 
     def _publish(self) -> None:
         reason = self.closed_because
-        if not reason and self.cannot_start and not self.replicas.in_state("running"):
-            reason = f"Deployment {self.spec.name} cannot start: {headline(self.error)}"
+        if not reason and self.cannot_start and not self.replicas.count("running"):
+            reason = f"Deployment {self.spec.name} cannot start: {headline(self.health.error)}"
         terms = Route(
             key=self.key,
             max_ongoing_requests=self.spec.max_ongoing_requests,

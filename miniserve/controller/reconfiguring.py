@@ -1,5 +1,7 @@
 """Bringing the options that change in place to one deployment's running replicas."""
 
+import math
+
 from miniserve.actor.messages import FAILED_CONFIG, ConfigureReplica
 from miniserve.actor.spec import DeploymentSpec
 from miniserve.controller.records import Replica
@@ -21,7 +23,7 @@ class Reconfiguring:
 
     def can_reach(self, replica: Replica) -> bool:
         """`reconfigure` has no way to be told that there is no longer a user_config."""
-        return bool(_user_part(self._id)) or not _user_part(replica.config_id)
+        return self._config.user_config is not None or not _user_part(replica.config_id)
 
     def has_user_config(self, replica: Replica) -> bool:
         return _user_part(replica.config_id) == _user_part(self._id)
@@ -45,7 +47,9 @@ class Reconfiguring:
         if error and config_id == self._id:  # Or else it is about options since replaced.
             self.error = error
 
-    def replace_hung(self, asked_before: float) -> None:
+    # Where `reconfigure` hangs or cannot undo a change, only a new replica is known good.
+
+    def replace_hung(self, asked_before: float = math.inf) -> None:
         for name, (_, asked_at) in self._replicas.asked.items():
             if asked_at < asked_before:
                 self._replicas.condemn(self._replicas.by_id[name])

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from miniserve.actor.spec import AppSpec, DeploymentSpec, Record
+from miniserve.actor.spec import AppSpec, DeploymentSpec, Record, full_name
 from miniserve.config import HTTPOptions
 
 
@@ -109,7 +109,7 @@ class DeploymentRecord(Stored):
 
     @property
     def key(self) -> str:
-        return f"{self.app}#{self.spec.name}"
+        return full_name(self.app, self.spec.name)
 
 
 class Deploy(Record):

@@ -1,11 +1,12 @@
 """The replicas of one deployment, and the commands that move each through its life."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from miniserve.actor import messages
 from miniserve.actor.messages import Endpoint, Key, Message, ReplicaReport, Route
-from miniserve.actor.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig
-from miniserve.controller.cluster import Cluster, room_name
+from miniserve.actor.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
+from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica, ReplicaState
 from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
@@ -21,12 +22,15 @@ def replica_config(spec: DeploymentSpec) -> ReplicaConfig:
 class ReplicaSet:
     def __init__(self, cluster: Cluster, key: Key) -> None:
         self.by_id: dict[str, Replica] = {}
+        self.reserved_cpus = 0.0
         self.asked: dict[str, tuple[str, float]] = {}
         """For each replica that owes an answer about its options: their id, and the time."""
         self.starts = 0
-        self.name = room_name(*key)
+        self.name = full_name(*key)
         self._cluster = cluster
         self._key = key
+        self._by_state: defaultdict[ReplicaState, dict[str, Replica]] = defaultdict(dict)
+        self._endpoints: dict[str, Endpoint] = {}
         self._terms: Route | None = None
         self._published = 0
         self._has_news = True
@@ -49,7 +53,10 @@ class ReplicaSet:
         return bool(replica.node_id) and self._cluster.nodes[replica.node_id].record.is_draining
 
     def in_state(self, *states: ReplicaState) -> list[Replica]:
-        return [replica for replica in self.by_id.values() if replica.state in states]
+        return [replica for state in states for replica in self._by_state[state].values()]
+
+    def count(self, state: ReplicaState) -> int:
+        return len(self._by_state[state])
 
     def demand(self, spec: DeploymentSpec) -> dict[str, float]:
         return spec.reservation.demand(default_cpus=1 if self._cluster.settings.cluster else 0)
@@ -64,8 +71,18 @@ class ReplicaSet:
             callees=spec.callees,
             is_stand_in=is_stand_in,
         )
-        self.by_id[replica.id] = replica
+        self.enlist(replica)
+
+    def enlist(self, replica: Replica) -> None:
+        """A new replica, or a stored one."""
+        self.by_id[replica.id] = self._by_state[replica.state][replica.id] = replica
         self._cluster.is_dirty = True
+        if replica.node_id:
+            self._reserve(replica)
+
+    def _reserve(self, replica: Replica) -> None:
+        self._cluster.nodes[replica.node_id].add(replica)
+        self.reserved_cpus += replica.demand.get("CPU", 0)
 
     def start(self, replica: Replica, spec: DeploymentSpec) -> bool:
         """False if it fits nowhere."""
@@ -76,7 +93,7 @@ class ReplicaSet:
         replica.node_id, replica.gpus, replica.demand = fit[0].node_id, fit[1], demand
         config = replica_config(spec)
         replica.started_at, replica.config_id = cluster.now, config.id
-        cluster.nodes[replica.node_id].add(replica)
+        self._reserve(replica)
         self.starts += 1
         self.move(replica, "starting")
         command = messages.StartReplica(
@@ -123,15 +140,19 @@ class ReplicaSet:
             self.command(replica, messages.ResumeReplica(replica_id=replica.id))
 
     def remove(self, replica: Replica) -> None:
-        del self.by_id[replica.id]
+        del self.by_id[replica.id], self._by_state[replica.state][replica.id]
         self.asked.pop(replica.id, None)
+        self._endpoints.pop(replica.id, None)
         self._has_news = self._cluster.is_dirty = True
         if replica.node_id:
             self._cluster.nodes[replica.node_id].remove(replica)
+            self.reserved_cpus -= replica.demand.get("CPU", 0)
             self._cluster.store.delete(replica)
 
     def move(self, replica: Replica, state: ReplicaState) -> None:
         self._has_news |= "running" in (state, replica.state)
+        self._by_state[state][replica.id] = self._by_state[replica.state].pop(replica.id)
+        self._endpoints.pop(replica.id, None)
         replica.state, replica.since = state, self._cluster.now
         self._cluster.store.put(replica)
         self._cluster.is_dirty = True
@@ -175,19 +196,22 @@ class ReplicaSet:
         if not self._has_news and terms == self._terms:
             return
         cluster, self._has_news, self._terms = self._cluster, False, terms
-        endpoints = [
-            Endpoint(
-                replica_id=replica.id,
-                node_id=replica.node_id,
-                socket=replica.socket,
-                host=cluster.nodes[replica.node_id].record.host,
-                port=replica.port,
-            )
-            for replica in sorted(self.in_state("running"), key=lambda replica: replica.age)
-        ]
+        oldest_first = sorted(self.in_state("running"), key=lambda replica: replica.age)
+        endpoints = [self._endpoints.get(one.id) or self._endpoint(one) for one in oldest_first]
         draining = self.in_state("leaving", "draining", "resuming")
         members = {"replicas": endpoints, "draining": [replica.id for replica in draining]}
         self._published = cluster.routers.publish(terms.model_copy(update=members), cluster.now)
         cluster.is_dirty = True
         for replica in draining:
             replica.dropped_at = replica.dropped_at or self._published
+
+    def _endpoint(self, replica: Replica) -> Endpoint:
+        """It is kept, since making every replica's again would be most of a route's cost."""
+        self._endpoints[replica.id] = endpoint = Endpoint(
+            replica_id=replica.id,
+            node_id=replica.node_id,
+            socket=replica.socket,
+            host=self._cluster.nodes[replica.node_id].record.host,
+            port=replica.port,
+        )
+        return endpoint

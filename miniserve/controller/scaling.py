@@ -19,6 +19,11 @@ class Scaling:
         self._record = record
         self._note = note
 
+    @property
+    def is_quiet(self) -> bool:
+        """The count cannot change without new traffic."""
+        return not self.autoscaler or self.autoscaler.quiet
+
     def adopt(self, before: DeploymentConfig, *, is_afresh: bool) -> None:
         """The record's spec has changed. A redeploy keeps the count, where the bounds allow."""
         config = self._record.spec.config
@@ -33,11 +38,10 @@ class Scaling:
 
     def decide(self, sample: Sample, replicas: ReplicaSet) -> None:
         cluster, record = self._cluster, self._record
-        if not self.autoscaler or (self.autoscaler.quiet and not sample.peak):
+        if not self.autoscaler or (self.is_quiet and not sample.peak):
             return
-        cpus = cluster.spare_cpus()
-        cpus += sum(replica.demand.get("CPU", 0) for replica in replicas.by_id.values())
-        ready, slots = len(replicas.in_state("running")), record.spec.max_ongoing_requests
+        cpus = round(cluster.spare_cpus() + replicas.reserved_cpus, 6)
+        ready, slots = replicas.count("running"), record.spec.max_ongoing_requests
         fleet = Fleet(record.target, ready, slots, record.startup_s, max(1, cpus))
         has_data = sample.peak or cluster.has_routers_back
         if decision := self.autoscaler.decide(cluster.now, sample if has_data else None, fleet):
@@ -45,7 +49,7 @@ class Scaling:
 
     def _set(self, target: int, reason: str) -> None:
         if target != (old := self._record.target):
-            self._record.target = target
+            self._record.target, self._cluster.is_dirty = target, True
             self._cluster.store.put(self._record)
             news = f"{old} → {target}: {reason}"
             self.events.append(self._note("scale", news, old=old, new=target))

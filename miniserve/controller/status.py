@@ -149,6 +149,7 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
             "autoscaling_config": _in_force(scaling) | {"policy": policy},
         }
     replicas = sorted(deployment.replicas.by_id.values(), key=lambda replica: replica.age)
+    autoscaler = deployment.scaling.autoscaler
     is_asleep = not target and deployment.retiring_since is None
     return {
         "name": spec.name,
@@ -161,9 +162,9 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
         "running": traffic.running,
         "queued": traffic.queued,
         "recent": traffic.recent(),
-        "why": deployment.autoscaler.note if deployment.autoscaler else f"num_replicas is {target}",
+        "why": autoscaler.note if autoscaler else f"num_replicas is {target}",
         "scalings": [
-            event.model_dump(exclude={"app", "deployment"}) for event in deployment.scalings
+            event.model_dump(exclude={"app", "deployment"}) for event in deployment.scaling.events
         ],
         "deployment_config": redacted(config),
         "replicas": [_replica(controller, replica) for replica in replicas],
@@ -172,10 +173,12 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
 
 def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
     census, target, phase = deployment.census, deployment.record.target, app.record.phase
+    health, autoscaler = deployment.health, deployment.scaling.autoscaler
+    scalings = deployment.scaling.events
     waiting = f"{census.unplaced} waiting for a node: {deployment.shortage}"
     remarks = [waiting] if deployment.shortage else []
-    if deployment.failures:
-        remarks.append(f"{deployment.failures} failed starts in a row:\n{deployment.error}")
+    if health.failures:
+        remarks.append(f"{health.failures} failed starts in a row:\n{health.error}")
     if phase == "failed":
         return "DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", app.record.message
     if deployment.retiring_since is not None:
@@ -187,26 +190,26 @@ def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
         parts += [f"{census.old} still serving the version before"] if census.old else []
         if census.old and deployment.spec.config.max_surge_percent == 0:
             parts.append("stop-first, as max_surge_percent is 0")
-        elif deployment.stop_first_from is not None:
+        elif deployment.record.stop_first_from is not None:
             parts.append("stop-first, as there is no room for an extra replica")
         return "UPDATING", "CONFIG_UPDATE_STARTED", "; ".join(parts + remarks)
-    if census.ready < target and (deployment.failures or deployment.is_recovering):
-        trigger = "REPLICA_STARTUP_FAILED" if deployment.failures else "HEALTH_CHECK_FAILED"
+    if census.ready < target and (health.failures or health.is_recovering):
+        trigger = "REPLICA_STARTUP_FAILED" if health.failures else "HEALTH_CHECK_FAILED"
         return (
             "UNHEALTHY",
             trigger,
-            "; ".join(remarks) or f"replacing a replica: {deployment.error}",
+            "; ".join(remarks) or f"replacing a replica: {health.error}",
         )
-    reason = [deployment.scalings[-1].message] if deployment.scalings else []
+    reason = [scalings[-1].message] if scalings else []
     if census.ready < target:
         return "UPSCALING", "AUTOSCALING", "; ".join(reason + remarks)
-    if census.draining and deployment.autoscaler and phase == "running":
+    if census.draining and autoscaler and phase == "running":
         return "DOWNSCALING", "AUTOSCALING", "; ".join(reason)
-    if not deployment.autoscaler or not deployment.scalings:
+    if not autoscaler or not scalings:
         return "HEALTHY", "CONFIG_UPDATE_COMPLETED", ""
-    last = deployment.scalings[-1]
+    last = scalings[-1]
     direction = "UPSCALE" if (last.new or 0) > (last.old or 0) else "DOWNSCALE"
-    return "HEALTHY", f"{direction}_COMPLETED", f"{last.message}. Now: {deployment.autoscaler.note}"
+    return "HEALTHY", f"{direction}_COMPLETED", f"{last.message}. Now: {autoscaler.note}"
 
 
 def replica_state(controller: Controller, replica: Replica) -> str:

@@ -77,6 +77,10 @@ class Traffic:
         self._seconds = deque([Histogram()], maxlen=_RECENT_S + 1)
 
     @property
+    def is_quiet(self) -> bool:
+        return not self._shares
+
+    @property
     def running(self) -> int:
         return sum(share.last.running for share in self._shares.values())
 

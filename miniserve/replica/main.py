@@ -1,12 +1,10 @@
 """A replica's life, in the order that it happens."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import pickle
 import socket
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +13,7 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskGroup
 
-from miniserve import _context, client
+from miniserve import _context, client, metrics
 from miniserve._ingress import asgi_app_of
 from miniserve.actor import child
 from miniserve.actor.channel import Channel
@@ -45,6 +43,7 @@ from miniserve.replica.user import UserObject
 from miniserve.routing import current
 from miniserve.routing.router import Router
 
+_METRICS_S = 1
 _ERRORS_PER_SECOND = 5
 """Reported to the controller. The log has them all."""
 
@@ -153,7 +152,9 @@ class Replica:
         listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
         self._port = listener.getsockname()[1]
         await loop.create_server(accept, sock=listener, ssl=self._settings.credentials.server_tls)
-        self._tasks.start_soon(self._push_metrics)
+        send_soon = partial(loop.call_later, _METRICS_S, self._send_metrics)
+        _context.announce_metrics = partial(loop.call_soon_threadsafe, send_soon)
+        self._send_metrics()
 
     async def _destroy(self) -> None:
         steps = [partial(self._lifespan.announce, "shutdown")] if self._lifespan else []
@@ -235,14 +236,6 @@ class Replica:
                 HandlerError(replica_id=self._id, request_id=request_id[:200], traceback=text)
             )
 
-    async def _push_metrics(self) -> None:
-        while True:
-            # The wake-ups of idle replicas add up.
-            await anyio.sleep(1 if "miniserve.metrics" in sys.modules else 10)
-            self._send_metrics()
-
     def _send_metrics(self) -> None:
-        metrics = sys.modules.get("miniserve.metrics")
-        with contextlib.suppress(AttributeError):  # Another thread is still importing it.
-            if metrics and (families := metrics._snapshot()):
-                self._worker.send(ReplicaMetrics(replica_id=self._id, families=families))
+        if families := metrics._snapshot():
+            self._worker.send(ReplicaMetrics(replica_id=self._id, families=families))

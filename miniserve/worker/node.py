@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from miniserve.actor import messages
 from miniserve.actor.auth import LinkRefusedError
 from miniserve.actor.channel import Channel
 from miniserve.actor.messages import Answer, Build, DrainProxy, Launch, Message, ReadLogs
-from miniserve.actor.spec import Settings
+from miniserve.actor.spec import Settings, full_name
 from miniserve.exceptions import MiniserveError
 from miniserve.policy.rollout import retry_delay
 from miniserve.worker.environments import Environments
@@ -68,6 +69,7 @@ class Worker:
                 self._tasks.start_soon(self._keep_running, "controller", self._controller_sockets)
                 self._start_proxies()
             self._tasks.start_soon(self._stay_connected)
+            self._tasks.start_soon(self._beat)
             await self._released.wait()
             await self._drain()
             self._tasks.cancel_scope.cancel()
@@ -171,12 +173,23 @@ class Worker:
             replicas=[replica.report for replica in self._replicas.values()],
         )
         channel.send(hello)
-        while not channel.closed.is_set():
-            used = {name: replica.cores_used() for name, replica in self._replicas.items()}
-            channel.send(messages.Heartbeat(cpu={name: used[name] for name in used if used[name]}))
-            with anyio.move_on_after(HEARTBEAT_S):
-                await channel.closed.wait()
+        for metrics in filter(None, (replica.metrics for replica in self._replicas.values())):
+            channel.send(metrics)
+        await channel.closed.wait()
         self._controller = None
+
+    async def _beat(self) -> None:
+        was_busy = False
+        while True:
+            await anyio.sleep(HEARTBEAT_S)
+            cpu: defaultdict[str, float] = defaultdict(float)
+            for replica in self._replicas.values():
+                if cores := replica.cores_used():
+                    cpu[full_name(replica.start.app, replica.start.spec.name)] += cores
+            # The head is never taken for lost, so when idle it lets the controller sleep.
+            if cpu or was_busy or self._settings.join:
+                self._tell(messages.Heartbeat(cpu=cpu))
+            was_busy = bool(cpu)
 
     def _tell(self, message: Message) -> None:
         # What is lost while the controller is away, the next hello makes up for.

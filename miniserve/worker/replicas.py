@@ -41,6 +41,8 @@ class ReplicaProcess:
         self.report = ReplicaReport(
             replica_id=start.replica_id, state="starting", log_file=str(output.path)
         )
+        self.metrics: ReplicaMetrics | None = None
+        """The latest, for a new controller: a replica sends them only when they change."""
         self._config = start.config
         self._output = output
         self._tell = tell
@@ -128,7 +130,10 @@ class ReplicaProcess:
         return 0.0
 
     def _hear(self, channel: Channel, message: Message) -> None:
-        if isinstance(message, ReplicaMetrics | HandlerError):
+        if isinstance(message, ReplicaMetrics):
+            self.metrics = message
+            self._tell(message)
+        elif isinstance(message, HandlerError):
             self._tell(message)
         elif not isinstance(message, ReplicaReport):
             return

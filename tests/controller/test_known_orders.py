@@ -236,3 +236,21 @@ def test_replicas_that_die_as_soon_as_they_are_ready_are_started_ever_more_slowl
         world.turn()
     assert 10 < world.find().replicas.starts < 25
     world.settle()
+
+
+def test_the_controller_ticks_slowly_only_when_idle_and_makes_no_pass_at_rest(monkeypatch):
+    world = serving(deployment(num_replicas=2))
+    controller, passes = world.controller, []
+    monkeypatch.setattr(world.find(), "reconcile", lambda: passes.append(world.now))
+
+    def next_delay_s():
+        world.wait(1)
+        world.exchange(world.router)
+        return controller.step()
+
+    assert next_delay_s() == 1
+    world.router.in_flight["app", "Model"] = 3
+    assert next_delay_s() < 0.3
+    world.router.in_flight.clear()
+    assert next_delay_s() == 1
+    assert not passes

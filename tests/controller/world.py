@@ -322,10 +322,19 @@ class World:
                 break
         else:
             raise AssertionError(f"the controller spins\n{self.describe()}")
+        self._check_rest()
         self._strength = {key: self._strength[key] for key in before.keys() & self._strength}
         commands = [one for worker in sent for one in list(worker.wire.down)[sent[worker] :]]
         for one in self.controller.deployments():
             self._check_moves(one, before.get(one.key, {}), commands)
+
+    def _check_rest(self):
+        """The passes that a controller at rest leaves out would have done nothing."""
+        controller, cluster = self.controller, self.controller.cluster
+        if controller.is_at_rest and not controller.is_recovering:
+            controller._reconcile()
+            has_acted = cluster.is_dirty or cluster._outbox or self.store._changed
+            assert not has_acted, f"a pass was due\n{self.describe()}"
 
     @staticmethod
     def _states(deployment):
@@ -355,7 +364,7 @@ class World:
             strength = min(strength, len(served))  # A deploy with a surge sets a floor of its own.
         asked = self._asked_to_stop_first
         (asked.discard if surge else asked.add)(deployment.key)
-        may_stop_first = not surge or deployment.stop_first_from is not None
+        may_stop_first = not surge or deployment.record.stop_first_from is not None
         slack = max(slack, step * may_stop_first)
         if retired and deployment.retiring_since is None:
             floor = strength - slack if may_stop_first else target
