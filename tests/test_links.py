@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from miniserve.actor import auth
 from miniserve.actor.channel import Channel
-from miniserve.actor.link import MAX_FRAME_BYTES, Blob, Link
+from miniserve.actor.link import MAX_FRAME_BYTES, Blob, Buffer, Link
 from miniserve.actor.messages import Message
 
 
@@ -23,6 +23,9 @@ class Transport:
         self.written = bytearray()
         self.write = self.written.extend
         self.closed = False
+
+    def writelines(self, pieces):
+        self.write(b"".join(pieces))
 
     def get_extra_info(self, name):
         return None
@@ -103,9 +106,7 @@ def test_damaged_bytes_give_frames_or_a_closed_link_and_never_an_exception(
     for place, byte in damage:
         data[place % len(data)] = byte
     received = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("miniserve.actor.link.MAX_FRAME_BYTES", 2**20)  # A length is allocated.
-        in_loop(lambda: feed(new_link(received), data, cuts))
+    in_loop(lambda: feed(new_link(received), data, cuts))
     assert all(type(frame) is tuple for frame in received)
 
 
@@ -203,3 +204,14 @@ def test_a_lone_call_is_written_at_once_and_others_wait_for_company(in_loop):
 
     assert in_loop(lambda: written(is_alone=True)) == record(msgpack.packb([[1], [2]]))
     assert in_loop(lambda: written(is_alone=False)) == b""
+
+
+@given(cuts)
+def test_a_blob_arrives_as_bytes_and_a_buffer_as_writable(in_loop, cuts):
+    def carried():
+        sender, received = new_link([]), []
+        sender.send_promptly((Blob(b"fixed"), Buffer(b"open"), Buffer(b"")), is_alone=True)
+        feed(new_link(received), sender.transport.written, cuts)
+        return repr(received)
+
+    assert in_loop(carried) == "[(b'fixed', bytearray(b'open'), bytearray(b''))]"

@@ -5,6 +5,7 @@ loop turn travel as one record. Large buffers go ahead of it as records of their
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -17,6 +18,7 @@ from typing import Any, cast
 import msgpack
 
 from miniserve.actor.auth import Credentials, Handshake, LinkRefusedError, as_client
+from miniserve.actor.frames import WINDOW_BYTES
 from miniserve.exceptions import ConfigError
 
 Frame = tuple[Any, ...]
@@ -37,7 +39,7 @@ INLINE_BYTES = 2**15
 HANDSHAKE_TIMEOUT_S = 10
 
 _HEADER = struct.Struct(">BQ")
-_FRAMES, _BLOB = 1, 2
+_FRAMES, _BUFFER, _BYTES = 1, 2, 3
 _FRAMES_PER_RECORD = 256
 _FRAMES_TO_HURRY = 16
 _BLOB_MARK = msgpack.ExtType(0, b"")
@@ -46,12 +48,18 @@ log = logging.getLogger("miniserve")
 
 
 class Blob:
-    """Bytes in a frame that are written without a copy, and arrive as a bytearray."""
+    """Bytes in a frame that are written without a copy."""
 
-    __slots__ = ("data",)
+    kind = _BYTES
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self.data = data
+
+
+class Buffer(Blob):
+    """A blob that arrives as a bytearray, so that an array which is built on it is writable."""
+
+    kind = _BUFFER
 
 
 def carry(data: bytes | bytearray | memoryview) -> Any:
@@ -84,10 +92,11 @@ class Link(asyncio.Protocol):
 
         self._outgoing: list[Frame] = []
         self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
-        self._blobs: deque[bytearray] = deque()
+        self._blobs: deque[bytes | bytearray] = deque()
         self._header = b""
-        self._partial: bytearray | None = None
-        self._partial_kind = self._filled = 0
+        self._pieces: list[memoryview] = []
+        """Of the record that is arriving."""
+        self._kind = self._missing = 0
 
     async def opened(self) -> None:
         """Wait for the handshake. Raises LinkRefusedError, or OSError if it may work later."""
@@ -139,8 +148,7 @@ class Link(asyncio.Protocol):
     def _write_blob(self, blob: object) -> msgpack.ExtType:
         if not isinstance(blob, Blob):
             raise TypeError(f"it holds a {type(blob).__name__}")
-        self.transport.write(_HEADER.pack(_BLOB, len(blob.data)))
-        self.transport.write(blob.data)
+        self.transport.writelines([_HEADER.pack(blob.kind, len(blob.data)), blob.data])
         return _BLOB_MARK
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -148,6 +156,10 @@ class Link(asyncio.Protocol):
         sock = transport.get_extra_info("socket")
         if sock is not None and sock.family != socket.AF_UNIX:
             keep_probing(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
+        elif sock is not None:
+            # A Unix socket's buffer does not grow as TCP's does, and holds less than one chunk.
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW_BYTES)
         if self._handshake is None:
             self._open()
         else:
@@ -199,47 +211,37 @@ class Link(asyncio.Protocol):
         if self._header:
             data, self._header = self._header + data, b""
         size = len(data) - _HEADER.size
-        if size > 0 and self._partial is None and _HEADER.unpack_from(data) == (_FRAMES, size):
+        if size > 0 and not self._pieces and _HEADER.unpack_from(data) == (_FRAMES, size):
             self._deliver(data[_HEADER.size :])  # Most reads are one whole record.
         else:
             self._split(memoryview(data))
 
     def _split(self, view: memoryview) -> None:
-        while view:
-            if self._partial is not None:
-                view = self._fill(self._partial, view)
-            elif len(view) < _HEADER.size:
-                self._header = bytes(view)
-                return
-            else:
-                kind, size = _HEADER.unpack_from(view)
-                if size > MAX_FRAME_BYTES or kind not in (_FRAMES, _BLOB):
+        while view and not self.transport.is_closing():
+            if not self._pieces:
+                if len(view) < _HEADER.size:
+                    self._header = bytes(view)
+                    return
+                self._kind, self._missing = kind, size = _HEADER.unpack_from(view)
+                if size > MAX_FRAME_BYTES or kind not in (_FRAMES, _BYTES, _BUFFER):
                     limit = f"MINISERVE_MAX_FRAME_BYTES is {MAX_FRAME_BYTES}"
                     self._reject(f"a record of kind {kind} and {size} bytes ({limit})")
                     return
                 view = view[_HEADER.size :]
-                if kind == _FRAMES and len(view) >= size:
-                    self._deliver(view[:size])
-                    view = view[size:]
-                else:
-                    self._partial, self._partial_kind, self._filled = bytearray(size), kind, 0
-                    view = self._fill(self._partial, view)
-            if self.transport.is_closing():
-                return
+            piece, view = view[: self._missing], view[self._missing :]
+            self._pieces.append(piece)
+            self._missing -= len(piece)
+            if not self._missing:
+                self._end_record()
 
-    def _fill(self, record: bytearray, view: memoryview) -> memoryview:
-        size = min(len(view), len(record) - self._filled)
-        memoryview(record)[self._filled : self._filled + size] = view[:size]
-        self._filled += size
-        if self._filled == len(record):
-            self._partial = None
-            if self._partial_kind == _BLOB:
-                self._blobs.append(record)
-            else:
-                self._deliver(memoryview(record))
-        return view[size:]
+    def _end_record(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        if self._kind == _FRAMES:
+            self._deliver(b"".join(pieces))
+        else:
+            self._blobs.append((b"" if self._kind == _BYTES else bytearray()).join(pieces))
 
-    def _deliver(self, record: bytes | memoryview) -> None:
+    def _deliver(self, record: bytes) -> None:
         try:
             frames = msgpack.unpackb(record, use_list=False, ext_hook=self._next_blob)
             for frame in frames:  # Quicker than all(), and every request comes this way twice.
@@ -250,7 +252,7 @@ class Link(asyncio.Protocol):
         else:
             self._on_frames(frames)
 
-    def _next_blob(self, code: int, data: bytes) -> bytearray:
+    def _next_blob(self, code: int, data: bytes) -> bytes | bytearray:
         return self._blobs.popleft()
 
     def _reject(self, what: str) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from miniserve._deployment import Deployment
-from miniserve.actor.link import INLINE_BYTES, Blob, carry
+from miniserve.actor.link import INLINE_BYTES, Blob, Buffer, carry
 
 Payload = Sequence[Any]
 """A pickle, then its out-of-band buffers, ready to go in a frame."""
@@ -99,14 +99,14 @@ def pack(value: Any) -> Payload:
     parts = (*value, *value.values()) if type(value) is dict else (value,)
     if _PLAIN.issuperset(map(type, parts)):  # As most arguments are. No Pickler has to be made.
         return (carry(pickle.dumps(value, 5)),)
-    buffers: list[Blob] = []
+    buffers: list[Buffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) <= INLINE_BYTES:
             return True
         # It is written later, and by then its owner may have changed it.
-        buffers.append(Blob(view if isinstance(view.obj, bytes) else bytes(view)))
+        buffers.append(Buffer(view if isinstance(view.obj, bytes) else bytes(view)))
         return False
 
     Pickler(file := io.BytesIO(), 5, keep_inline).dump(value)
@@ -119,4 +119,4 @@ def unpack(payload: Payload) -> Any:
 
 
 def size_of(payload: Payload) -> int:
-    return sum(len(part.data if type(part) is Blob else part) for part in payload)
+    return sum(len(part.data if isinstance(part, Blob) else part) for part in payload)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from miniserve.actor.frames import CREDIT, DATA, DATA_OVERHEAD_BYTES, END, METHOD, WINDOW_BYTES
-from miniserve.actor.link import MAX_FRAME_BYTES, Blob, Frame, carry
+from miniserve.actor.link import MAX_FRAME_BYTES, Buffer, Frame, carry
 from miniserve.actor.messages import Key
 from miniserve.app.errors import unpack_error
 from miniserve.app.pickling import Payload, size_of
@@ -132,7 +132,7 @@ class MethodCall(Call):
 
     def first_frame(self) -> Frame:
         inputs = [
-            (place, [carry(source.result[0]), *map(Blob, source.result[1:])])
+            (place, [carry(source.result[0]), *map(Buffer, source.result[1:])])
             for place, source in self._inputs.items()
         ]
         return METHOD, self.id, *self._fields, inputs

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import miniserve as serve
-from miniserve.actor.link import Blob
+from miniserve.actor.link import Buffer
 from miniserve.app import pickling
 from miniserve.exceptions import (
     BackPressureError,
@@ -358,7 +358,7 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it_without_running(sha
 def test_large_arrays_travel_outside_the_pickle_and_arrive_writable(root, leaf):
     array = np.arange(2_000_000, dtype=np.float32).reshape(1000, -1)
     pickled, blob = pickling.pack({"x": array})
-    assert len(pickled) < 1000 and type(blob) is Blob and len(blob.data) == array.nbytes
+    assert len(pickled) < 1000 and type(blob) is Buffer and len(blob.data) == array.nbytes
     received = bytearray(blob.data)
     assert np.shares_memory(pickling.unpack((pickled, received))["x"], np.frombuffer(received))
 

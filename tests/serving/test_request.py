@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import example, given, settings
@@ -59,3 +60,25 @@ def test_a_preloaded_body_can_be_read_again_in_every_way(run):
         return await request.body(), b"".join([piece async for piece in request.stream()])
 
     assert run(read()) == (b'{"x": 1}', b'{"x": 1}')
+
+
+def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run):
+    def request_with(last):
+        messages = [{"type": "http.request", "more_body": True}] * 64
+
+        async def receive():
+            return messages.pop() | {"body": bytes(2**16)} if messages else last
+
+        return Request({"type": "http", "headers": []}, receive)
+
+    async def peak_and_size():
+        tracemalloc.start()
+        size = len(await request_with({"type": "http.request"}).body())
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, size
+
+    peak, size = run(peak_and_size())
+    assert size == 2**22 and peak < 1.5 * size
+    with pytest.raises(requests.ClientDisconnect):
+        run(request_with({"type": "http.disconnect"}).body())
