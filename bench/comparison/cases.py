@@ -55,6 +55,14 @@ def defaults(stage):
     return _rates(stage, "defaults", NOOP, 64)
 
 
+def threads(stage):
+    return _rates(stage, "threads", NOOP, 64)
+
+
+def fastapi(stage):
+    return _rates(stage, "fastapi", NOOP, 64)
+
+
 def streams(stage):
     whole = b"".join(b"token %03d\n" % index for index in range(1000))
     return _rates(stage, "streams", Exchange(b"{}", whole.__eq__), 16)
@@ -206,7 +214,7 @@ def killed(stage):
 
 
 # The cheap ones come first, and those that share the Ray instance follow each other.
-_WITHOUT_RAY = launch, memory, defaults, streams, bodies, controller, choice, idle
+_WITHOUT_RAY = launch, memory, defaults, threads, fastapi, streams, bodies, controller, choice, idle
 _WITH_RAY = noop, embed, handles, mixed, killed, zero
 CASES = {case.__name__: case for case in (*_WITHOUT_RAY, *_WITH_RAY)}
 RAY_CASES = {case.__name__ for case in _WITH_RAY}

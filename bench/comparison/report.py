@@ -32,6 +32,8 @@ ROWS = {
     "cpu": Row("The same, for its CPU", "requests/CPU-s", _PEERS | {"uvicorn": 0.9}),
     "latency": _cost("The same, one connection", "median ms", _PEERS | {"mosec": 1}),
     "defaults": Row("The same, default options", "requests/s", {"uvicorn": 1}),
+    "threads": Row("A plain `def` handler", "requests/s", {"uvicorn": None}),
+    "fastapi": Row("A FastAPI app", "requests/s", {"uvicorn": None}),
     "small": Row("Handle calls, small", "calls/s", {"ray": 20}),
     "large": Row("Handle calls, 10 MB array", "calls/s", {"ray": 1}),
     "streams": Row("Streams of 1,000 chunks", "streams/s", {"uvicorn": 1}),

@@ -65,9 +65,12 @@ class Server:
         return {}
 
     def _arguments(self, app):
+        ours, bare = f"deployments:{app}", f"starlette_app:{app}"
+        if app == "fastapi":  # In a module of its own, so that no other case imports FastAPI.
+            ours, bare = "fastapi_app:app", "fastapi_app:api"
         return {
-            "miniserve": f"-m miniserve run deployments:{app} --port {self.port} --admin-port 0",
-            "uvicorn": f"-m uvicorn starlette_app:{app} --port {self.port} --no-access-log "
+            "miniserve": f"-m miniserve run {ours} --port {self.port} --admin-port 0",
+            "uvicorn": f"-m uvicorn {bare} --port {self.port} --no-access-log "
             "--loop uvloop --http httptools --no-proxy-headers --no-server-header",
             "mosec": f"mosec_app.py --address 127.0.0.1 --port {self.port} --log-level error "
             "--timeout 30000",

@@ -25,6 +25,12 @@ class Noop:
 
 
 @serve.deployment(**OPTIONS)
+class Threads:
+    def __call__(self, request):
+        return {"y": 1}
+
+
+@serve.deployment(**OPTIONS)
 class Streams:
     async def __call__(self, request):
         await request.body()
@@ -140,7 +146,7 @@ def noops(count):
 
 defaults = serve.deployment(Noop).bind()
 noop, noop_10 = noops(1), noops(10)
-streams, bodies = Streams.bind(), Bodies.bind()
+threads, streams, bodies = Threads.bind(), Streams.bind(), Bodies.bind()
 embed, embed_unbatched = Embed.bind(True), Embed.bind(False)
 handles = Caller.bind(Echo.bind())
 choice_2 = ChoiceTimer.bind(Echo.options(num_replicas=2).bind())

@@ -12,6 +12,10 @@ async def _noop(request):
     return JSONResponse({"y": (await request.json())["x"]})
 
 
+def _in_a_thread(request):
+    return JSONResponse({"y": 1})
+
+
 async def _chunks():
     for index in range(1000):
         yield b"token %03d\n" % index
@@ -44,6 +48,7 @@ def _app(handler, **options):
 
 
 noop = defaults = _app(_noop)
+threads = _app(_in_a_thread)
 streams = _app(_streams)
 bodies = _app(_bodies)
 embed = _app(_embed, lifespan=_load_model)
