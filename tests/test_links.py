@@ -195,22 +195,22 @@ def test_a_bad_frame_limit_is_named(text):
     assert f"MINISERVE_MAX_FRAME_BYTES is '{text}'" in ended.stderr
 
 
-def test_a_lone_call_is_written_at_once_and_others_wait_for_company(in_loop):
-    def written(is_alone):
+def test_a_call_waits_for_company_unless_it_is_to_go_at_once(in_loop):
+    def written(at_once):
         link = new_link([])
         link.send((1,))
-        link.send_promptly((2,), is_alone)
+        link.send_promptly((2,), at_once)
         return bytes(link.transport.written)
 
-    assert in_loop(lambda: written(is_alone=True)) == record(msgpack.packb([[1], [2]]))
-    assert in_loop(lambda: written(is_alone=False)) == b""
+    assert in_loop(lambda: written(at_once=True)) == record(msgpack.packb([[1], [2]]))
+    assert in_loop(lambda: written(at_once=False)) == b""
 
 
 @given(cuts)
 def test_a_blob_arrives_as_bytes_and_a_buffer_as_writable(in_loop, cuts):
     def carried():
         sender, received = new_link([]), []
-        sender.send_promptly((Blob(b"fixed"), Buffer(b"open"), Buffer(b"")), is_alone=True)
+        sender.send_promptly((Blob(b"fixed"), Buffer(b"open"), Buffer(b"")), at_once=True)
         feed(new_link(received), sender.transport.written, cuts)
         return repr(received)
 

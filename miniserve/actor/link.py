@@ -112,13 +112,13 @@ class Link(asyncio.Protocol):
         elif len(outgoing) >= _FRAMES_PER_RECORD:
             self.flush()
 
-    def send_promptly(self, frame: Frame, is_alone: bool) -> None:
-        """For a frame that begins or ends a call. It `is_alone` if no other call is on the link.
+    def send_promptly(self, frame: Frame, at_once: bool) -> None:
+        """For a frame that begins or ends a call.
 
-        A lone call has nothing to wait for. Many calls go in small groups, since with one record
-        for each turn of the loop the two processes would work by turns, and not both at once.
+        They go in small groups, since with one record for each turn of the loop the two processes
+        would work by turns, and not both at once.
         """
-        if is_alone or len(self._outgoing) >= _FRAMES_TO_HURRY:
+        if at_once or len(self._outgoing) >= _FRAMES_TO_HURRY:
             self._outgoing.append(frame)
             self.flush()
         else:

@@ -135,15 +135,13 @@ class Exchange:
         self._has_begun = True
         frame, caller = self.frame, self._caller
         _context.request.set(_context.RequestContext(frame[2], frame[4], frame[3], self._calls))
-        began = monotonic() if logs.logs_calls() else 0
+        began = monotonic()
         try:
             last = END, frame[1], None if self.is_cancelled else await handler(self)
         except BaseException as error:  # Even sys.exit() in a handler ends only its request.
             last = FAILED, frame[1], self._failure(error)
-        del caller.exchanges[frame[1]]
-        caller.link.send_promptly(last, is_alone=not caller.exchanges)
-        caller.slots.free()
-        if began:
+        caller.end(last, began)
+        if logs.logs_calls():
             what = (
                 frame[5] if frame[0] == METHOD else (frame[6] + b" " + frame[7]).decode("latin-1")
             )

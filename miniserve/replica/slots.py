@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
+from time import monotonic
 from typing import Any
 
 from miniserve.actor.auth import as_server
@@ -11,6 +12,7 @@ from miniserve.replica.exchange import Exchange
 
 # How long a router has to use or return a slot that was reserved for it.
 _OFFER_DEADLINE_S = 0.5
+_SLOW_S = 0.002
 
 Handler = Callable[[Exchange], Coroutine[Any, Any, Any]]
 
@@ -97,7 +99,18 @@ class Caller:
         self.slots = slots
         self.loop = asyncio.get_running_loop()  # Asking costs a system call before Python 3.12.
         self.exchanges: dict[int, Exchange] = {}
+        self._hurried_at = 0.0
         self.link = Link(self._receive, self._lost, as_server(slots.token), self._opened)
+
+    def end(self, last: Frame, began: float) -> None:
+        """Send a call's last frame, and free its slot."""
+        del self.exchanges[last[1]]
+        # A slow handler may have blocked the loop, and the next may be about to do the same.
+        now = monotonic()
+        if is_slow := now - began > _SLOW_S and now - self._hurried_at > _SLOW_S:
+            self._hurried_at = now
+        self.link.send_promptly(last, at_once=is_slow or not self.exchanges)
+        self.slots.free()
 
     def _opened(self) -> None:
         self.slots.callers.add(self)

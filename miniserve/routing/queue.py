@@ -171,7 +171,8 @@ class DeploymentQueue:
         call.peer, call.sent = peer, now
         peer.calls[call.id] = call
         self.pool.count(peer, 1)
-        peer.link.send_promptly(call.first_frame(), is_alone=self._meter.in_flight == 1)
+        # A lone call has no company to wait for.
+        peer.link.send_promptly(call.first_frame(), at_once=self._meter.in_flight == 1)
 
     def _enqueue(self, call: Call) -> None:
         self._waiting[call.id] = call

@@ -345,3 +345,29 @@ def test_a_pydantic_parameter_gets_the_validated_body_or_the_client_gets_422(sha
         for body in (b"", b"{", b"\xff", b"[]"):
             assert shared.post(path, body).status == 422
     assert len(shared.records("order taken")) == 1
+
+
+def test_an_answer_does_not_wait_for_the_handlers_that_block_the_loop_after_it(shared, deploy):
+    source = """
+        @serve.deployment
+        async def blocks(request):
+            record("blocking", name := request.query_params["name"])
+            time.sleep(0.01)
+            wait_for_gate(name)
+
+        app = blocks.bind()
+    """
+    deploy("blocks", source)
+    with ThreadPoolExecutor(3) as clients:
+        try:
+            replies = {"a": clients.submit(shared.get, "/blocks?name=a")}
+            wait_until(lambda: shared.records("blocking"))
+            replies |= {name: clients.submit(shared.get, f"/blocks?name={name}") for name in "bc"}
+            wait_until(lambda: shared.deployment(app="blocks")["running"] == 3)
+            shared.open_gate("a")  # The other two are now read together.
+            second = wait_until(lambda: shared.records("blocking")[1:])[0]
+            shared.open_gate(second)
+            assert replies[second].result(20).status == 200
+        finally:
+            for name in "abc":
+                shared.open_gate(name)
