@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -207,6 +207,8 @@ class _Queue:
 
     async def _run(self, batch: _Batch) -> None:
         calls = batch.calls = [call for call in batch.calls if call.is_open]
+        threads: set[Any] = set()
+        _context.threads.set(threads)
         try:
             _sizes().observe(len(calls), {"function": self.name})
             args = map(list, zip(*(call.args for call in calls), strict=True))
@@ -221,6 +223,10 @@ class _Queue:
         except BaseException as error:  # Raised in each caller, who would otherwise wait for ever.
             for call in calls:
                 call.give(error)
+            # Cancelling did not stop its threads, and the next batch must not run beside them.
+            for work in [*threads] if isinstance(error, asyncio.CancelledError) else ():
+                with suppress(Exception):
+                    await asyncio.wrap_future(work)
 
     async def _stream(self, batch: _Batch, chunks: Any) -> None:
         async with aclosing(chunks):

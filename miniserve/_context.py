@@ -45,6 +45,9 @@ class ReplicaContext:
 
 request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039
 
+threads: ContextVar[set[Any] | None] = ContextVar("threads", default=None)
+"""In a batch: the futures of what it has running in the threads of a replica's loop."""
+
 is_importing = False
 """True while a builder or a replica imports the user's module."""
 

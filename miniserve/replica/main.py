@@ -39,7 +39,7 @@ from miniserve.app.errors import user_traceback
 from miniserve.replica import logs, methods, web
 from miniserve.replica.asgi import Lifespan
 from miniserve.replica.slots import Slots
-from miniserve.replica.user import UserObject
+from miniserve.replica.user import LoopThreads, UserObject
 from miniserve.routing import current
 from miniserve.routing.router import Router
 
@@ -125,6 +125,8 @@ class Replica:
 
     async def _start(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         _context.announce_models = self._slots.announce
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(LoopThreads(thread_name_prefix="asyncio"))
         self._slots.on_error = self._report_error
         self._user = UserObject(target)
         await self._user.construct(args, kwargs)
@@ -145,7 +147,7 @@ class Replica:
             await self._user.hook("reconfigure", self._config.user_config)
         await self._user.hook("check_health")
 
-        loop, accept = asyncio.get_running_loop(), self._slots.accept
+        accept = self._slots.accept
         # Kept, since uvloop closes a Unix server that nothing refers to.
         self._server = await loop.create_unix_server(accept, self._socket, backlog=1024)
         host = self._settings.admin_host

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -19,6 +19,17 @@ log = logging.getLogger("miniserve")
 
 # The slots bound how many run at once, so the pool itself need not.
 _threads = ThreadPoolExecutor(100_000, thread_name_prefix="handler")
+
+
+class LoopThreads(ThreadPoolExecutor):
+    """The loop's default executor, behind `asyncio.to_thread`. It tells a batch of its threads."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        work = super().submit(function, *args, **kwargs)
+        if (threads := _context.threads.get()) is not None:
+            threads.add(work)
+            work.add_done_callback(threads.discard)
+        return work
 
 
 def runs_on_loop(function: Any) -> bool:

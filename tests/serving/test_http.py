@@ -371,3 +371,33 @@ def test_an_answer_does_not_wait_for_the_handlers_that_block_the_loop_after_it(s
         finally:
             for name in "abc":
                 shared.open_gate(name)
+
+
+def test_a_cancelled_batch_holds_back_the_next_until_its_thread_has_ended(shared, deploy):
+    source = """
+        def infer(names):
+            record("batches", f"{names[0]} began")
+            wait_for_gate("batches")
+            record("batches", f"{names[0]} ended")
+            return names
+
+        @serve.deployment
+        @serve.batch(max_batch_size=1)
+        async def model(requests):
+            return await asyncio.to_thread(infer, [one.query_params["name"] for one in requests])
+
+        app = model.bind()
+    """
+    deploy("batches", source)
+    with ThreadPoolExecutor() as clients:
+        try:
+            with socket.create_connection(("127.0.0.1", shared.port)) as leaver:
+                leaver.sendall(b"GET /batches?name=a HTTP/1.1\r\nHost: x\r\n\r\n")
+                wait_until(lambda: shared.deployment(app="batches")["running"] == 1)
+            wait_until(lambda: shared.deployment(app="batches")["running"] == 0)
+            reply = clients.submit(shared.get, "/batches?name=b")
+            wait_until(lambda: shared.deployment(app="batches")["running"] == 1)
+        finally:
+            shared.open_gate("batches")
+        assert reply.result().text == "b"
+    assert shared.records("batches") == ["a began", "a ended", "b began", "b ended"]
