@@ -15,7 +15,7 @@ from miniserve.exceptions import ConfigError, MiniserveError
 
 # No HTTP request begins with a zero byte, so links and the admin API can share a port.
 MAGIC = b"\x00miniserve"
-PROTOCOL = 1
+PROTOCOL = 2
 """Raised only by a change that unknown fields and defaults cannot absorb."""
 
 _GREETING = struct.Struct(f">{len(MAGIC)}sH16s")

@@ -19,14 +19,20 @@ HEAD = 7  # status, headers
 DATA = 8  # payload, whether more follows
 CREDIT = 9  # how many more bytes the receiver will take
 CLOSE = 10  # a WebSocket's code and reason
-WHOLE = 16  # status, headers, body: a whole response, from a handler that is still at work
+WHOLE = 11  # status, headers, body: a whole response, from a handler that is still at work
 
 # About the replica as a whole. The call id is 0.
-WANT = 11  # a router lines up for another slot
-OFFER = 12  # a slot is reserved for this router; whether it may also send freely again
-DECLINE = 13  # a router returns that slot
-MODELS = 14  # the multiplexed models that are loaded
-BYE = 15  # the replica is exiting, and has begun none of the calls that it has not ended
+WANT = 12  # a router lines up for another slot
+OFFER = 13  # a slot is reserved for this router; whether it may also send freely again
+DECLINE = 14  # a router returns that slot
+MODELS = 15  # the multiplexed models that are loaded
+BYE = 16  # the replica is exiting, and has begun none of the calls that it has not ended
+
+Headers = tuple[tuple[bytes, bytes], ...]
+TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"),)
+JSON: Headers = ((b"content-type", b"application/json"),)
+CALLEE_UNAVAILABLE = "A deployment that this one calls is overloaded or unavailable."
+"""The body of the 503 that a nested call's refusal becomes, whichever side writes it."""
 
 WINDOW_BYTES = 2**21
 """How far the sender of a stream may run ahead of its reader."""

@@ -43,12 +43,12 @@ def run(
     Example: miniserve run hello:app --port 8000
     """
     env = target.runtime_env(runtime_env, runtime_env_json, working_dir)
-    listen = flags.given(host=host, port=port)
+    listen, client = flags.given(host=host, port=port), Client.find(address)
 
     def read() -> target.Target:
         app = {"name": name, "route_prefix": route_prefix, "runtime_env": env}
         chosen = target.read(what, arguments, app_dir, **app)
-        http = listen | flags.given(request_timeout_s=request_timeout)
+        http = ({} if client else listen) | flags.given(request_timeout_s=request_timeout)
         chosen.config["http_options"] = chosen.config.get("http_options", {}) | http
         return chosen
 
@@ -57,11 +57,9 @@ def run(
         admin_port=admin_port, admin_host=admin_host, access_log=flags.absolute(access_log)
     )
     stop_on_signals()
-    if client := Client.find(address):
+    if client:
         if own or listen or resources or proxies > 1:
             progress.warn("flags that set up an instance are ignored, as one is running.")
-        listen.clear()
-        chosen = read()
         if chosen.config["http_options"]:
             progress.warn("http_options apply to the whole instance, and stay after this ends.")
     else:

@@ -4,12 +4,12 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from miniserve.actor.spec import HEAD_NODE
 from miniserve.config import ActorOptions, ClusterConfig, DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.policy.fleet import Demand, NodeScaler, NodeView
 from miniserve.policy.placement import Resources, Room, place, shortage
 
-HEAD = "head"
 _DEPLOYMENT = "simulated"
 
 
@@ -38,7 +38,7 @@ class Nodes:
         self._scaler = NodeScaler(cluster)
         self._demand = (config.ray_actor_options or ActorOptions()).demand(default_cpus=1)
         self._max_per_node = config.max_replicas_per_node
-        self._rooms = {HEAD: Room(HEAD, head)}
+        self._rooms = {HEAD_NODE: Room(HEAD_NODE, head)}
         self._types: dict[str, str] = {}
         self._booting: deque[tuple[float, str]] = deque()
         self._draining: set[str] = set()

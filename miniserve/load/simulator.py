@@ -8,9 +8,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from miniserve.actor.spec import HEAD_NODE
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
-from miniserve.load.simulated_nodes import HEAD, Nodes, NodeUsage, Place
+from miniserve.load.simulated_nodes import Nodes, NodeUsage, Place
 from miniserve.policy.autoscaling import Autoscaler
 from miniserve.policy.rollout import called_for
 from miniserve.policy.signals import TICK_S, Fleet, Sample
@@ -274,7 +275,7 @@ class Simulation:
         nodes = [replica.place.room.node_id if replica.place else "" for replica in ready]
         sizes = Counter(nodes)
         candidates = [
-            Candidate(True, True, replica.sequence, False, node, node == HEAD, sizes[node])
+            Candidate(True, True, replica.sequence, False, node, node == HEAD_NODE, sizes[node])
             for replica, node in zip(ready, nodes, strict=True)
         ]
         return [*reversed(self._starting), *(ready[index] for index in stop_order(candidates))]

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from miniserve.config import ClusterConfig
-from miniserve.policy.nodes import Backlog, Node, NodeType, Resources, fits, throttle
+from miniserve.policy.nodes import Backlog, Node, NodeType, fits, throttle
+from miniserve.policy.placement import Resources
 
 FIRST_BACKOFF_S = 5.0
 MAX_BACKOFF_S = 300.0

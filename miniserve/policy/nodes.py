@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from decimal import Decimal
 from operator import methodcaller
 
+from miniserve.policy.placement import Resources
+
 __all__ = ["LaunchPlan", "Node", "NodeType", "nodes_to_launch"]
 
-Resources = Mapping[str, float]
 Shape = tuple[tuple[str, float], ...]
 
 # In binary floats 0.3 / 0.1 is just under 3.

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import httptools
 import orjson
 
-from miniserve.actor.frames import DATA, DATA_OVERHEAD_BYTES, HTTP
+from miniserve.actor.frames import DATA, DATA_OVERHEAD_BYTES, HTTP, JSON, TEXT
 from miniserve.actor.link import Frame, carry
 from miniserve.proxy import forwarded
-from miniserve.proxy.response import TEXT, Responder
+from miniserve.proxy.response import Responder
 
 if TYPE_CHECKING:
     from miniserve.proxy.connection import Connection
@@ -196,7 +196,7 @@ class Request(Responder):
             self._respond(200, TEXT, b"success")
         elif is_builtin:
             routes = {mount.prefix: mount.queue.key[0] for mount in edge.mounts or ()}
-            self._respond(200, ((b"content-type", b"application/json"),), orjson.dumps(routes))
+            self._respond(200, JSON, orjson.dumps(routes))
         else:
             self._give_up(404, "No application serves this path. /-/routes lists them.")
 

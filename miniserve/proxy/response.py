@@ -6,25 +6,26 @@ from asyncio import TimerHandle
 from typing import TYPE_CHECKING, Any
 
 from miniserve.actor.frames import (
+    CALLEE_UNAVAILABLE,
     CREDIT,
     DATA,
     DATA_OVERHEAD_BYTES,
     END,
     HEAD,
+    TEXT,
     WHOLE,
     WINDOW_BYTES,
+    Headers,
 )
 from miniserve.actor.link import Frame
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
 from miniserve.proxy import heads
-from miniserve.proxy.heads import Headers
 from miniserve.routing.call import Call
 
 if TYPE_CHECKING:
     from miniserve.proxy.connection import Connection
     from miniserve.proxy.edge import Mount
 
-TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"),)
 _RETRY: Headers = (*TEXT, (b"retry-after", b"1"))
 # How long a body that the client has no more use for, as after HEAD, may run on.
 _SURPLUS_S = 1.0
@@ -76,7 +77,7 @@ class Responder(Call):
         if kind == END and result is not None:
             self._respond(*result)
         elif result == 503:
-            self._give_up(503, "A deployment that this one calls is overloaded or unavailable.")
+            self._give_up(503, CALLEE_UNAVAILABLE)
         else:
             if kind == END:
                 log.error("%s The handler ended before its response did.", self.request_id)

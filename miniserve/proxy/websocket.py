@@ -102,7 +102,7 @@ class WebSocket(Request):
         else:
             super().receive(frame)
 
-    def _accept(self, headers: heads.Headers) -> None:
+    def _accept(self, headers: frames.Headers) -> None:
         try:
             heads.check(headers)
             for name, value in [*headers, (b"x-request-id", self.request_id.encode("latin-1"))]:

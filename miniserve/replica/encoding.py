@@ -11,10 +11,8 @@ from typing import Any
 import orjson
 import pydantic
 
-Headers = tuple[tuple[bytes, bytes], ...]
+from miniserve.actor.frames import JSON, TEXT, Headers
 
-TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"),)
-JSON: Headers = ((b"content-type", b"application/json"),)
 BYTES: Headers = ((b"content-type", b"application/octet-stream"),)
 JSON_LINES: Headers = ((b"content-type", b"application/x-ndjson"),)
 

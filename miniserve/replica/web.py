@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from miniserve.actor.frames import CHUNK_BYTES
+from miniserve.actor.frames import CALLEE_UNAVAILABLE, CHUNK_BYTES, JSON, TEXT
 from miniserve.actor.link import carry
 from miniserve.app.importing import annotation, is_model
 from miniserve.replica import encoding, user
@@ -23,8 +23,7 @@ def answer_overloads(app: ASGIApp) -> None:
     """Starlette would turn these into a 500 before they reached the replica."""
 
     async def unavailable(request: Request, error: Exception) -> Response:
-        text = "A deployment that this one calls is overloaded or unavailable."
-        return Response(text, 503, {"retry-after": "1"}, "text/plain")
+        return Response(CALLEE_UNAVAILABLE, 503, {"retry-after": "1"}, "text/plain")
 
     for kind in OVERLOADS:
         getattr(app, "exception_handlers", {}).setdefault(kind, unavailable)
@@ -36,7 +35,7 @@ async def answer_with_app(app: ASGIApp, state: dict[str, Any], exchange: Exchang
 
 
 async def refuse_websocket(exchange: Exchange) -> Any:
-    return 403, encoding.TEXT, b"A WebSocket needs an ASGI app under @serve.ingress."
+    return 403, TEXT, b"A WebSocket needs an ASGI app under @serve.ingress."
 
 
 class PlainHandler:
@@ -103,12 +102,12 @@ async def _stream(stream: Any, conversation: Conversation) -> None:
     async with aclosing(user.items_of(stream)) as items:
         async for item in items:
             headers, data = encoding.encode(item)
-            if headers is encoding.JSON:
+            if headers is JSON:
                 headers, data = encoding.JSON_LINES, data + b"\n"
             if not has_started:
                 conversation.start(200, headers)
                 has_started = True
             await conversation.body(data, more=True)
     if not has_started:
-        conversation.start(200, encoding.TEXT)
+        conversation.start(200, TEXT)
     await conversation.body(b"", more=False)
