@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import sys
+import tracemalloc
 
 import msgpack
 import pytest
@@ -215,3 +216,14 @@ def test_a_blob_arrives_as_bytes_and_a_buffer_as_writable(in_loop, cuts):
         return repr(received)
 
     assert in_loop(carried) == "[(b'fixed', bytearray(b'open'), bytearray(b''))]"
+
+
+def test_a_huge_buffer_arrives_whole_and_is_not_held_twice(in_loop):
+    data, received = os.urandom(2**22), []
+    wire = record(data, kind=2) + record(msgpack.packb([[msgpack.ExtType(0, b"")]]))
+    link = in_loop(lambda: new_link(received))
+    tracemalloc.start()
+    feed(link, wire, range(0, len(wire), 2000))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert received == [(data,)] and peak < 1.5 * len(data)

@@ -1,7 +1,7 @@
 """A socket that carries msgpack frames.
 
-On the wire it is a run of records: a kind, a length, and that many bytes. All the frames of one
-loop turn travel as one record. Large buffers go ahead of it as records of their own, unencoded.
+On the wire it is a run of records: a kind, a length, and that many bytes. Frames that are sent
+close together travel as one record. Each large buffer goes ahead of it, as it is, in its own.
 """
 
 import asyncio
@@ -42,6 +42,8 @@ _HEADER = struct.Struct(">BQ")
 _FRAMES, _BUFFER, _BYTES = 1, 2, 3
 _FRAMES_PER_RECORD = 256
 _FRAMES_TO_HURRY = 16
+# One join is quickest, but would hold a huge array twice. This many reads are up to 32 MB.
+_MOST_PIECES = 128
 _BLOB_MARK = msgpack.ExtType(0, b"")
 
 log = logging.getLogger("miniserve")
@@ -90,12 +92,15 @@ class Link(asyncio.Protocol):
         self.is_open = False
         self.transport: asyncio.Transport
 
+        self.unwritten: list[Frame] = []
+        """Frames that the other side cannot have had, as it was gone. Complete at `on_close`."""
         self._outgoing: list[Frame] = []
         self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
         self._blobs: deque[bytes | bytearray] = deque()
         self._header = b""
         self._pieces: list[memoryview] = []
         """Of the record that is arriving."""
+        self._buffer = bytearray()
         self._kind = self._missing = 0
 
     async def opened(self) -> None:
@@ -115,8 +120,8 @@ class Link(asyncio.Protocol):
     def send_promptly(self, frame: Frame, at_once: bool) -> None:
         """For a frame that begins or ends a call.
 
-        They go in small groups, since with one record for each turn of the loop the two processes
-        would work by turns, and not both at once.
+        Unless it is to go `at_once`, it waits for company, but only in a small group. With one
+        record for each turn of the loop, the two processes would work by turns and not together.
         """
         if at_once or len(self._outgoing) >= _FRAMES_TO_HURRY:
             self._outgoing.append(frame)
@@ -127,15 +132,19 @@ class Link(asyncio.Protocol):
     def flush(self) -> None:
         if self._outgoing and (self.is_open or self._settled.is_set()):
             frames, self._outgoing = self._outgoing, []
-            if self.is_open and not self.transport.is_closing():
+            if not self.is_open:
+                return
+            if not self.transport.is_closing():
                 try:
                     packed = self._pack(frames)
                 except (TypeError, ValueError, OverflowError) as error:
                     # Other calls' frames are lost with it. Closing tells them so.
                     log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
                     self.abort()
-                else:
-                    self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
+                    return
+                self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
+            if self.transport.is_closing():  # A write that fails closes it.
+                self.unwritten += frames
 
     def close(self) -> None:
         """Close once everything sent has been written."""
@@ -171,6 +180,7 @@ class Link(asyncio.Protocol):
         was_open, self.is_open = self.is_open, False
         self._settle()
         if was_open:
+            self.unwritten += self._outgoing
             self._on_close()
 
     def _open(self) -> None:
@@ -211,14 +221,14 @@ class Link(asyncio.Protocol):
         if self._header:
             data, self._header = self._header + data, b""
         size = len(data) - _HEADER.size
-        if size > 0 and not self._pieces and _HEADER.unpack_from(data) == (_FRAMES, size):
+        if size > 0 and not self._missing and _HEADER.unpack_from(data) == (_FRAMES, size):
             self._deliver(data[_HEADER.size :])  # Most reads are one whole record.
         else:
             self._split(memoryview(data))
 
     def _split(self, view: memoryview) -> None:
         while view and not self.transport.is_closing():
-            if not self._pieces:
+            if not self._missing:
                 if len(view) < _HEADER.size:
                     self._header = bytes(view)
                     return
@@ -231,15 +241,23 @@ class Link(asyncio.Protocol):
             piece, view = view[: self._missing], view[self._missing :]
             self._pieces.append(piece)
             self._missing -= len(piece)
-            if not self._missing:
-                self._end_record()
+            if not self._missing or (self._kind == _BUFFER and len(self._pieces) == _MOST_PIECES):
+                self._join()
 
-    def _end_record(self) -> None:
+    def _join(self) -> None:
         pieces, self._pieces = self._pieces, []
         if self._kind == _FRAMES:
             self._deliver(b"".join(pieces))
+        elif self._kind == _BYTES:
+            self._blobs.append(b"".join(pieces))
         else:
-            self._blobs.append((b"" if self._kind == _BYTES else bytearray()).join(pieces))
+            if self._buffer:
+                self._buffer += b"".join(pieces)
+            else:
+                self._buffer = bytearray().join(pieces)
+            if not self._missing:
+                self._blobs.append(self._buffer)
+                self._buffer = bytearray()
 
     def _deliver(self, record: bytes) -> None:
         try:

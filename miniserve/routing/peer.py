@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from miniserve.actor.auth import Credentials, LinkRefusedError
-from miniserve.actor.frames import BYE, END, FAILED, MODELS, OFFER, REFUSED
+from miniserve.actor.frames import BYE, END, FAILED, METHOD, MODELS, OFFER, REFUSED
 from miniserve.actor.link import Address, Frame, Link, connect
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
@@ -45,7 +45,7 @@ class Peer(Member):
         while True:
             self._lost.clear()
             try:
-                self.link = await connect(address, credentials, self._receive, self._drop)
+                self.link = await connect(address, credentials, self._receive, self._lose)
             except (OSError, LinkRefusedError) as error:
                 # A replica that has just died is expected. One that stays unreachable is news.
                 if delay_s == 0.8:
@@ -65,8 +65,15 @@ class Peer(Member):
             self.link.abort()
             self._drop()
 
-    def _drop(self) -> None:
+    def _lose(self) -> None:
         """In the turn in which the link is lost, so that no further call is sent to its death."""
+        if self.calls:  # Without any, `connect` may not have returned the link yet.
+            never_sent = {frame[1] for frame in self.link.unwritten if frame[0] <= METHOD}
+            for call_id in never_sent & self.calls.keys():
+                self._queue.take_back(self.calls[call_id], self)
+        self._drop()
+
+    def _drop(self) -> None:
         self._lost.set()
         self._queue.reachable(self, False)
         for call in list(self.calls.values()):

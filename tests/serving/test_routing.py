@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import os
+import signal
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +106,37 @@ async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects(
             while any(peer.is_connecting for peer in queue.pool.members):
                 await asyncio.sleep(0.001)
         assert await asyncio.wait_for(DeploymentResponse(call), 10) == "answered"
+
+
+def test_a_call_that_could_not_be_written_goes_to_another_replica(shared, deploy):
+    source = """
+        @serve.deployment(num_replicas=2)
+        class Callee:
+            def __call__(self):
+                return os.getpid()
+
+        @serve.deployment
+        class Caller:
+            def __init__(self, callee):
+                self.callee = callee
+
+            async def __call__(self):
+                record("unwritten", await self.callee.remote())
+                wait_for_gate("unwritten")  # Its loop is blocked, so it hears of no death.
+                return await self.callee.remote()
+
+        app = Caller.bind(Callee.bind())
+    """
+    deploy("unwritten", source)
+    with ThreadPoolExecutor() as clients:
+        try:
+            reply = clients.submit(shared.get, "/unwritten")
+            first = int(wait_until(lambda: shared.records("unwritten"))[0])
+            os.kill(first, signal.SIGKILL)
+            wait_until(lambda: first not in shared.pids("Callee", "unwritten"))
+        finally:
+            shared.open_gate("unwritten")
+        assert reply.result().status == 200 and reply.result().json() != first
 
 
 CONTENDED = """
