@@ -284,8 +284,8 @@ class Controller:
         self._ticked_at = cluster.now
         for node in list(cluster.nodes.values()):
             if node.record.id == HEAD_NODE and node.line:
-                continue
-            if not node.line and node.leaving_since is not None:
+                node.heard_at = cluster.now  # When idle it sends no heartbeat.
+            elif not node.line and node.leaving_since is not None:
                 self._drop(node, "it has left")
             elif cluster.now - max(node.heard_at, self._awake_since) > NODE_SILENCE_S:
                 self._drop(node, f"no heartbeat for {NODE_SILENCE_S} s")
@@ -303,8 +303,8 @@ class Controller:
         return not is_leaving and all(app.is_at_rest for app in self.apps.values())
 
     def _is_idle(self) -> bool:
-        """There is no load to sample, no count that may fall, and no heartbeat to miss."""
-        is_quiet = (one.traffic.is_quiet and one.scaling.is_quiet for one in self.deployments())
+        """Nothing needs a tick, and there is no heartbeat to miss."""
+        is_quiet = (one.is_quiet for one in self.deployments())
         return self.cluster.nodes.keys() == {HEAD_NODE} and all(is_quiet) and self.is_at_rest
 
     def _reconcile(self) -> None:

@@ -80,6 +80,11 @@ class Deployment:
         return is_whole and self.is_settled and self.retiring_since is None
 
     @property
+    def is_quiet(self) -> bool:
+        """It has no load to sample, and no count that may fall."""
+        return self.traffic.is_quiet and (self.scaling.is_quiet or self.retiring_since is not None)
+
+    @property
     def has_retired(self) -> bool:
         return self._has_let_go and not self.replicas.by_id
 

@@ -186,7 +186,7 @@ class Worker:
             for replica in self._replicas.values():
                 if cores := replica.cores_used():
                     cpu[full_name(replica.start.app, replica.start.spec.name)] += cores
-            # The head is never taken for lost, so when idle it lets the controller sleep.
+            # The head is alive while its link is, so when idle it lets the controller sleep.
             if cpu or was_busy or self._settings.join:
                 self._tell(messages.Heartbeat(cpu=cpu))
             was_busy = bool(cpu)

@@ -76,6 +76,8 @@ class ReplicaProcess:
             self._output.write(
                 "WARNING Killed at graceful_shutdown_timeout_s, with work unfinished."
             )
+        if self.metrics:
+            self._tell(self.metrics)  # The controller keeps those that it was sent last.
         self._update(state="exited", error=self.report.error or error)
 
     async def _spawn(

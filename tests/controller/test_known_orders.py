@@ -254,3 +254,14 @@ def test_the_controller_ticks_slowly_only_when_idle_and_makes_no_pass_at_rest(mo
     world.router.in_flight.clear()
     assert next_delay_s() == 1
     assert not passes
+
+
+def test_a_head_that_was_silent_as_it_idled_keeps_its_replicas_when_its_link_blips():
+    world = serving(deployment(num_replicas=2))
+    before = ready(world)
+    world.run(10)
+    world.wait(0.9)
+    world.hang_up(world.workers["head"])
+    world.step()
+    world.run(5)
+    assert ready(world) == before

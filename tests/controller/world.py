@@ -94,7 +94,7 @@ class Worker(Peer):
         self.tell(hello)
 
     def beat(self):
-        if self.wire and not self.wire.up:
+        if self.wire and not self.wire.up and self.name != "head":
             self.tell(messages.Heartbeat())
 
     def obey(self, command):
@@ -332,9 +332,19 @@ class World:
         """The passes that a controller at rest leaves out would have done nothing."""
         controller, cluster = self.controller, self.controller.cluster
         if controller.is_at_rest and not controller.is_recovering:
+            progress = {one: one.progressed_at for one in controller.deployments()}
+            before = self._findings()
             controller._reconcile()
             has_acted = cluster.is_dirty or cluster._outbox or self.store._changed
-            assert not has_acted, f"a pass was due\n{self.describe()}"
+            assert not has_acted and self._findings() == before, self.describe()
+            for one, moment in progress.items():
+                one.progressed_at = moment  # At rest it grows old, and that must do no harm.
+
+    def _findings(self):
+        return [
+            (one.census, one.has_served, one.shortage, dict(vars(one.health)))
+            for one in self.controller.deployments()
+        ]
 
     @staticmethod
     def _states(deployment):
