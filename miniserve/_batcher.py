@@ -207,8 +207,7 @@ class _Queue:
 
     async def _run(self, batch: _Batch) -> None:
         calls = batch.calls = [call for call in batch.calls if call.is_open]
-        threads: set[Any] = set()
-        _context.threads.set(threads)
+        threads = _context.threads[batch.task] = set()
         try:
             _sizes().observe(len(calls), {"function": self.name})
             args = map(list, zip(*(call.args for call in calls), strict=True))
@@ -225,8 +224,10 @@ class _Queue:
                 call.give(error)
             # Cancelling did not stop its threads, and the next batch must not run beside them.
             for work in [*threads] if isinstance(error, asyncio.CancelledError) else ():
-                with suppress(Exception):
+                with suppress(BaseException):
                     await asyncio.wrap_future(work)
+        finally:
+            del _context.threads[batch.task]
 
     async def _stream(self, batch: _Batch, chunks: Any) -> None:
         async with aclosing(chunks):

@@ -26,7 +26,7 @@ class LoopThreads(ThreadPoolExecutor):
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         work = super().submit(function, *args, **kwargs)
-        if (threads := _context.threads.get()) is not None:
+        if (threads := _context.threads.get(asyncio.current_task())) is not None:
             threads.add(work)
             work.add_done_callback(threads.discard)
         return work

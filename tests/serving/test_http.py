@@ -393,6 +393,7 @@ def test_a_cancelled_batch_holds_back_the_next_until_its_thread_has_ended(shared
         try:
             with socket.create_connection(("127.0.0.1", shared.port)) as leaver:
                 leaver.sendall(b"GET /batches?name=a HTTP/1.1\r\nHost: x\r\n\r\n")
+                wait_until(lambda: shared.records("batches"))
                 wait_until(lambda: shared.deployment(app="batches")["running"] == 1)
             wait_until(lambda: shared.deployment(app="batches")["running"] == 0)
             reply = clients.submit(shared.get, "/batches?name=b")
