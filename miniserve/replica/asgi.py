@@ -12,7 +12,6 @@ from starlette.types import ASGIApp, Message, Scope
 from miniserve.actor.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
 from miniserve.actor.link import carry
 from miniserve.replica.exchange import Exchange
-from miniserve.replica.request import Request
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
@@ -62,12 +61,6 @@ class Conversation:
                 "extensions": {"websocket.http.response": {}},
             }
         return scope
-
-    def request(self) -> Request:
-        request = Request(self.scope({}), self.receive, self.send)
-        if not self._has_more:
-            request.preload(bytes(self._exchange.frame[11]))
-        return request
 
     async def receive(self) -> Message:
         exchange = self._exchange
@@ -127,7 +120,7 @@ class Conversation:
     def start(self, status: int, headers: Any) -> None:
         if self._head or self._has_begun:
             raise RuntimeError("The response has already started.")
-        self._head = int(status), [(_bytes(name), _bytes(value)) for name, value in headers]
+        self._head = int(status), as_bytes(headers)
         if not any(name.lower() == b"content-length" for name, _ in self._head[1]):
             # A stream's first chunk may be a long way off, and its client waits for the headers.
             asyncio.get_running_loop().call_soon(self._send_head)
@@ -163,6 +156,10 @@ class Conversation:
             self._completed.set()
         if self._has_more:
             self._exchange.deliver((CLOSE, 0, 1006, ""))  # The proxy drops the rest of the body.
+
+
+def as_bytes(headers: Any) -> list[tuple[bytes, bytes]]:
+    return [(_bytes(name), _bytes(value)) for name, value in headers]
 
 
 def _bytes(value: bytes | str) -> bytes:

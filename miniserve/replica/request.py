@@ -1,28 +1,33 @@
-"""Starlette's request, made quicker to read for a plain handler.
-
-`_body` and `_json` are where Starlette caches. Without them it would only read the body again.
-"""
+"""Starlette's request, made quicker to read for a plain handler."""
 
 import io
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import pydantic_core
-from starlette import requests
+from starlette.requests import ClientDisconnect, Request
 
 
-class Request(requests.Request):
-    def preload(self, body: bytes) -> None:
-        """The whole body came with the head, so it need not be read as a stream."""
-        self._body = body
+class QuickRequest(Request):
+    """It fills Starlette's own caches, `_body` and `_json`, so that every other reader works."""
+
+    _was_streamed = False
+
+    def stream(self) -> AsyncGenerator[bytes, None]:
+        self._was_streamed = True
+        return super().stream()
 
     async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            # Starlette keeps every piece until the end, and then needs as much again to join them.
-            whole = io.BytesIO()
-            async for piece in self.stream():
-                whole.write(piece)
-            self._body = whole.getvalue()
-        return self._body
+        if self._was_streamed or hasattr(self, "_body"):
+            return await super().body()
+        # Starlette keeps every piece until the end, and then needs as much again to join them.
+        whole = io.BytesIO()
+        while (message := await self.receive())["type"] == "http.request":
+            whole.write(message["body"])
+            if not message["more_body"]:
+                self._body = whole.getvalue()
+                return self._body
+        raise ClientDisconnect
 
     async def json(self) -> Any:
         if not hasattr(self, "_json"):

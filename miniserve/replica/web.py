@@ -15,8 +15,9 @@ from miniserve.actor.frames import CALLEE_UNAVAILABLE, CHUNK_BYTES, JSON, TEXT
 from miniserve.actor.link import carry
 from miniserve.app.importing import annotation, is_model
 from miniserve.replica import encoding, user
-from miniserve.replica.asgi import Conversation
+from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange
+from miniserve.replica.request import QuickRequest
 
 
 def answer_overloads(app: ASGIApp) -> None:
@@ -61,7 +62,7 @@ class PlainHandler:
         function = self._function or self._target.method("__call__")
         conversation = Conversation(exchange)
         try:
-            request = conversation.request()
+            request = QuickRequest(conversation.scope({}), conversation.receive, conversation.send)
             args = (request,) if self._wants == [None] else await self._arguments(request)
             value = await (function(*args) if self._is_async else user.call(function, *args))
         except HTTPException as error:
@@ -69,6 +70,8 @@ class PlainHandler:
             value = Response(body, error.status_code, error.headers, "application/json")
 
         if type(value) is not dict:
+            if _is_plain(value):
+                return int(value.status_code), as_bytes(value.raw_headers), carry(value.body)
             if inspect.isawaitable(value):  # Such as the response of a handle.
                 value = await value
             if isinstance(value, Response):
@@ -85,6 +88,17 @@ class PlainHandler:
         return [
             _validated(model, await request.body()) if model else request for model in self._wants
         ]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a Response that would only send its head and a small body."""
+    return (
+        isinstance(value, Response)
+        and type(value).__call__ is Response.__call__
+        and value.background is None
+        and type(value.body) is bytes
+        and len(value.body) <= CHUNK_BYTES
+    )
 
 
 def _validated(model: type[pydantic.BaseModel], body: bytes) -> pydantic.BaseModel:

@@ -1,7 +1,7 @@
 """The choice of a replica, at a cost that does not grow with their number.
 
-A set of replicas is an integer with one bit for each, the oldest lowest. So "has room, holds the
-model, and has three in flight" is two ANDs, and the oldest of those is the lowest bit.
+A set of replicas is an integer with one bit for each, the oldest highest. So "has room, holds the
+model, and has three in flight" is two ANDs, and the oldest of those is the top bit.
 """
 
 from collections import defaultdict
@@ -48,7 +48,7 @@ class Pool(Generic[M]):
         self.room = self._local = self._lowest = 0
         self._by_load.clear()
         self._by_model.clear()
-        for index, member in enumerate(oldest_first):
+        for index, member in enumerate(reversed(oldest_first)):
             member.bit = 1 << index
             self._by_load[member.in_flight] |= member.bit
             self._local |= member.bit if member.is_local else 0
@@ -61,15 +61,15 @@ class Pool(Generic[M]):
         if model:
             choices = choices & self._by_model.get(model, 0) or self._with_fewest_models()
         choices = choices & self._local or choices
-        if choices & (choices - 1):
+        if choices.bit_count() > 1:
             by_load = self._by_load
             while not by_load[self._lowest]:
                 self._lowest += 1
             load = self._lowest
-            while not by_load[load] & choices:
+            while not (least_busy := by_load[load] & choices):
                 load += 1
-            choices &= by_load[load]
-        member = self.members[(choices & -choices).bit_length() - 1]
+            choices = least_busy
+        member = self.members[-choices.bit_length()]
         if model and not self._by_model.get(model, 0) & member.bit:
             # It is about to load the model, so the calls behind this one should follow it there.
             guesses = [*member.models[member.announced :], model][-MAX_GUESSES:]

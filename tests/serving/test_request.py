@@ -1,6 +1,7 @@
 """A plain handler's request reads exactly as Starlette's does."""
 
 import asyncio
+import itertools
 import json
 import tracemalloc
 
@@ -9,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from starlette import requests
 
-from miniserve.replica.request import Request
+from miniserve.replica.request import QuickRequest
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
 values = st.recursive(
@@ -22,9 +23,15 @@ pieces = [*'[]{},:"\\ \t\n\x00-+.01eé', "NaN", "Infinity", "null", "\\ud800", "
 jumbled = st.lists(st.sampled_from(pieces), max_size=8).map("".join)
 
 
+def whole(body):
+    return {"type": "http.request", "body": body, "more_body": False}
+
+
 def request_of(kind, body):
+    messages = [whole(body)]
+
     async def receive():
-        return {"type": "http.request", "body": body}
+        return messages.pop() if messages else {"type": "http.disconnect"}
 
     return kind({"type": "http", "headers": []}, receive)
 
@@ -48,18 +55,31 @@ def test_json_gives_the_same_value_or_the_same_error(run, body):
         except ValueError as error:
             return type(error), str(error)
 
-    assert outcome(Request) == outcome(requests.Request)
+    assert outcome(QuickRequest) == outcome(requests.Request)
 
 
-def test_a_preloaded_body_can_be_read_again_in_every_way(run):
-    request = Request({"type": "http", "headers": []})  # Reading its stream would raise.
-    request.preload(b'{"x": 1}')
+READS = {
+    "body": lambda request: request.body(),
+    "json": lambda request: request.json(),
+    "stream": lambda request: anext(request.stream()),
+    "receive": lambda request: request.receive(),
+    "is_disconnected": lambda request: request.is_disconnected(),
+}
 
-    async def read():
-        assert await request.json() is await request.json()
-        return await request.body(), b"".join([piece async for piece in request.stream()])
 
-    assert run(read()) == (b'{"x": 1}', b'{"x": 1}')
+@pytest.mark.parametrize("first", READS)
+def test_reads_in_any_order_give_the_same(run, first):
+    async def outcomes(kind, names):
+        request, found = request_of(kind, b"[1]"), []
+        for name in names:
+            try:
+                found.append(await READS[name](request))
+            except (RuntimeError, requests.ClientDisconnect) as error:
+                found.append(type(error))
+        return found
+
+    for names in itertools.product([first], READS, READS):
+        assert run(outcomes(QuickRequest, names)) == run(outcomes(requests.Request, names)), names
 
 
 def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run):
@@ -69,11 +89,11 @@ def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run):
         async def receive():
             return messages.pop() | {"body": bytes(2**16)} if messages else last
 
-        return Request({"type": "http", "headers": []}, receive)
+        return QuickRequest({"type": "http", "headers": []}, receive)
 
     async def peak_and_size():
         tracemalloc.start()
-        size = len(await request_with({"type": "http.request"}).body())
+        size = len(await request_with(whole(b"")).body())
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak, size
