@@ -76,7 +76,7 @@ def bodies(stage):
 def launch(stage):
     names = [name for name in ("miniserve", "uvicorn") if name in stage.servers]
     # The first round only brings the files into memory. Launches are short, so there are more.
-    for number in range(1 + 2 * stage.rounds):
+    for number in range(1 + 4 * stage.rounds):
         for name in names:
             server = Server(name, "noop")
             try:
@@ -128,10 +128,13 @@ def controller(stage):
 
 def choice(stage):
     def call(server):
-        return ask(server, seconds=1, callers=64)
+        return ask(server, seconds=0.3, callers=64)
+
+    def turn(server, _):
+        yield "choice", 1e6 * call(server)
 
     entrants = {f"{count} replicas": ("miniserve", f"choice_{count}") for count in (2, 200)}
-    return stage.compete(entrants, call, lambda server, _: [("choice", 1e6 * call(server))])
+    return stage.compete(entrants, call, turn, repeat=5)
 
 
 def handles(stage):
@@ -145,14 +148,17 @@ def handles(stage):
         yield "small", ask(server, seconds=stage.seconds / 2, **small)
         yield "large", ask(server, seconds=stage.seconds / 2, **large)
 
-    return stage.compete(_entrants("handles", "miniserve", "ray"), warm_up, turn)
+    return stage.compete(_entrants("handles", "miniserve", "ray"), warm_up, turn, repeat=3)
 
 
 def embed(stage):
+    # wrk does not count the batch that is running as a turn ends, which is 2% of a short one.
+    seconds = 3 * stage.seconds
+
     def turn(server, _):
         if (server.name, server.app) == ("miniserve", "embed"):
-            yield "embed", loop.rate(stage.seconds), "plain loop"
-        yield "embed", wrk(server, exchange, 64, stage.seconds).rate
+            yield "embed", loop.rate(seconds), "plain loop"
+        yield "embed", wrk(server, exchange, 64, seconds).rate
 
     entrants = _entrants("embed", *NAMES) | {"unbatched": ("miniserve", "embed_unbatched")}
     with PlainLoop(SENTENCE) as loop:

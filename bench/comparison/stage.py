@@ -13,10 +13,11 @@ class Stage(contextlib.AbstractContextManager):
         self.failures = []
         self._rays = {}
 
-    def compete(self, entrants, warm_up, turn):
+    def compete(self, entrants, warm_up, turn, repeat=1):
         """Run those of `{label: (server, app)}` that were chosen. One that fails drops out.
 
         `turn(server, round)` yields (row, value), or (row, value, label) for a figure to go beside.
+        `repeat` multiplies the rounds, for a case whose turns are short and differ widely.
         """
         with contextlib.ExitStack() as running:
             servers = {}
@@ -26,7 +27,7 @@ class Stage(contextlib.AbstractContextManager):
                         server.wait_until_deployed()
                         warm_up(server)
                         servers[label] = server
-            for number in range(self.rounds):
+            for number in range(repeat * self.rounds):
                 for label in list(servers):
                     with self._running(server := servers.pop(label)):
                         for row, value, *other in turn(server, number):
