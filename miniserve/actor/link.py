@@ -182,6 +182,8 @@ class Link(asyncio.Protocol):
         if was_open:
             self.unwritten += self._outgoing
             self._on_close()
+        # Its packer and its owner refer back to it, and a proxy collects such cycles only seldom.
+        del self._pack, self._on_open, self._on_frames, self._on_close
 
     def _open(self) -> None:
         self.is_open = True

@@ -35,10 +35,12 @@ class Peer(Member):
         self.link: Link
         self._queue = queue
         self._lost = asyncio.Event()
-        self._task = asyncio.create_task(self._stay_connected(address, credentials))
+        self._tasks = {task := asyncio.create_task(self._stay_connected(address, credentials))}
+        task.add_done_callback(self._tasks.discard)  # Its traceback would keep this one alive.
 
     def close(self) -> None:
-        self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
 
     async def _stay_connected(self, address: Address, credentials: Credentials) -> None:
         delay_s = 0.05

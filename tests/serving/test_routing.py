@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import sys
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +108,27 @@ async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects(
             while any(peer.is_connecting for peer in queue.pool.members):
                 await asyncio.sleep(0.001)
         assert await asyncio.wait_for(DeploymentResponse(call), 10) == "answered"
+
+
+async def test_a_replica_that_has_left_the_route_is_freed_without_a_collection():
+    loop, slots = asyncio.get_running_loop(), Slots(1, "token")
+    queue = Router("", Credentials("token"), "here").queue(("app", "Model"))
+    async with await loop.create_server(slots.accept, "127.0.0.1", 0) as server:
+        address = {"socket": "", "host": "127.0.0.1", "port": server.sockets[0].getsockname()[1]}
+        endpoint = Endpoint(replica_id="a", node_id="there", **address)
+        queue.update(Route(key=queue.key, seq=1, replicas=[endpoint]))
+        while not queue.pool.room:
+            await asyncio.sleep(0.001)
+        parts = [weakref.ref(one) for one in (*queue.pool.members, queue.pool.members[0].link)]
+        gc.disable()
+        try:
+            queue.update(Route(key=queue.key, seq=2))
+            async with asyncio.timeout(10):
+                while any(part() for part in parts):
+                    await asyncio.sleep(0.001)
+        finally:
+            gc.enable()
+    assert [part() for part in parts] == [None, None]
 
 
 def test_a_call_that_could_not_be_written_goes_to_another_replica(shared, deploy):
