@@ -67,9 +67,19 @@ def serve(descriptor: str) -> NoReturn:
     finally:
         for pid in children:
             kill_group(pid)
+        _wait_for_all()
         if is_orphaned and folder:
             _remove(folder)
         os._exit(0)
+
+
+def _wait_for_all() -> None:
+    """A killed child keeps its sockets until it next runs. One stuck in a driver may never."""
+    deadline = time.monotonic() + 2
+    with contextlib.suppress(ChildProcessError):  # None is left.
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.002)
 
 
 def _remove(folder: str) -> None:
