@@ -117,12 +117,24 @@ def test_damaged_bytes_give_frames_or_a_closed_link_and_never_an_exception(
         (struct.pack(">BQ", 1, MAX_FRAME_BYTES + 1), "MINISERVE_MAX_FRAME_BYTES is"),
         (record(b"", kind=9), "a record of kind 9"),
         (record(b""), "not frames"),
+        (record(msgpack.packb([])), "not frames"),
+        (record(msgpack.packb({})), "not frames"),
         (record(msgpack.packb([1, 2])), "not frames"),
         (record(msgpack.packb([[msgpack.ExtType(0, b"")]])), "not frames"),
         (record(b"\x91" * 100_000), "not frames"),
         (record(b"\xdd\xff\xff\xff\xff"), "not frames"),
     ],
-    ids=["oversize", "kind", "empty", "no tuples", "missing blob", "deep", "long"],
+    ids=[
+        "oversize",
+        "kind",
+        "empty",
+        "no frames",
+        "a map",
+        "no tuples",
+        "missing blob",
+        "deep",
+        "long",
+    ],
 )
 def test_a_bad_record_closes_the_link_and_says_why(in_loop, caplog, data, words):
     received = []

@@ -130,21 +130,22 @@ class Link(asyncio.Protocol):
             self.send(frame)
 
     def flush(self) -> None:
-        if self._outgoing and (self.is_open or self._settled.is_set()):
-            frames, self._outgoing = self._outgoing, []
-            if not self.is_open:
+        if not (self._outgoing and self.is_open):
+            if self._settled.is_set():  # Frames wait for a handshake, but not once it has closed.
+                self._outgoing.clear()
+            return
+        frames, self._outgoing = self._outgoing, []
+        if not self.transport.is_closing():
+            try:
+                packed = self._pack(frames)
+            except (TypeError, ValueError, OverflowError) as error:
+                # Other calls' frames are lost with it. Closing tells them so.
+                log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
+                self.abort()
                 return
-            if not self.transport.is_closing():
-                try:
-                    packed = self._pack(frames)
-                except (TypeError, ValueError, OverflowError) as error:
-                    # Other calls' frames are lost with it. Closing tells them so.
-                    log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
-                    self.abort()
-                    return
-                self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
-            if self.transport.is_closing():  # A write that fails closes it.
-                self.unwritten += frames
+            self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
+        if self.transport.is_closing():  # A write that fails closes it.
+            self.unwritten += frames
 
     def close(self) -> None:
         """Close once everything sent has been written."""
@@ -264,6 +265,8 @@ class Link(asyncio.Protocol):
     def _deliver(self, record: bytes) -> None:
         try:
             frames = msgpack.unpackb(record, use_list=False, ext_hook=self._next_blob)
+            if type(frames) is not tuple or not frames:
+                raise ValueError("not a list")
             for frame in frames:  # Quicker than all(), and every request comes this way twice.
                 if type(frame) is not tuple:
                     raise ValueError("not a list of frames")

@@ -61,9 +61,12 @@ class PlainHandler:
     async def answer(self, exchange: Exchange) -> Any:
         function = self._function or self._target.method("__call__")
         conversation = Conversation(exchange)
+        args: list[Any] = []
         try:
-            request = QuickRequest(conversation.scope({}), conversation.receive, conversation.send)
-            args = (request,) if self._wants == [None] else await self._arguments(request)
+            if self._wants:
+                scope = conversation.scope({})
+                request = QuickRequest(scope, conversation.receive, conversation.send)
+                args = [request] if self._wants == [None] else await self._arguments(request)
             value = await (function(*args) if self._is_async else user.call(function, *args))
         except HTTPException as error:
             body = encoding.encode({"detail": error.detail})[1]
