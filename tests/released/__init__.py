@@ -1,0 +1,1 @@
+"""What c38cb05 released, which every later release must keep working."""
