@@ -20,7 +20,7 @@ from miniserve._deployment import Application, Deployment
 from miniserve._options import nearest
 from miniserve.actor.spec import AppSpec, Source
 from miniserve.app import archive, graph, pickling
-from miniserve.client import Client, UnreachableError
+from miniserve.client import Client, NotFoundError, UnreachableError
 from miniserve.config import (
     ApplicationConfig,
     HTTPOptions,
@@ -134,6 +134,7 @@ def run(
 
 def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[DeploymentHandle[Any]]:
     """`run` for several applications, which start side by side."""
+    began_at = time.monotonic()
     blobs: list[bytes] = []
     client = _find()
     specs = [_describe(target, blobs) for target in targets]
@@ -143,7 +144,7 @@ def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[Deplo
     for data in blobs:
         client.upload(data)
     body = {"applications": [spec.model_dump(mode="json") for spec in specs]}
-    result = client.send("POST", "run", body)
+    result = client.send("POST", "run", body, began_at=began_at)
     for warning in result["warnings"]:
         log.warning("%s", warning)
     client.wait_for(result)
@@ -156,8 +157,10 @@ def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[Deplo
 
 def delete(name: str, _blocking: bool = True) -> None:
     """Drain and remove an application. A name that is not there is fine."""
-    if (client := Client.find()) and name in client.status()["applications"]:
-        client.delete(name)
+    if client := Client.find():
+        # Sent even if the status lacks the name, since its first deploy may be building.
+        with contextlib.suppress(NotFoundError):
+            client.delete(name)
         deadline = time.monotonic() + _DELETE_TIMEOUT_S
         while _blocking and name in client.status()["applications"]:
             if time.monotonic() > deadline:

@@ -16,6 +16,9 @@ from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
 
 Json = dict[str, Any]
 
+ELAPSED_HEADER = "miniserve-elapsed-s"
+"""How long ago a deploy began, so that changes made during its upload count as later ones."""
+
 _TIMEOUT_S = 60
 _BUILD_TIMEOUT_S = 3700
 # A controller that is restarting drops the requests that it held.
@@ -23,6 +26,10 @@ _READ_ATTEMPTS = 5
 
 
 class UnreachableError(MiniserveError):
+    pass
+
+
+class NotFoundError(MiniserveError):
     pass
 
 
@@ -77,12 +84,24 @@ class Client:
                     raise
                 time.sleep(0.1)
 
-    def send(self, method: str, path: str, body: Any = None, timeout_s: float = _TIMEOUT_S) -> Any:
-        """`path` is below /api/serve. A refusal is raised with the server's own words."""
+    def send(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        timeout_s: float = _TIMEOUT_S,
+        began_at: float | None = None,
+    ) -> Any:
+        """`path` is below /api/serve. A refusal is raised with the server's own words.
+
+        `began_at` is the `time.monotonic()` at which the deploy that this request sends began.
+        """
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection = self._connect(timeout_s)
         try:
             headers = {"authorization": f"Bearer {self.token}"}
+            if began_at is not None:
+                headers[ELAPSED_HEADER] = str(time.monotonic() - began_at)
             connection.request(method, f"/api/serve/{path}", data, headers)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
@@ -94,6 +113,8 @@ class Client:
             connection.close()
         if (where := response.getheader("miniserve-config-path")) is not None:
             raise ConfigError(text, json.loads(where))
+        if response.status == 404:
+            raise NotFoundError(text)
         raise (DeployFailedError if response.status == 400 else MiniserveError)(text)
 
     def _connect(self, timeout_s: float) -> http.client.HTTPConnection:
@@ -116,6 +137,7 @@ class Client:
 
     def submit(self, action: str, config: Json, folders: Sequence[str], **how: bool) -> Json:
         """Upload each app's code from the first of `folders` to have it, then send the config."""
+        began_at = time.monotonic()
         extra = [os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(":") if one]
         sources = {}
         for index, app in enumerate(config["applications"]):
@@ -125,7 +147,7 @@ class Client:
                 raise ConfigError(str(error), ["applications", index, "runtime_env"]) from None
             sources[app.get("name", "default")] = source | {"sys_path": extra}
         body = {"config": config, "sources": sources, **how}
-        result: Json = self.send("POST", action, body, _BUILD_TIMEOUT_S)
+        result: Json = self.send("POST", action, body, _BUILD_TIMEOUT_S, began_at)
         return result
 
     def alter(self, app: str, action: str, **body: Any) -> Json:
@@ -133,6 +155,8 @@ class Client:
         return result
 
     def delete(self, app: str) -> None:
+        if not app:  # Its path would be the one that deletes every application.
+            raise NotFoundError(f"there is no application {app!r}.")
         self.send("DELETE", f"applications/{quote(app, safe='')}")
 
     def watch(

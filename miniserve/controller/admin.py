@@ -1,5 +1,6 @@
 """The admin API: Ray Serve's routes, and miniserve's own."""
 
+import math
 from typing import Any
 
 import pydantic
@@ -12,6 +13,7 @@ from miniserve._options import Options
 from miniserve.actor.mailbox import Mailbox
 from miniserve.actor.spec import AppSpec, Source
 from miniserve.app.archive import MAX_WORKING_DIR_BYTES
+from miniserve.client import ELAPSED_HEADER
 from miniserve.config import Int, ServeConfig
 from miniserve.controller import changes, endpoints
 from miniserve.controller.core import Controller
@@ -48,6 +50,19 @@ class Restart(Options):
 
 class Rollback(Options):
     to: Int | None = pydantic.Field(None, description="The number of a deploy in the history.")
+
+
+def _elapsed_s(request: Request) -> float:
+    """How long the client spent on a deploy before this request, or 0 if it does not say."""
+    text = request.headers.get(ELAPSED_HEADER, "0")
+    invalid = ConfigError(f"the header {ELAPSED_HEADER} should be 0 or more seconds, got {text!r}.")
+    try:
+        elapsed_s = float(text)
+    except ValueError:
+        raise invalid from None
+    if not 0 <= elapsed_s < math.inf:
+        raise invalid
+    return elapsed_s
 
 
 class Admin:
@@ -91,7 +106,7 @@ class Admin:
     async def delete_all(self) -> Response:
         """Delete every application, and shut the instance down."""
         if not self._cluster.is_closing:
-            await self._mailbox.ask(lambda: self._controller.apply([], [*self._controller.apps]))
+            await self._deploys.delete_all()
         return await self.shutdown()
 
     @route("POST", API + "/shutdown")
@@ -110,8 +125,14 @@ class Admin:
     async def deploy(self, given: Deploy, request: Request) -> Any:
         """Apply a config and leave other applications alone. It answers with what changes."""
         config = ServeConfig.parse(given.config)
-        how = {"prune": given.prune, "dry_run": given.dry_run}
-        return await self._deploys.deploy(config, given.sources, request.is_disconnected, **how)
+        return await self._deploys.deploy(
+            config,
+            given.sources,
+            request.is_disconnected,
+            prune=given.prune,
+            dry_run=given.dry_run,
+            elapsed_s=_elapsed_s(request),
+        )
 
     @route("POST", API + "/build")
     async def build(self, given: Deploy) -> Any:
@@ -128,9 +149,9 @@ class Admin:
         return built
 
     @route("POST", API + "/run")
-    async def run(self, given: Run) -> Any:
+    async def run(self, given: Run, request: Request) -> Any:
         """Deploy applications that `serve.run` has described."""
-        return await self._deploys.deploy_specs(given.applications)
+        return await self._deploys.deploy_specs(given.applications, _elapsed_s(request))
 
     @route("GET", API + "/config")
     async def config(self) -> Any:
@@ -149,25 +170,25 @@ class Admin:
         if not counts or ("num_replicas" in counts and len(counts) > 1):
             raise ConfigError("give either num_replicas, or min_replicas and max_replicas.")
         return await self._deploys.alter(
-            app, lambda it: changes.scaled(it.spec, deployment, counts)
+            "scale", app, lambda it: changes.scaled(it.spec, deployment, counts)
         )
 
     @route("POST", APP + "/restart")
     async def restart(self, app: str, given: Restart) -> Any:
         """Replace the replicas with new ones of the same code, as a rolling update."""
         return await self._deploys.alter(
-            app, lambda it: changes.restarted(it.spec, given.deployment)
+            "restart", app, lambda it: changes.restarted(it.spec, given.deployment)
         )
 
     @route("POST", APP + "/rollback")
     async def rollback(self, app: str, given: Rollback) -> Any:
         """Return to an earlier deploy: by default, the last good one of another version."""
-        return await self._deploys.alter(app, lambda record: changes.earlier(record, given.to))
+        return await self._deploys.alter(
+            "rollback", app, lambda record: changes.earlier(record, given.to)
+        )
 
     @route("DELETE", APP)
     async def delete(self, app: str) -> Response:
         """Drain and delete one application."""
-        await self._mailbox.ask(
-            lambda: self._controller.apply([], [self._controller.app(app).name])
-        )
+        await self._deploys.delete(app)
         return Response()

@@ -1,6 +1,5 @@
-"""A deploy's way in: every app is built and checked first, and then all change or none does."""
+"""Every change to applications. A deploy builds its apps first, then changes all or none."""
 
-import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from miniserve.actor.spec import HEAD_NODE, AppSpec, Source
 from miniserve.app import archive
 from miniserve.config import ApplicationConfig, HTTPOptions, ServeConfig, restarting
 from miniserve.controller import changes
+from miniserve.controller.change_order import Change, ChangeOrder, PendingChange
 from miniserve.controller.core import Controller
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
@@ -30,9 +30,7 @@ class Deploys:
         self._controller = controller
         self._cluster = controller.cluster
         self._mailbox = mailbox
-        self._tickets = itertools.count(1)
-        self._applied: dict[str, int] = {}
-        """By app. Builds take unequal times, and an earlier request must not undo a later one."""
+        self._order = ChangeOrder()
 
     async def deploy(
         self,
@@ -42,31 +40,74 @@ class Deploys:
         *,
         prune: bool,
         dry_run: bool,
+        elapsed_s: float = 0,
     ) -> Result:
-        ticket = next(self._tickets)
-        specs, warnings = await self.build(config, sources)
-        if has_left and await has_left():
-            raise MiniserveError("the client left during the build, so nothing was deployed.")
+        """`elapsed_s` is how long the client spent on this deploy before it sent the request."""
+        # A dry run claims no application, so no later change cancels it.
+        claimed = [] if dry_run else [app.name for app in config.applications]
+        change = Change.requested(
+            "pruning deploy" if prune else "deploy",
+            claimed,
+            elapsed_s,
+            prunes=prune,
+            sets_http_options=bool(config.http_options.model_fields_set),
+        )
+        with self._order.pending(change) as pending:
+            with pending.build_scope:
+                specs, warnings = await self.build(config, sources)
+            pending.raise_if_overtaken()
+            if has_left and await has_left():
+                raise MiniserveError("the client left during the build, so nothing was deployed.")
 
-        def apply() -> Result:
-            result = self._apply(specs, ticket, prune=prune, dry_run=dry_run)
-            result["warnings"] += warnings + self._ignored(config)
-            return result | {"http_options": self._set_http_options(config.http_options, dry_run)}
+            def apply() -> Result:
+                result = self._apply(specs, pending, dry_run=dry_run)
+                result["warnings"] += warnings + self._ignored(config)
+                if change.sets_http_options and pending.has_outdated_http_options:
+                    result["warnings"].append("a later deploy set http_options, so those stay.")
+                else:
+                    result["http_options"] = self._set_http_options(config.http_options, dry_run)
+                return result
 
-        return await self._mailbox.ask(apply)
+            return await self._mailbox.ask(apply)
 
-    async def deploy_specs(self, specs: Sequence[AppSpec]) -> Result:
+    async def deploy_specs(self, specs: Sequence[AppSpec], elapsed_s: float = 0) -> Result:
         """For `serve.run`, which has described its applications itself."""
-        return await self._mailbox.ask(lambda: self._apply(specs, next(self._tickets)))
+        change = Change.requested("serve.run", [spec.name for spec in specs], elapsed_s)
+        with self._order.pending(change) as pending:
+            return await self._mailbox.ask(lambda: self._apply(specs, pending))
 
-    async def alter(self, name: str, change: Callable[[AppRecord], AppSpec]) -> Result:
+    async def alter(self, kind: str, name: str, altered: Callable[[AppRecord], AppSpec]) -> Result:
+        change = Change.requested(kind, [name])
+
         def apply() -> Result:
             record = self._controller.app(name).record
             if record.phase == "deleting":
                 raise MiniserveError(f"application {name} is being deleted.")
-            return self._commit([change(record)], [], dry_run=False)
+            result = self._commit([altered(record)], [], dry_run=False)
+            self._order.record(change)
+            return result
 
         return await self._mailbox.ask(apply)
+
+    async def delete(self, name: str) -> None:
+        change = Change.requested("delete", [name])
+
+        def apply() -> None:
+            awaits_first_deploy = name not in self._controller.apps and self._order.is_pending(name)
+            if not awaits_first_deploy:
+                self._controller.apply([], [self._controller.app(name).name])
+            self._order.record(change)
+
+        await self._mailbox.ask(apply)
+
+    async def delete_all(self) -> None:
+        change = Change.requested("delete of all applications", [], prunes=True)
+
+        def apply() -> None:
+            self._controller.apply([], [*self._controller.apps])
+            self._order.record(change)
+
+        await self._mailbox.ask(apply)
 
     async def build(
         self, config: ServeConfig, sources: dict[str, Source]
@@ -124,21 +165,27 @@ class Deploys:
         return Source(**fields)
 
     def _apply(
-        self, built: Sequence[AppSpec], ticket: int, *, prune: bool = False, dry_run: bool = False
+        self, built: Sequence[AppSpec], pending: PendingChange, *, dry_run: bool = False
     ) -> Result:
-        overtaken = {name for name, later in self._applied.items() if later > ticket}
+        pending.raise_if_overtaken()
         specs = []
         for spec in built:
-            if spec.name in overtaken:
-                raise MiniserveError(f"a later deploy of {spec.name} has replaced this one.")
             spec.logging_config = spec.logging_config or self._cluster.settings.logging_config
             specs.append(changes.completed(spec, self._present(spec.name)))
         names = {spec.name for spec in specs}
-        removed = [name for name in self._controller.apps if name not in names | overtaken]
-        result = self._commit(specs, removed if prune else [], dry_run)
-        result["warnings"] += [text for spec in specs for text in changes.warnings_about(spec)]
+        left_out = []
+        if pending.change.prunes:
+            left_out = [name for name in self._controller.apps if name not in names]
+        removed = [name for name in left_out if name not in pending.apps_changed_later]
+        result = self._commit(specs, removed, dry_run)
         if not dry_run:
-            self._applied |= dict.fromkeys(names, ticket)
+            self._order.record(pending.change)
+        result["warnings"] += [text for spec in specs for text in changes.warnings_about(spec)]
+        result["warnings"] += [
+            f"application {name} was changed by a later request, so it is not pruned."
+            for name in left_out
+            if name not in removed
+        ]
         return result
 
     def _set_http_options(self, given: HTTPOptions, dry_run: bool) -> list[str]:

@@ -1,0 +1,119 @@
+"""The order of changes to applications: an earlier request never undoes a later one.
+
+Changes do not queue, so none waits for another's build. Each has the time at which it was
+requested. When a change is stored, it is compared with every earlier change that is still pending:
+
+| The later change | The earlier, pending change |
+|---|---|
+| Names one of its applications, or prunes | Is cancelled as a whole |
+| Names another application | Goes on, but does not prune that application |
+| Sets `http_options` | Goes on, but does not set `http_options` |
+
+A change that is refused is never recorded, so it affects no other.
+"""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import anyio
+
+from miniserve.exceptions import MiniserveError
+
+# A deploy becomes known only after its upload. It is then compared with this many past changes.
+KEPT_CHANGES = 1000
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    """Its name in messages, such as "rollback"."""
+    apps: frozenset[str]
+    requested_at: float
+    prunes: bool = False
+    """It deletes every application that it does not name."""
+    sets_http_options: bool = False
+
+    @classmethod
+    def requested(
+        cls,
+        kind: str,
+        apps: Iterable[str],
+        elapsed_s: float = 0,
+        *,
+        prunes: bool = False,
+        sets_http_options: bool = False,
+    ) -> "Change":
+        """A change that was requested `elapsed_s` ago."""
+        return cls(kind, frozenset(apps), time.monotonic() - elapsed_s, prunes, sets_http_options)
+
+
+class PendingChange:
+    """A change that is not stored yet, and what later changes mean for it."""
+
+    def __init__(self, change: Change) -> None:
+        self.change = change
+        self.build_scope = anyio.CancelScope()
+        """Cancelled when the change is overtaken."""
+        self.refusal = ""
+        self.apps_changed_later: set[str] = set()
+        self.has_outdated_http_options = False
+
+    def give_way_to(self, other: Change) -> None:
+        if other.requested_at <= self.change.requested_at:
+            return
+        self.apps_changed_later |= other.apps
+        self.has_outdated_http_options |= other.sets_http_options
+        overtaken = self.change.apps
+        if not other.prunes:
+            overtaken &= other.apps
+        if overtaken and not self.refusal:
+            self.refusal = (
+                f"application {min(overtaken)}: a later {other.kind} overtook this deploy, so "
+                "nothing was deployed. Deploy again if you still want it."
+            )
+            self.build_scope.cancel()
+
+    def raise_if_overtaken(self) -> None:
+        if self.refusal:
+            raise MiniserveError(self.refusal)
+
+
+class ChangeOrder:
+    def __init__(self) -> None:
+        self._pending: set[PendingChange] = set()
+        self._stored: deque[Change] = deque()
+        self._forgotten_until = -math.inf
+
+    @contextlib.contextmanager
+    def pending(self, change: Change) -> Iterator[PendingChange]:
+        """Track a change until it is stored or has failed."""
+        if change.requested_at < self._forgotten_until:
+            raise MiniserveError(
+                f"over {KEPT_CHANGES} later changes were made during this deploy's upload, so "
+                "nothing was deployed. Deploy again if you still want it."
+            )
+        pending = PendingChange(change)
+        for stored in self._stored:
+            pending.give_way_to(stored)
+        pending.raise_if_overtaken()
+        self._pending.add(pending)
+        try:
+            yield pending
+        finally:
+            self._pending.remove(pending)
+
+    def record(self, change: Change) -> None:
+        """Call this in the same mailbox action that stores the change."""
+        for pending in self._pending:
+            pending.give_way_to(change)
+        self._stored.append(change)
+        if len(self._stored) > KEPT_CHANGES:
+            forgotten = self._stored.popleft()
+            self._forgotten_until = max(self._forgotten_until, forgotten.requested_at)
+
+    def is_pending(self, app: str) -> bool:
+        return any(app in one.change.apps and not one.refusal for one in self._pending)
