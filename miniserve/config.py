@@ -502,11 +502,15 @@ class ClusterConfig(Options):
 
 def restarting(options: Options) -> dict[str, Any]:
     """The set options of a group that cannot change in place."""
-    fields = type(options).model_fields
+    marked = {
+        key
+        for key, field in type(options).model_fields.items()
+        if isinstance(field.json_schema_extra, dict) and field.json_schema_extra.get("restarts")
+    }
     return {
         key: value
         for key, value in options.model_dump(mode="json").items()
-        if fields[key].json_schema_extra == {"restarts": True} and value not in (None, {})
+        if key in marked and value not in (None, {})
     }
 
 

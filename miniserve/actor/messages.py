@@ -45,6 +45,8 @@ class StartReplica(Message):
     app: str
     spec: DeploymentSpec
     config: ReplicaConfig
+    config_id: str = ""
+    """Opaque to the replica, which reports it back. An older controller sends none."""
     cpus: float = 0
     gpus: list[int] = []
 
@@ -52,6 +54,8 @@ class StartReplica(Message):
 class ConfigureReplica(Message):
     replica_id: str
     config: ReplicaConfig
+    config_id: str = ""
+    """As in StartReplica."""
 
 
 class StopReplica(Message):

@@ -36,6 +36,24 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
+def _fields_to_hash(record: Record, always: frozenset[str]) -> dict[str, Any]:
+    """The fields in `always`, and any other whose value is not its default.
+
+    So a field that is added to the record changes no hash until someone uses it.
+    """
+    included = always | record.model_dump(exclude_defaults=True).keys()
+    return record.model_dump(include=set(included))
+
+
+# Stored versions and running replicas have hashes of exactly these fields. Never add to them.
+_ALWAYS_HASHED_OF_SOURCE = frozenset(
+    {"folder", "archive", "is_working_dir", "import_path", "args", "env_vars", "pip"}
+)
+_ALWAYS_HASHED_OF_CONFIG = frozenset(
+    {"max_ongoing_requests", "health_check_period_s", "health_check_timeout_s", "logging_config"}
+)
+
+
 class Source(Record):
     """Where an application's code comes from, and the environment that it runs in."""
 
@@ -54,7 +72,10 @@ class Source(Record):
 
 
 class ReplicaConfig(Record):
-    """The options that a running replica acts on."""
+    """The options that a running replica acts on.
+
+    A new field needs a default, the same as that of its option in DeploymentConfig.
+    """
 
     max_ongoing_requests: int
     user_config: Any = None
@@ -64,9 +85,14 @@ class ReplicaConfig(Record):
 
     @property
     def id(self) -> str:
-        """Two hashes, since only a change to the first calls `reconfigure`."""
+        """Two hashes, since only a change to the first calls `reconfigure`.
+
+        The controller computes it and sends it along. A replica echoes what it was sent.
+        """
         user = "" if self.user_config is None else digest(self.user_config)
-        return f"{user}:{digest(self.model_dump(exclude={'user_config'}))}"
+        others = _fields_to_hash(self, _ALWAYS_HASHED_OF_CONFIG)
+        others.pop("user_config", None)
+        return f"{user}:{digest(others)}"
 
 
 class DeploymentSpec(Record):
@@ -84,7 +110,9 @@ class DeploymentSpec(Record):
     version: str = ""
 
     def versioned(self, restarts: int) -> "DeploymentSpec":
-        source = self.source.model_dump(exclude={"cwd", "sys_path"})
+        source = _fields_to_hash(self.source, _ALWAYS_HASHED_OF_SOURCE)
+        source.pop("cwd", None)
+        source.pop("sys_path", None)
         if self.source.is_working_dir:
             del source["folder"]
         options = restarting(self.config) | {"name": self.name}

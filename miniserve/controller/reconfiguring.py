@@ -38,7 +38,9 @@ class Reconfiguring:
             is_gentle = self.has_user_config(replica)
             if replica.id not in asked and (is_gentle or allowed > 0):
                 asked[replica.id] = self._id, now
-                command = ConfigureReplica(replica_id=replica.id, config=self._config)
+                command = ConfigureReplica(
+                    replica_id=replica.id, config=self._config, config_id=self._id
+                )
                 self._replicas.command(replica, command)
                 allowed -= not is_gentle
 

@@ -101,6 +101,7 @@ class ReplicaSet:
             app=replica.app,
             spec=spec,
             config=config,
+            config_id=replica.config_id,
             cpus=demand.get("CPU", 0),
             gpus=replica.gpus,
         )

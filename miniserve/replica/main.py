@@ -1,6 +1,7 @@
 """A replica's life, in the order that it happens."""
 
 import asyncio
+import json
 import logging
 import os
 import pickle
@@ -82,12 +83,24 @@ def _import(launch: Launch, task: StartReplica) -> Recipe:
     return recipe
 
 
+def _id_to_report(command: StartReplica | ConfigureReplica) -> str:
+    """A controller that sends no id expects the replica to compute it."""
+    return command.config_id or command.config.id
+
+
+def _user_config_json(config: ReplicaConfig) -> str:
+    """For comparing: unlike with `==`, the values 1, 1.0 and true differ. Key order is ignored."""
+    return json.dumps(config.user_config, sort_keys=True)
+
+
 class Replica:
     def __init__(self, launch: Launch, task: StartReplica) -> None:
         self._settings = launch.settings
         self._id = task.replica_id
         self._config = task.config
-        self._config_id = task.config.id
+        self._config_id = _id_to_report(task)
+        self._applied_user_config: str | None = _user_config_json(task.config)
+        """None after `reconfigure` has raised, so that the next one runs whatever its value."""
         self._socket = f"{launch.settings.folder}/{os.getpid()}"
         self._port = 0
         self._slots = Slots(task.config.max_ongoing_requests, launch.settings.token)
@@ -178,7 +191,7 @@ class Replica:
         if isinstance(message, CheckHealth):
             self._tasks.start_soon(self._check_health, message.ref)
         elif isinstance(message, ConfigureReplica):
-            self._tasks.start_soon(self._configure, message.config)
+            self._tasks.start_soon(self._configure, message)
         elif isinstance(message, StopReplica):
             self._slots.on_idle = self._end_work
             if not self._slots.running:
@@ -204,20 +217,27 @@ class Replica:
             self._worker.send(answer(error=user_traceback(error)))
         timer.cancel()
 
-    async def _configure(self, config: ReplicaConfig) -> None:
+    async def _configure(self, command: ConfigureReplica) -> None:
+        config = command.config
+        # Both are read first, since `reconfigure` may mutate its argument.
+        config_id = _id_to_report(command)
+        user_config = _user_config_json(config)
         async with self._configuring:
             try:
-                if config.id.partition(":")[0] != self._config_id.partition(":")[0]:
+                if user_config != self._applied_user_config:
                     await self._user.hook("reconfigure", config.user_config)
             except BaseException as error:
                 self._config_id = FAILED_CONFIG
+                self._applied_user_config = None
                 self._report("configured", user_traceback(error))
             else:
+                self._config_id = config_id
+                self._applied_user_config = user_config
                 self._apply(config)
                 self._report("configured")
 
     def _apply(self, config: ReplicaConfig) -> None:
-        self._config, self._config_id = config, config.id
+        self._config = config
         self._slots.limit = config.max_ongoing_requests
         self._slots.offer()
         threads = anyio.to_thread.current_default_thread_limiter()

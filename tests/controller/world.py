@@ -123,13 +123,13 @@ class Worker(Peer):
                 self.end(process, "ValueError: no weights")
             elif not any(part.startswith("hangs") for part in process.fate()):
                 process.has_served = True
-                self.update(process, state="ready", config_id=process.start.config.id)
+                self.update(process, state="ready", config_id=process.start.config_id)
         elif state == "stopping" and process.has_served and self._take_resume(orders):
             self.update(process, state="ready")
         elif state != "ready":
             self.end(process, "The process exited with code 0.")
         elif orders and isinstance(orders[0], messages.ConfigureReplica):
-            self._reconfigure(process, orders[0].config)
+            self._reconfigure(process, orders[0])
         elif orders and isinstance(orders.popleft(), messages.StopReplica):
             self.end(process, "The process exited with code 0.")
 
@@ -143,13 +143,14 @@ class Worker(Peer):
                     orders.remove(order)
         return bool(resumes)
 
-    def _reconfigure(self, process, config):
-        is_called = user_part(config.id) != user_part(process.report.config_id)
+    def _reconfigure(self, process, command):
+        config = command.config
+        is_called = user_part(command.config_id) != user_part(process.report.config_id)
         if is_called and config.user_config == "hangs":
             return
         process.orders.popleft()
         error = "ValueError: bad setting" if is_called and config.user_config == "raises" else ""
-        config_id = FAILED_CONFIG if error else config.id
+        config_id = FAILED_CONFIG if error else command.config_id
         process.report = process.report.model_copy(update={"config_id": config_id})
         self.tell(process.report.model_copy(update={"state": "configured", "error": error}))
 
@@ -396,7 +397,7 @@ class World:
             one
             for one in own
             if isinstance(one, messages.ConfigureReplica)
-            and user_part(one.config.id) != user_part(replicas[one.replica_id].config_id)
+            and user_part(one.config_id) != user_part(replicas[one.replica_id].config_id)
         ]
         assert len(changed) <= step, "more than a step is reconfigured at once"
 
