@@ -102,4 +102,4 @@ def test_a_websocket_still_open_at_the_drain_limit_gets_a_close_frame(app):
     with socket_on_a_retired_replica(app, limit_s=1) as socket:
         with pytest.raises(ConnectionClosed) as closed:
             socket.recv(20)
-        assert closed.value.rcvd.code in (1001, 1012)
+        assert closed.value.rcvd.code == 1012

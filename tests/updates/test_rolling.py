@@ -1,10 +1,14 @@
 """Updates that succeed: their steps, their order, and that no request notices."""
 
+import contextlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
 import pytest
 
 from miniserve.config import DeploymentConfig
 from miniserve.policy.rollout import step_size
-from tests.harness import is_alive, wait_until
+from tests.harness import Traffic, is_alive, wait_until
 from tests.updates.conftest import App
 
 DEFAULT = DeploymentConfig().rolling_update_percentage
@@ -84,18 +88,34 @@ def test_an_update_starts_first_and_says_that_it_can_serve(app):
     assert app.answer() == "v2" and not traffic.failures
 
 
-def test_no_request_waits_for_the_slow_constructor_of_a_single_replica(new_app):
-    app, untouched = new_app(), new_app()
+@contextlib.contextmanager
+def traffic_to_a_plain_server():
+    """Requests that pass through no miniserve process, so only the machine can delay them."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            with Traffic(server.server_port, clients=2, pause_s=0.02) as traffic:
+                yield traffic
+        finally:
+            server.shutdown()
+
+
+def test_no_request_waits_for_the_slow_constructor_of_a_single_replica(app):
     app.deploy_model("v1")
-    untouched.deploy_model("v1")
-    with app.traffic() as traffic, untouched.traffic() as control:
+    with app.traffic() as traffic, traffic_to_a_plain_server() as control:
         said = app.deploy_model("v2", constructor="time.sleep(2)").stdout
         traffic.wait_for_more()
-    assert not traffic.failures
+    assert not traffic.failures and not control.failures
     assert {outcome.text for outcome in traffic.outcomes} == {"v1", "v2"}
-    # A stall of the whole machine shows in both.
-    slowest, stall = (max(one.seconds for one in each.outcomes) for each in (traffic, control))
-    assert slowest < stall + 0.25
+    slowest = max(outcome.seconds for outcome in traffic.outcomes)
+    machine_stall = max(outcome.seconds for outcome in control.outcomes)
+    assert slowest < machine_stall + 0.25
     for words in ("will restart Model (code)", "0 of 1 ready", "is running at", "watched for"):
         assert words in said
 
