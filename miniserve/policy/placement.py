@@ -1,14 +1,42 @@
 """Which node, and which of its GPUs, a replica gets."""
 
 import copy
+import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import lru_cache
 
 Resources = Mapping[str, float]
 
-# Ten reservations of 0.1 must fill one CPU exactly, which binary floats do not promise.
-_DIGITS = 6
+# Amounts are counted in whole millionths. With binary floats, ten reservations of 0.1 would not
+# fill one CPU exactly, and a small reservation would vanish beside a large total.
+_UNITS_IN_ONE = 1_000_000
+# A node's GPUs are listed one by one, so a mistyped count must not exhaust the memory.
+_MAX_GPUS = 1024
+
+
+@lru_cache(maxsize=1024)
+def _units(amount: float) -> int:
+    """The nearest count of millionths. An amount above zero is at least one."""
+    if not amount > 0:
+        return 0
+    finite = min(amount, sys.float_info.max)
+    return max(1, round(Fraction(finite) * _UNITS_IN_ONE))
+
+
+def _units_needed(resource: str, amount: float) -> int:
+    """A demand for more than one GPU takes whole devices, so 1.5 takes two."""
+    if resource == "GPU" and amount > 1:
+        return _units(math.ceil(amount))
+    return _units(amount)
+
+
+def reserved(demand: Resources) -> dict[str, float]:
+    """The amounts that a node sets aside for a demand, after rounding."""
+    return {name: _units_needed(name, need) / _UNITS_IN_ONE for name, need in demand.items()}
 
 
 @dataclass
@@ -24,10 +52,11 @@ class Room:
     """The free share of each GPU: two halves on different devices do not make a whole."""
     replicas: Counter[str] = field(default_factory=Counter)
     """How many of each deployment it holds."""
+    _used_units: Counter[str] = field(init=False, default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.free = dict(self.total)
-        self.gpus = [1.0] * int(self.total.get("GPU", 0))
+        self.gpus = [1.0] * int(min(self.total.get("GPU", 0), _MAX_GPUS))
 
     @property
     def usable(self) -> dict[str, float]:
@@ -38,16 +67,25 @@ class Room:
     def copy(self) -> "Room":
         return copy.deepcopy(self)
 
+    def has_free(self, resource: str, amount: float) -> bool:
+        return _units_needed(resource, amount) <= self._free_units(resource)
+
+    def _free_units(self, resource: str) -> int:
+        return _units(self.total.get(resource, 0)) - self._used_units[resource]
+
     def devices_for(self, demand: Resources) -> list[int] | None:
         """The GPUs that the demand would use here, or None if it does not fit."""
-        if any(self.free.get(name, 0) < round(need, _DIGITS) for name, need in demand.items()):
+        if not all(self.has_free(name, need) for name, need in demand.items()):
             return None
         wanted = demand.get("GPU", 0)
         if not wanted:
             return []
-        share, count = round(min(wanted, 1), _DIGITS), max(1, int(wanted))
+        share = _units(min(wanted, 1)) / _UNITS_IN_ONE
+        count = math.ceil(wanted)
         fullest_first = sorted((left, gpu) for gpu, left in enumerate(self.gpus) if left >= share)
-        return [gpu for _, gpu in fullest_first[:count]] if len(fullest_first) >= count else None
+        if len(fullest_first) < count:
+            return None
+        return [gpu for _, gpu in fullest_first[:count]]
 
     def take(self, deployment: str, demand: Resources, devices: Iterable[int]) -> None:
         self._change(deployment, demand, devices, -1)
@@ -60,9 +98,16 @@ class Room:
         if not self.replicas[name]:
             del self.replicas[name]
         for resource, need in demand.items():
-            self.free[resource] = round(self.free.get(resource, 0) + sign * need, _DIGITS)
+            self._used_units[resource] -= sign * _units_needed(resource, need)
+            if self._used_units[resource]:
+                self.free[resource] = self._free_units(resource) / _UNITS_IN_ONE
+            elif resource in self.total:
+                self.free[resource] = self.total[resource]
+            else:
+                self.free.pop(resource, None)
         for gpu in devices:
-            self.gpus[gpu] = round(self.gpus[gpu] + sign * min(demand["GPU"], 1), _DIGITS)
+            left = round(self.gpus[gpu] * _UNITS_IN_ONE) + sign * _units(min(demand["GPU"], 1))
+            self.gpus[gpu] = left / _UNITS_IN_ONE
 
 
 def place(
@@ -76,7 +121,7 @@ def place(
         # Best fit keeps whole nodes free, and work that needs no GPU leaves GPU nodes for last.
         wastes_gpus = bool(room.gpus) and "GPU" not in demand
         order = sorted(demand, key=lambda name: (name != "GPU", name))
-        return wastes_gpus, *(room.free[name] for name in order), room.seq
+        return wastes_gpus, *(room.free.get(name, 0) for name in order), room.seq
 
     fits = [
         (room, devices)
@@ -94,7 +139,10 @@ def shortage(demand: Resources, rooms: Sequence[Room], max_per_node: int | None 
     if any(room.devices_for(demand) is not None for room in rooms):
         return f"max_replicas_per_node is {max_per_node}, and every node with room has that many"
     most = {name: max(room.free.get(name, 0) for room in rooms) for name in demand}
-    if short := [name for name in demand if most[name] < demand[name]]:
+    short = [
+        name for name in demand if not any(room.has_free(name, demand[name]) for room in rooms)
+    ]
+    if short:
         return "; ".join(
             f"it needs {demand[name]:g} {name}, and the most free on a node is {most[name]:g}"
             for name in short
