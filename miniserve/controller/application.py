@@ -1,11 +1,14 @@
 """One application: the order of its deployments' updates, and the way back from a bad one."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from miniserve.actor.spec import AppSpec, DeploymentSpec
 from miniserve.controller.cluster import Cluster, headline
 from miniserve.controller.deployment import Deployment
-from miniserve.controller.records import AppRecord, Deploy, DeploymentRecord
+from miniserve.controller.records import AppRecord, Deploy, DeploymentRecord, Replica
 
 KEPT_DEPLOYS = 20
 _CASUALTIES_THAT_FAIL = 2
@@ -43,6 +46,11 @@ class Application:
         self._settled_at: int | None = None
         """The `seq` of the routes at the end of a rollout, until the routers have confirmed it."""
         self._rolling_since = cluster.now
+        self._exception: str | None = None
+        """The traceback that `contained` caught, until `recover` acts on it."""
+        self._can_roll_back = True
+        self._is_abandoned = False
+        """Its deployments were dropped after an exception. Later exceptions are ignored."""
 
     @property
     def serving(self) -> AppSpec | None:
@@ -69,6 +77,7 @@ class Application:
     def begin(self, record: AppRecord) -> None:
         """Go by a record that `deployed` made and that has been stored."""
         self.record, self._settled_at, self._rolling_since = record, None, self._cluster.now
+        self._is_abandoned = False
         self._cluster.is_dirty = True
 
     def confirm(self, spec: AppSpec) -> None:
@@ -77,6 +86,92 @@ class Application:
         if self.record.phase == "running":
             self.record.message = ""
         self._cluster.store.put(self.record)
+
+    @contextmanager
+    def contained(self, *, can_roll_back: bool = True) -> Iterator[None]:
+        """Run this application's logic, and keep an exception from ending the controller.
+
+        The exception is only noted here, since the caller may be iterating over replicas.
+        `recover` acts on it in the next pass. Pass `can_roll_back=False` where an exception leaves
+        the deployments with a wrong list of replicas.
+        """
+        try:
+            yield
+        except Exception:
+            if self._is_abandoned:
+                return
+            self._exception = self._exception or traceback.format_exc()
+            self._can_roll_back &= can_roll_back
+            self._cluster.is_dirty = True
+
+    def recover(self) -> None:
+        """Act on a contained exception: roll back an update, or else fail the application."""
+        if self._exception is None:
+            return
+        # A lone surrogate cannot be stored.
+        exception = self._exception.encode(errors="backslashreplace").decode().rstrip()
+        earlier = self._rollback_target()
+        self._exception = None
+        self._can_roll_back = True
+        self._cluster.note("health", f"the controller raised:\n{exception}", app=self.name)
+        cause = f"The controller raised {headline(exception)}"
+        if earlier:
+            self._fail(cause, earlier)
+            return
+        self._abandon()
+        record = self.record
+        if record.phase in ("failed", "deleting") or self._cluster.is_closing:
+            return
+        record.message = f"{cause}\nThe application is stopped. Its events have the traceback."
+        record.good = record.before = None
+        self._conclude("failed")
+        self._enter("failed", f"failed: {cause}")
+
+    def _rollback_target(self) -> AppSpec | None:
+        """The version before an update that is in progress, or is within its rollback window."""
+        if self._cluster.is_closing or not self._can_roll_back:
+            return None
+        if self.record.phase == "deploying":
+            return self.record.good
+        if self.record.phase == "running" and self._cluster.now <= self.record.watch_until:
+            return self.record.before
+        return None
+
+    def _abandon(self) -> None:
+        """Drop the deployments and stop their replicas. A normal drain could raise again."""
+        cluster = self._cluster
+        cluster.abandon_replicas(self.name)
+        for deployment in self.deployments.values():
+            cluster.routers.withdraw(deployment.key, cluster.now)
+            cluster.store.delete(deployment.record)
+        self.deployments = {}
+        self._is_abandoned = True
+        cluster.is_dirty = True
+
+    def restore(self, records: list[DeploymentRecord], replicas: list[Replica]) -> None:
+        """Load the stored deployments and replicas. Those that cannot be loaded are deleted."""
+        for record in records:
+            with self.contained():
+                self.deployments[record.spec.name] = Deployment(self._cluster, record)
+        self.recover()
+        for record in records:
+            spec = self.record.spec.find(record.spec.name)
+            if spec and spec.name not in self.deployments and self.record.phase == "rolling_back":
+                record.spec = spec
+                record.target = spec.config.first_count
+                with self.contained():
+                    self.deployments[spec.name] = Deployment(self._cluster, record)
+        for replica in replicas:
+            if deployment := self.deployments.get(replica.deployment):
+                with self.contained(can_roll_back=False):
+                    deployment.replicas.enlist(replica)
+        self.recover()
+        for record in records:
+            if record.spec.name not in self.deployments:
+                self._cluster.store.delete(record)
+        for replica in replicas:
+            if replica.deployment not in self.deployments:
+                self._cluster.store.delete(replica)  # Once its node reports it, it is stopped.
 
     def reconcile(self) -> None:
         if not self._cluster.is_closing:
@@ -174,7 +269,7 @@ class Application:
             if deployment.spec is not record.spec.find(deployment.spec.name):
                 continue
             if record.phase == "deploying" and (fault := self._rollout_fault(deployment)):
-                self._fail(deployment, fault, record.good)
+                self._fail(f"Deployment {deployment.spec.name}: {fault}", record.good)
                 return
             if deployment.reconfiguring.error:  # With nothing to go back to, it starts afresh.
                 deployment.reconfiguring.replace_failed()
@@ -188,7 +283,7 @@ class Application:
                 count = sum(deployment.record.casualties for deployment in hurt)
                 last = hurt[-1].health.error
                 fault = f"{count} new replicas died or turned unhealthy. The last:\n{last}"
-                self._fail(hurt[-1], fault, earlier)
+                self._fail(f"Deployment {hurt[-1].spec.name}: {fault}", earlier)
                 return
 
     def _rollout_fault(self, deployment: Deployment) -> str | None:
@@ -212,8 +307,8 @@ class Application:
         hurt = [one for one in changed if one.record.casualties and one.retiring_since is None]
         return hurt if sum(one.record.casualties for one in hurt) >= _CASUALTIES_THAT_FAIL else []
 
-    def _fail(self, deployment: Deployment, fault: str, earlier: AppSpec | None) -> None:
-        record, cause = self.record, f"Deployment {deployment.spec.name}: {fault}"
+    def _fail(self, cause: str, earlier: AppSpec | None) -> None:
+        record = self.record
         self._settled_at, self._rolling_since = None, self._cluster.now
         if earlier is None:
             record.message = f"The deploy failed, and there is nothing to return to. {cause}"

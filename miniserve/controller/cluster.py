@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from miniserve.actor.messages import Message
+from miniserve.actor.messages import Message, StopReplica
 from miniserve.actor.spec import Settings, full_name
 from miniserve.config import HTTPOptions
 from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
@@ -15,6 +15,7 @@ from miniserve.policy.placement import Resources, Room
 
 KEPT_EVENTS = 1000
 _ROUTERS_RETURN_S = 1.5
+_UNOWNED_DRAIN_S = 20
 
 Note = Callable[..., Event]
 """`Cluster.note`, with its subject filled in."""
@@ -30,6 +31,8 @@ class Node:
     replicas: dict[str, Replica] = field(default_factory=dict)
     strays: set[str] = field(default_factory=set)
     """Replicas given up while it was cut off. Until they exit, its free room is unknown."""
+    abandoned: dict[str, Replica] = field(default_factory=dict)
+    """Stopping replicas that no deployment owns. Each keeps its reservation until it exits."""
     cpu: dict[str, float] = field(default_factory=dict)
     room: Room = field(init=False)
 
@@ -37,12 +40,14 @@ class Node:
         self.room = Room(self.record.id, self.record.resources, self.record.seq)
 
     def add(self, replica: Replica) -> None:
-        self.replicas[replica.id] = replica
         self.room.take(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
+        self.replicas[replica.id] = replica
 
     def remove(self, replica: Replica) -> None:
-        del self.replicas[replica.id]
-        self.room.release(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
+        """Release the replica's reservation, if it has one here."""
+        if self.replicas.pop(replica.id, None) or self.abandoned.pop(replica.id, None):
+            name = full_name(replica.app, replica.deployment)
+            self.room.release(name, replica.demand, replica.gpus)
 
 
 class Cluster:
@@ -78,6 +83,21 @@ class Cluster:
         """It leaves after the commit, so a new controller knows of every command's subject."""
         if line is not None:
             self._outbox.append((line, message))
+
+    def stop_unowned(self, node: Node, replica_id: str) -> None:
+        """Stop a replica that no deployment owns."""
+        self.send(node.line, StopReplica(replica_id=replica_id, timeout_s=_UNOWNED_DRAIN_S))
+
+    def abandon_replicas(self, app: str) -> None:
+        """Stop every replica of an application, without running any of its logic."""
+        for node in self.nodes.values():
+            for replica in [one for one in node.replicas.values() if one.app == app]:
+                self.store.delete(replica)
+                if replica.state == "unplaced":  # Its worker was never told to start it.
+                    node.remove(replica)
+                else:
+                    node.abandoned[replica.id] = node.replicas.pop(replica.id)
+                    self.stop_unowned(node, replica.id)
 
     def flush(self) -> None:
         self.store.commit()

@@ -1,8 +1,8 @@
 """The controller's logic. It does no I/O of its own and is told the time, so tests can drive it."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from miniserve._options import nearest
 from miniserve.actor import messages
@@ -23,13 +23,14 @@ RECOVERY_S = 5
 NODE_SILENCE_S = 3
 MIGRATION_S = 20
 """How long the replicas of a node that is told to end may wait for their successors."""
-_STRAY_S = 20
 _KEPT_EXITED_METRICS = 100
 # One event can unlock the next, such as a ready callee its caller. More waits for the next step.
 _PASSES_A_STEP = 8
 # The timer comes a little late, so that under traffic a tick falls just after a router's report.
 _BUSY_TICK_S = TICK_S + 0.02
 _IDLE_TICK_S = 1.0  # For the timeline.
+
+T = TypeVar("T")
 
 
 class UnknownNameError(MiniserveError):
@@ -40,10 +41,13 @@ class Controller:
     def __init__(self, settings: Settings, store: Store, now: float) -> None:
         self.cluster = cluster = Cluster(settings, store, now)
         self.apps = {one.spec.name: Application(cluster, one) for one in store.load(AppRecord)}
-        for record in store.load(DeploymentRecord):
-            self.apps[record.app].deployments[record.spec.name] = Deployment(cluster, record)
-        for replica in store.load(Replica):
-            self._owner(replica).replicas.enlist(replica)
+        records = store.load(DeploymentRecord)
+        replicas = store.load(Replica)
+        for name, app in self.apps.items():
+            app.restore(
+                [record for record in records if record.app == name],
+                [replica for replica in replicas if replica.app == name],
+            )
         self.errors: deque[dict[str, Any]] = deque(maxlen=50)
         """The latest exceptions of handlers."""
         self.metrics: dict[str, list[dict[str, Any]]] = {}
@@ -58,6 +62,19 @@ class Controller:
 
     def deployments(self) -> Iterator[Deployment]:
         return (one for app in self.apps.values() for one in app.deployments.values())
+
+    def map_apps(self, function: Callable[[Application], T]) -> list[T]:
+        """The function's result for each application. An exception is contained, and gives none."""
+        results = []
+        for app in self.apps.values():
+            with app.contained():
+                results.append(function(app))
+        return results
+
+    def map_deployments(self, function: Callable[[Deployment], T]) -> list[T]:
+        """Like `map_apps`, for each deployment."""
+        by_app = self.map_apps(lambda app: [function(one) for one in app.deployments.values()])
+        return [result for results in by_app for result in results]
 
     def app(self, name: str) -> Application:
         if name not in self.apps:
@@ -77,6 +94,8 @@ class Controller:
         cluster = self.cluster
         if cluster.is_closing:
             raise MiniserveError("the instance is shutting down.")
+        for app in self.apps.values():
+            app.recover()  # An earlier exception must not count against this change.
         present = {name: app.record for name, app in self.apps.items()}
         records = [deployed(present.get(spec.name), spec, cluster.now) for spec in specs]
         records += [present[name].model_copy(update={"phase": "deleting"}) for name in remove]
@@ -123,7 +142,8 @@ class Controller:
         elif router := self.cluster.routers.by_line.get(line):
             self.cluster.routers.leave(router)
             for deployment in filter(None, map(self._find, router.keys)):
-                deployment.traffic.forget(router)
+                with self.apps[deployment.record.app].contained():
+                    deployment.traffic.forget(router)
 
     def _hear_router(self, router: RouterLine, report: RouterReport) -> None:
         cluster = self.cluster
@@ -131,10 +151,11 @@ class Controller:
         busy = {load.key for load in report.loads}
         for load in [*report.loads, *(Load(key=key) for key in router.busy_keys - busy)]:
             if deployment := self._find(load.key):
-                deployment.traffic.add(router, load, report.span_s, cluster.now)
-                if load.queued and not deployment.record.target and not self.is_recovering:
-                    deployment.autoscale(cpu=0)
-                    cluster.is_dirty = True
+                with self.apps[deployment.record.app].contained():
+                    deployment.traffic.add(router, load, report.span_s, cluster.now)
+                    if load.queued and not deployment.record.target and not self.is_recovering:
+                        deployment.autoscale(cpu=0)
+                        cluster.is_dirty = True
         router.busy_keys = busy
 
     def _hear_node(self, node: Node, line: Line, message: Message) -> None:
@@ -173,15 +194,34 @@ class Controller:
 
     def _hear_replica(self, node: Node, report: ReplicaReport) -> None:
         if replica := node.replicas.get(report.replica_id):
-            self._owner(replica).hear(replica, report)
+            with self.apps[replica.app].contained():
+                self._owner(replica).hear(replica, report)
+            if report.state == "exited":
+                self._ensure_removed(node, replica)
         elif report.state == "exited":
             node.strays.discard(report.replica_id)
+            if replica := node.abandoned.get(report.replica_id):
+                node.remove(replica)
             self.cluster.is_dirty = True
         else:
-            node.strays.add(report.replica_id)
+            if report.replica_id not in node.abandoned:
+                node.strays.add(report.replica_id)
             if report.state in ("starting", "ready"):
-                stop = messages.StopReplica(replica_id=report.replica_id, timeout_s=_STRAY_S)
-                self.cluster.send(node.line, stop)
+                self.cluster.stop_unowned(node, report.replica_id)
+
+    def _lose(self, node: Node, replica: Replica) -> None:
+        with self.apps[replica.app].contained():
+            self._owner(replica).lose(replica, None)
+        self._ensure_removed(node, replica)
+
+    def _ensure_removed(self, node: Node, replica: Replica) -> None:
+        """Release a replica that is gone, even if its deployment raised on the news."""
+        if replica.id not in node.replicas:
+            return
+        with self.apps[replica.app].contained(can_roll_back=False):
+            self._owner(replica).replicas.remove(replica)
+        node.remove(replica)
+        self.cluster.store.delete(replica)
 
     def _admit(self, line: Line, hello: NodeHello) -> None:
         cluster, name = self.cluster, hello.node_id
@@ -215,7 +255,9 @@ class Controller:
         for replica in list(node.replicas.values()):
             self._owner(replica).replicas.asked.pop(replica.id, None)  # The answer may be lost.
             if replica.id not in reported:
-                self._owner(replica).lose(replica, None)
+                self._lose(node, replica)
+        for replica in [one for one in node.abandoned.values() if one.id not in reported]:
+            node.remove(replica)
         for report in hello.replicas:
             self._hear_replica(node, report)
         if hello.is_leaving:
@@ -243,7 +285,7 @@ class Controller:
             lost = f", with {len(node.replicas)} replicas" if node.replicas else ""
             self.cluster.note("node", f"node {node.record.id} is gone{lost}: {reason}")
         for replica in list(node.replicas.values()):
-            self._owner(replica).lose(replica, None)
+            self._lose(node, replica)
         self._hang_up(node)
         del self.cluster.nodes[node.record.id]
         self.cluster.store.delete(node.record)
@@ -292,26 +334,27 @@ class Controller:
         cpu: Counter[str] = Counter()
         for node in cluster.nodes.values():
             cpu.update(node.cpu)
-        for deployment in self.deployments():
-            deployment.autoscale(cpu[deployment.replicas.name])
+        self.map_deployments(lambda one: one.autoscale(cpu[one.replicas.name]))
         cluster.is_dirty |= not self.is_at_rest
 
     @property
     def is_at_rest(self) -> bool:
         """Time alone gives a pass nothing to do."""
         is_leaving = any(node.leaving_since is not None for node in self.cluster.nodes.values())
-        return not is_leaving and all(app.is_at_rest for app in self.apps.values())
+        return not is_leaving and all(self.map_apps(lambda app: app.is_at_rest))
 
     def _is_idle(self) -> bool:
         """Nothing needs a tick, and there is no heartbeat to miss."""
-        is_quiet = (one.is_quiet for one in self.deployments())
+        is_quiet = self.map_deployments(lambda one: one.is_quiet)
         return self.cluster.nodes.keys() == {HEAD_NODE} and all(is_quiet) and self.is_at_rest
 
     def _reconcile(self) -> None:
         cluster = self.cluster
         # The room that an update frees is for its own successors, ahead of others that wait.
         for app in sorted(self.apps.values(), key=lambda app: not _is_replacing(app)):
-            app.reconcile()
+            app.recover()
+            with app.contained():
+                app.reconcile()
             if app.is_gone:
                 del self.apps[app.name]
                 cluster.store.delete(app.record)
@@ -320,25 +363,28 @@ class Controller:
             if node.leaving_since is not None:
                 self._see_off(node, node.leaving_since)
         if self.apps or cluster.events or cluster.is_closing or not cluster.settings.expects_app:
-            specs = [spec for app in self.apps.values() if (spec := app.serving)]
+            specs = filter(None, self.map_apps(lambda app: app.serving))
             table = {one.route_prefix: (one.name, one.ingress) for one in specs if one.route_prefix}
             prefixes = messages.Prefixes(
                 prefixes=table, http_options=cluster.http_options, is_closing=cluster.is_closing
             )
             cluster.routers.publish_prefixes(prefixes, cluster.now)
         if cluster.is_closing:
-            self.is_finished = not any(one.replicas.by_id for one in self.deployments())
+            has_owned = any(one.replicas.by_id for one in self.deployments())
+            has_abandoned = any(node.abandoned for node in cluster.nodes.values())
+            self.is_finished = not (has_owned or has_abandoned)
 
     def _see_off(self, node: Node, since: float) -> None:
         """Its replicas wait for their successors, unless none is coming or the time is up."""
         for replica in [one for one in node.replicas.values() if one.state == "running"]:
-            owner = self._owner(replica)
-            is_stuck = owner.shortage and not (
-                owner.census.starting or self.cluster.can_supply(replica.demand)
-            )
-            if is_stuck or self.cluster.now - since > MIGRATION_S:
-                owner.replicas.stop(replica, owner.spec.config.graceful_shutdown_timeout_s)
-        if not node.replicas:
+            with self.apps[replica.app].contained():
+                owner = self._owner(replica)
+                is_stuck = owner.shortage and not (
+                    owner.census.starting or self.cluster.can_supply(replica.demand)
+                )
+                if is_stuck or self.cluster.now - since > MIGRATION_S:
+                    owner.replicas.stop(replica, owner.spec.config.graceful_shutdown_timeout_s)
+        if not node.replicas and not node.abandoned:
             self.cluster.send(node.line, messages.Shutdown())
 
     def dismiss_nodes(self) -> None:

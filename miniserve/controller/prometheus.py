@@ -52,9 +52,10 @@ class Prometheus:
         }
         samples: dict[str, Any] = {name: family["samples"] for name, family in own.items()}
         samples["nodes"].append(("miniserve_nodes", {}, sum(bool(node.line) for node in nodes)))
-        for one in self._controller.deployments():
-            where = {"application": one.key[0], "deployment": one.key[1]}
-            for name, (suffix, labels, value) in self._samples(one):
+        found = self._controller.map_deployments(lambda one: (one.key, list(self._samples(one))))
+        for (app, deployment), its_samples in found:
+            where = {"application": app, "deployment": deployment}
+            for name, (suffix, labels, value) in its_samples:
                 samples[name].append((f"miniserve_{name}{suffix}", where | labels, value))
 
         reports = self._controller.metrics

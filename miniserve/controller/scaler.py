@@ -16,6 +16,7 @@ from miniserve.controller.cluster import Node
 from miniserve.controller.core import Controller
 from miniserve.controller.deployment import Deployment
 from miniserve.policy.fleet import Demand, NodeActions, NodeScaler, NodeView
+from miniserve.policy.placement import reserved
 from miniserve.policy.rollout import called_for
 from miniserve.providers import Join, create_provider
 
@@ -32,7 +33,7 @@ class Scaler:
         self._cluster = cluster = controller.cluster
         self._mailbox = mailbox
         self._policy = NodeScaler(config, cluster.record.node_number)
-        cluster.can_supply = self._policy.can_supply
+        cluster.can_supply = lambda demand: self._policy.can_supply(reserved(demand))
         settings = cluster.settings
         join = Join(
             address=home.address(settings.admin_host, settings.admin_port),
@@ -64,7 +65,7 @@ class Scaler:
         cluster = self._cluster
         if self._controller.is_recovering or cluster.is_closing:
             return NodeActions()
-        demand = [self._demand(deployment) for deployment in self._controller.deployments()]
+        demand = self._controller.map_deployments(self._demand)
         views = [_view(node) for node in cluster.nodes.values()]
         actions = self._policy.decide(cluster.now, demand, views)
         for event in actions.events:
@@ -85,7 +86,7 @@ class Scaler:
         per_node = spec.config.max_replicas_per_node
         nodes = self._cluster.nodes if per_node and count else {}
         placed = {node_id: node.room.replicas[name] for node_id, node in nodes.items()}
-        return Demand(deployment.replicas.demand(spec), count, per_node, placed)
+        return Demand(reserved(deployment.replicas.demand(spec)), count, per_node, placed)
 
     async def _keep_listing(self) -> None:
         while True:
@@ -128,6 +129,7 @@ async def _attempt(action: Callable[[], Awaitable[None]]) -> str | None:
 
 def _view(node: Node) -> NodeView:
     record = node.record
+    replicas = len(node.replicas) + len(node.abandoned)
     return NodeView(
-        record.id, record.type, node.room.usable, len(node.replicas), record.seq, record.is_draining
+        record.id, record.type, node.room.usable, replicas, record.seq, record.is_draining
     )

@@ -97,6 +97,31 @@ def _node(node: Node) -> Json:
 
 
 def _app(controller: Controller, app: Application) -> Json:
+    """If the details raise, the application is shown with the plain fields of its record."""
+    record = app.record
+    spec = record.spec
+    shown: Json = {
+        "name": app.name,
+        "status": _APP_STATUS.get(record.phase, "UNHEALTHY"),
+        "message": record.message,
+        "can_serve": False,
+        "version": spec.version,
+        "watched_for_s": 0,
+        "route_prefix": spec.route_prefix,
+        "ingress": spec.ingress,
+        "docs_path": spec.docs_path,
+        "last_deployed_time_s": record.history[-1].time,
+        "deployed_app_config": None,
+        "source": "declarative" if spec.config else "imperative",
+        "deploys": [_deploy(deploy) for deploy in record.history],
+        "deployments": {},
+    }
+    with app.contained():
+        shown |= _app_details(controller, app)
+    return shown
+
+
+def _app_details(controller: Controller, app: Application) -> Json:
     record, spec = app.record, app.record.spec
     deployments = {name: _deployment(controller, app, one) for name, one in app.deployments.items()}
     sick = [
@@ -111,21 +136,13 @@ def _app(controller: Controller, app: Application) -> Json:
     steady = "UNHEALTHY" if sick else "DEPLOYING" if is_restoring else "RUNNING"
     watched_s = record.watch_until - controller.cluster.now if record.before else 0
     return {
-        "name": app.name,
         "status": _APP_STATUS.get(record.phase, steady),
         "message": "\n".join(filter(None, [record.message, *sick])),
         "can_serve": record.phase != "deleting"
         and all(one["can_serve"] for one in deployments.values())
         and bool(deployments),
-        "version": spec.version,
         "watched_for_s": round(max(0, watched_s), 1),
-        "route_prefix": spec.route_prefix,
-        "ingress": spec.ingress,
-        "docs_path": spec.docs_path,
-        "last_deployed_time_s": record.history[-1].time,
         "deployed_app_config": spec.config and redacted(spec.config.model_dump(mode="json")),
-        "source": "declarative" if spec.config else "imperative",
-        "deploys": [_deploy(deploy) for deploy in record.history],
         "deployments": deployments,
     }
 

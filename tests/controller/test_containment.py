@@ -1,0 +1,233 @@
+"""An exception in the controller stays with the application that caused it."""
+
+import asyncio
+
+import pytest
+
+from miniserve.actor import messages
+from miniserve.config import ClusterConfig
+from miniserve.controller import status
+from miniserve.controller.application import Application
+from miniserve.controller.deployment import Deployment
+from miniserve.controller.prometheus import Prometheus
+from miniserve.controller.records import DeploymentRecord, Replica
+from miniserve.controller.replicas import ReplicaSet
+from miniserve.controller.scaler import Scaler
+from miniserve.controller.traffic import Traffic
+from tests.controller.world import WINDOW_S, World, deployment
+from tests.harness import wait_until
+
+ONE_CPU = {"ray_actor_options": {"num_cpus": 1}}
+
+
+@pytest.fixture
+def world():
+    """`good` serves on the head, and `bad` on node b."""
+    world = World([("good", "Model"), ("bad", "Model")], head={"CPU": 1}, b={"CPU": 3})
+    for name in ("good", "bad"):
+        world.deploy(deployment(**ONE_CPU), app=name)
+        world.settle()
+    return world
+
+
+@pytest.fixture
+def inject(monkeypatch):
+    def inject(owner, name, when):
+        original = getattr(owner, name)
+
+        def raising(*arguments, **keywords):
+            if when(*arguments):
+                raise RuntimeError("injected")
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, raising)
+
+    return inject
+
+
+def is_bad(*arguments):
+    """Whether any argument is a part of the application `bad`."""
+    return any(
+        getattr(one, "app", None) == "bad"
+        or getattr(one, "name", None) == "bad"
+        or getattr(one, "key", ())[:1] == ("bad",)
+        for one in arguments
+    )
+
+
+def is_faulty(record):
+    return record.spec.source.args["code"] == "faulty"
+
+
+def tracebacks(world):
+    return [one.app for one in world.controller.cluster.events if "Traceback" in one.message]
+
+
+def app_status(world, name):
+    return status.instance_status(world.controller)["applications"][name]
+
+
+def assert_released(world):
+    assert [process.start.app for _, process in world.processes()] == ["good"]
+    assert not world.router.members(("bad", "Model"))
+    stored = world.store.load(Replica) + world.store.load(DeploymentRecord)
+    assert {record.app for record in stored} == {"good"}
+    if node := world.controller.cluster.nodes.get("b"):
+        assert node.room.free == {"CPU": 3}
+        assert not node.strays
+
+
+def nothing(world):
+    pass
+
+
+def crash_replica(world):
+    worker = world.workers["b"]
+    worker.end(*worker.processes.values(), "The process was killed by signal 9.")
+
+
+def send_traffic(world):
+    world.router.in_flight["bad", "Model"] = 1
+
+
+def lose_router(world):
+    world.hang_up(world.router)
+
+
+def lose_node(world):
+    world.remove(world.workers["b"])
+
+
+def drain_node(world):
+    world.workers["b"].tell(messages.NodeLeaving())
+
+
+def start_pass(world):
+    world.controller.cluster.is_dirty = True
+
+
+def read_status(world):
+    assert app_status(world, "bad").keys() == app_status(world, "good").keys()
+
+
+def read_metrics(world):
+    page = asyncio.run(Prometheus(world.controller).metrics())
+    assert b'application="good"' in page.body
+
+
+def scale_nodes(world):
+    types = {"worker": {"resources": {"CPU": 1}, "max_nodes": 1}}
+    config = ClusterConfig.parse({"provider": "local", "node_types": types})
+    Scaler(config, world.controller, None)._decide()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "trigger"),
+    [
+        (Deployment, "__init__", World.restart_controller),
+        (ReplicaSet, "enlist", World.restart_controller),
+        (Application, "reconcile", start_pass),
+        (Deployment, "reconcile", start_pass),
+        (Deployment, "autoscale", nothing),
+        (Deployment, "hear", crash_replica),
+        (ReplicaSet, "remove", crash_replica),
+        (Traffic, "add", send_traffic),
+        (Traffic, "forget", lose_router),
+        (Deployment, "lose", lose_node),
+        (ReplicaSet, "remove", lose_node),
+        (ReplicaSet, "stop", drain_node),
+        (Scaler, "_demand", scale_nodes),
+        (status, "_app_details", read_status),
+        (Prometheus, "_samples", read_metrics),
+    ],
+)
+def test_an_exception_fails_only_its_application(world, inject, monkeypatch, owner, name, trigger):
+    serving = world.router.members(("good", "Model"))
+    traffic = world.find(app="bad").traffic
+    inject(owner, name, lambda *given: is_bad(*given) or given[0] is traffic)
+    trigger(world)
+    world.run(10)
+    shown = app_status(world, "bad")
+    assert shown["status"] == "DEPLOY_FAILED"
+    assert "RuntimeError: injected" in shown["message"]
+    assert tracebacks(world) == ["bad"]
+    assert_released(world)
+
+    world.restart_controller()
+    world.run(10)
+    assert world.phase("bad") == "failed"
+    assert world.router.members(("good", "Model")) == serving
+
+    monkeypatch.undo()
+    world.deploy(deployment(), app="bad")
+    world.settle()
+    assert world.phase("bad") == "running"
+
+
+@pytest.mark.parametrize("name", ["reconcile", "autoscale"])
+def test_an_update_that_raises_is_rolled_back(world, inject, name):
+    serving = world.router.members(("bad", "Model"))
+    inject(Deployment, name, lambda one, *_: is_faulty(one.record))
+    world.deploy(deployment(code="faulty", **ONE_CPU), app="bad")
+    world.settle()
+    assert world.router.members(("bad", "Model")) == serving
+    assert app_status(world, "bad")["deploys"][-1]["outcome"] == "rolled_back"
+    assert tracebacks(world) == ["bad"]
+
+
+def test_an_update_that_cannot_be_loaded_is_rolled_back(world, inject):
+    serving = world.router.members(("bad", "Model"))
+    world.deploy(deployment(code="faulty", **ONE_CPU), app="bad")
+    inject(Deployment, "__init__", lambda one, cluster, record: is_faulty(record))
+    world.restart_controller()
+    world.settle()
+    assert world.router.members(("bad", "Model")) == serving
+    assert app_status(world, "bad")["deploys"][-1]["outcome"] == "rolled_back"
+
+
+def test_an_application_fails_if_its_rollback_raises_too_and_can_be_deleted(world, inject):
+    inject(Application, "reconcile", is_bad)
+    world.deploy(deployment(code="other"), app="bad")
+    world.run(WINDOW_S)
+    assert world.phase("bad") == "failed"
+    assert_released(world)
+    world.controller.apply([], ["bad"])
+    world.settle()
+    assert list(world.controller.apps) == ["good"]
+
+
+def test_an_application_that_raises_while_it_is_deleted_is_released(world, inject):
+    inject(Deployment, "retire", is_bad)
+    world.controller.apply([], ["bad"])
+    world.settle()
+    assert_released(world)
+
+
+def test_an_application_that_raises_does_not_block_a_shutdown(world, inject):
+    inject(Deployment, "retire", is_bad)
+    world.controller.close()
+    world.run_until(lambda: world.controller.is_finished)
+    assert not world.processes()
+    assert world.phase("bad") == "running"
+
+
+MODEL = """
+from miniserve import serve
+
+@serve.deployment(ray_actor_options={options}, progress_deadline_s=1 if {options} else 60)
+def model():
+    return "hello"
+
+app = model.bind()
+"""
+
+
+def test_a_tiny_demand_for_a_missing_resource_harms_no_other_application(started):
+    started.deploy(MODEL.format(options={}))
+    controller = started.status()["controller_info"]["pid"]
+    tiny = MODEL.format(options={"resources": {"foo": 1e-7}})
+    started.deploy(tiny, "--name", "tiny", "--route-prefix", "/tiny", module="tiny", code=1)
+    wait_until(lambda: started.app("tiny")["status"] == "DEPLOY_FAILED")
+    assert "it needs 1e-07 foo, and the most free on a node is 0" in started.app("tiny")["message"]
+    assert started.get().text == "hello"
+    assert started.status()["controller_info"]["pid"] == controller
