@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import pickle
 import socket
 from functools import partial
 from pathlib import Path
@@ -35,7 +34,7 @@ from miniserve.actor.messages import (
     StopReplica,
 )
 from miniserve.actor.spec import ReplicaConfig
-from miniserve.app import graph, importing
+from miniserve.app import graph, importing, stored_pickles
 from miniserve.app.errors import user_traceback
 from miniserve.replica import logs, methods, web
 from miniserve.replica.asgi import Lifespan
@@ -78,7 +77,7 @@ def _import(launch: Launch, task: StartReplica) -> Recipe:
         bound = {one.name: one for one in graph.flatten(app, task.app)}[task.spec.name]
         recipe = bound.target, bound.args, bound.kwargs
     else:
-        recipe = pickle.loads(Path(launch.pickled or "").read_bytes())
+        recipe = stored_pickles.loads(Path(launch.pickled or "").read_bytes())
     _context.is_importing = False
     return recipe
 
