@@ -5,13 +5,12 @@ import json
 import os
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from miniserve import home
-from miniserve.app import archive
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
 
 Json = dict[str, Any]
@@ -20,7 +19,7 @@ ELAPSED_HEADER = "miniserve-elapsed-s"
 """How long ago a deploy began, so that changes made during its upload count as later ones."""
 
 _TIMEOUT_S = 60
-_BUILD_TIMEOUT_S = 3700
+BUILD_TIMEOUT_S = 3700
 # A controller that is restarting drops the requests that it held.
 _READ_ATTEMPTS = 5
 
@@ -132,23 +131,8 @@ class Client:
         return status
 
     def upload(self, data: bytes) -> str:
-        name: str = self.send("POST", "blobs", data, _BUILD_TIMEOUT_S)["name"]
+        name: str = self.send("POST", "blobs", data, BUILD_TIMEOUT_S)["name"]
         return name
-
-    def submit(self, action: str, config: Json, folders: Sequence[str], **how: bool) -> Json:
-        """Upload each app's code from the first of `folders` to have it, then send the config."""
-        began_at = time.monotonic()
-        extra = [os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(":") if one]
-        sources = {}
-        for index, app in enumerate(config["applications"]):
-            try:
-                source = archive.capture(app, [*folders, *extra], self.upload)
-            except ConfigError as error:
-                raise ConfigError(str(error), ["applications", index, "runtime_env"]) from None
-            sources[app.get("name", "default")] = source | {"sys_path": extra}
-        body = {"config": config, "sources": sources, **how}
-        result: Json = self.send("POST", action, body, _BUILD_TIMEOUT_S, began_at)
-        return result
 
     def alter(self, app: str, action: str, **body: Any) -> Json:
         result: Json = self.send("POST", f"applications/{quote(app, safe='')}/{action}", body)

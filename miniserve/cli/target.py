@@ -1,13 +1,15 @@
 """What `run`, `deploy` and `build` are pointed at, as a config."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from miniserve.app import archive
 from miniserve.cli import flags
-from miniserve.client import Client, Json
+from miniserve.client import BUILD_TIMEOUT_S, Client, Json
 from miniserve.exceptions import ConfigError
 
 _CONFIG_ENDINGS = (".yaml", ".yml", ".json")
@@ -26,13 +28,28 @@ class Target:
 
     def submit(self, client: Client, action: str = "deploy", **how: bool) -> Json:
         try:
-            return client.submit(action, self.config, self.folders, **how)
+            return self._upload_and_send(client, action, how)
         except ConfigError as error:
             if self.file is None:
                 raise ConfigError(str(error).removeprefix("application 1: ")) from None
             from miniserve.yaml_file import locate
 
             raise locate(self.file, error) from None
+
+    def _upload_and_send(self, client: Client, action: str, how: dict[str, bool]) -> Json:
+        """Upload each app's code from the first of `folders` to have it, then send the config."""
+        began_at = time.monotonic()
+        extra = [os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(":") if one]
+        sources = {}
+        for index, app in enumerate(self.config["applications"]):
+            try:
+                source = archive.capture(app, [*self.folders, *extra], client.upload)
+            except ConfigError as error:
+                raise ConfigError(str(error), ["applications", index, "runtime_env"]) from None
+            sources[app.get("name", "default")] = source | {"sys_path": extra}
+        body = {"config": self.config, "sources": sources, **how}
+        result: Json = client.send("POST", action, body, BUILD_TIMEOUT_S, began_at)
+        return result
 
 
 def read(target: str, pairs: Sequence[str] | None, app_dir: str | None, **app: Any) -> Target:
