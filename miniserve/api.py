@@ -264,7 +264,7 @@ def _describe(run: RunTarget, blobs: list[bytes]) -> AppSpec:
         "logging_config": run.logging_config,
     }
     config = ApplicationConfig.parse(options | {"import_path": ""}, "serve.run")
-    deployments = graph.flatten(run.target, config.name)
+    deployments = graph.flatten(run.target, lambda callee: DeploymentHandle(callee, config.name))
     source = Source(cwd=os.getcwd(), sys_path=[os.path.abspath(path) for path in sys.path])
     is_unknown = False
     if folder := _folder_of(deployments):

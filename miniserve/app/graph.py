@@ -13,10 +13,9 @@ from miniserve._ingress import ASGI_APP
 from miniserve.actor.spec import AppSpec, DeploymentSpec, Source
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
-from miniserve.handle import DeploymentHandle
 
 _MAX_DEPTH = 50
-_LEAVES = (str, bytes, int, float, type, type(inspect), logging.Logger, DeploymentHandle)
+_LEAVES = (str, bytes, int, float, type, type(inspect), logging.Logger)
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,11 @@ class Bound:
     callees: list[str]
 
 
-def flatten(app: Application[Any], app_name: str) -> list[Bound]:
-    """Callees before their callers. One bound object that is used twice is one deployment."""
+def flatten(app: Application[Any], make_handle: Callable[[str], object]) -> list[Bound]:
+    """Callees before their callers. One bound object that is used twice is one deployment.
+
+    `make_handle` is given a callee's name, and returns the argument that replaces it.
+    """
     found: dict[int, Bound] = {}
 
     def visit(node: Application[Any]) -> Bound:
@@ -38,9 +40,9 @@ def flatten(app: Application[Any], app_name: str) -> list[Bound]:
             return found[id(node)]
         callees: list[str] = []
 
-        def to_handle(callee: Application[Any]) -> DeploymentHandle[Any]:
+        def to_handle(callee: Application[Any]) -> object:
             callees.append(visit(callee).name)
-            return DeploymentHandle(callees[-1], app_name)
+            return make_handle(callees[-1])
 
         args, kwargs = _replace((node._args, node._kwargs), to_handle, {})
         deployment = node._deployment

@@ -40,7 +40,9 @@ def _build(launch: Launch) -> Answer:
         # However it was spelled, the same application is the same version.
         task.source.import_path, _ = importing.find(task.source.import_path)
         app = importing.load(task.source.import_path, task.source.args)
-        spec = graph.describe(graph.flatten(app, task.app), task.app, task.source)
+        # No constructor runs here, so a name can stand in for each handle.
+        deployments = graph.flatten(app, make_handle=str)
+        spec = graph.describe(deployments, task.app, task.source)
     except BaseException as error:
         text = user_traceback(error)
         if text.startswith("Traceback") or isinstance(error, SyntaxError):

@@ -36,6 +36,7 @@ from miniserve.actor.messages import (
 from miniserve.actor.spec import ReplicaConfig
 from miniserve.app import graph, importing, stored_pickles
 from miniserve.app.errors import user_traceback
+from miniserve.handle import DeploymentHandle
 from miniserve.replica import logs, methods, web
 from miniserve.replica.asgi import Lifespan
 from miniserve.replica.slots import Slots
@@ -74,7 +75,8 @@ def _import(launch: Launch, task: StartReplica) -> Recipe:
     _context.is_importing = True
     if source.import_path:
         app = importing.load(source.import_path, source.args)
-        bound = {one.name: one for one in graph.flatten(app, task.app)}[task.spec.name]
+        deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, task.app))
+        bound = {one.name: one for one in deployments}[task.spec.name]
         recipe = bound.target, bound.args, bound.kwargs
     else:
         recipe = stored_pickles.loads(Path(launch.pickled or "").read_bytes())

@@ -41,7 +41,8 @@ def test_options_make_an_altered_copy():
 
 def test_binding_names_each_bound_object_once_and_dependencies_first():
     shared = Model.bind()
-    *callees, ingress = graph.flatten(Model.bind([shared, {"k": (Model.bind(),)}], x=shared), "app")
+    app = Model.bind([shared, {"k": (Model.bind(),)}], x=shared)
+    *callees, ingress = graph.flatten(app, lambda name: DeploymentHandle(name, "app"))
     first, second = DeploymentHandle("Model", "app"), DeploymentHandle("Model_1", "app")
     assert [one.name for one in (*callees, ingress)] == ["Model", "Model_1", "Model_2"]
     assert (ingress.args, ingress.kwargs) == (([first, {"k": (second,)}],), {"x": first})
