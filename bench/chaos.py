@@ -16,8 +16,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.chaos import Chaos
-from tests.harness import Instance
+from tests.support.chaos import Chaos
+from tests.support.harness import Instance
 
 
 def main() -> int:

@@ -24,7 +24,7 @@ import psutil
 import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.harness import Instance, wait_until
+from tests.support.harness import Instance, wait_until
 
 APP = """
 @serve.deployment(max_ongoing_requests={slots}, max_queued_requests={queue})

@@ -1,7 +1,9 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.harness import Instance
+from tests.support.harness import Instance
+
+pytest_plugins = ["tests.support.apps", "tests.support.handles"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]

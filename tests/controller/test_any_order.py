@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 from miniserve.actor import messages
-from tests.controller.world import WINDOW_S, Worker, World, deployment
+from tests.support.world import WINDOW_S, Worker, World, deployment
 
 ORDERS = int(os.environ.get("ORDERS", "100"))
 APPS = ("app", "other")

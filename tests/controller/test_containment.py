@@ -14,8 +14,8 @@ from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.replicas import ReplicaSet
 from miniserve.controller.scaler import Scaler
 from miniserve.controller.traffic import Traffic
-from tests.controller.world import WINDOW_S, World, deployment
-from tests.harness import wait_until
+from tests.support.harness import wait_until
+from tests.support.world import WINDOW_S, World, deployment
 
 ONE_CPU = {"ray_actor_options": {"num_cpus": 1}}
 

@@ -6,7 +6,7 @@ import pytest
 
 from miniserve.actor import messages
 from miniserve.controller.core import RECOVERY_S
-from tests.controller.world import DEADLINE_S, Worker, World, deployment
+from tests.support.world import DEADLINE_S, Worker, World, deployment
 
 ONE_CPU = {"ray_actor_options": {"num_cpus": 1}}
 

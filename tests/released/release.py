@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 COMMIT = "c38cb05"
 PROGRAMS = Path(__file__).parent / "programs"

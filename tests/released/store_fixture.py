@@ -14,9 +14,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from tests.harness import ROOT, Instance
+from tests.controller.test_store import kill_everything
 from tests.released import release
-from tests.updates.test_store import kill_everything
+from tests.support.harness import ROOT, Instance
 
 FOLDER = Path("/srv/example")
 FIXTURE = Path(__file__).with_name("serve-run-store.sql")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, fetch, wait_until
 from tests.released import release
+from tests.support.harness import ROOT, fetch, wait_until
 
 SOURCE = """
     from starlette.responses import StreamingResponse

@@ -7,8 +7,8 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.harness import Instance, wait_until
 from tests.released.store_fixture import FIXTURE
+from tests.support.harness import Instance, wait_until
 
 needs_same_python = pytest.mark.skipif(
     sys.version_info[:2] != (3, 11), reason="the store holds code objects of Python 3.11"

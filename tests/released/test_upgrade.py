@@ -4,8 +4,8 @@ import contextlib
 import shutil
 import sqlite3
 
-from tests.harness import wait_until
 from tests.released import release
+from tests.support.harness import wait_until
 
 RUN = "import library; serve.run(library.app, name='run', route_prefix='/run')"
 DEPLOY = ("deploy", "library:app", "--name", "deployed", "--route-prefix", "/deployed")

@@ -1,0 +1,65 @@
+"""Prints docs/options.md from the declarations in miniserve/config.py."""
+
+import json
+
+from miniserve import config
+from miniserve._options import Options
+
+INTRODUCTION = """\
+# Options
+
+<!-- Made by: python -m tests.support.options_page > docs/options.md -->
+
+Times are in seconds. An unknown option is refused, with the nearest valid name. An option that is
+left unset stays unset in `miniserve build` and `config`; `miniserve status --json` shows the value
+in force. A change to an option marked ↻ replaces the replicas by a [rolling update](updates.md), or
+for `proxy_location` and `http_options` waits for the instance's next start. Others change in place.
+"""
+GROUPS = {
+    config.DeploymentConfig: "A deployment",
+    config.AutoscalingConfig: "`autoscaling_config`",
+    config.ActorOptions: "`ray_actor_options`",
+    config.LoggingConfig: "`logging_config`",
+    config.ServeConfig: "A config file",
+    config.ApplicationConfig: "An application",
+    config.RuntimeEnv: "`runtime_env`",
+    config.HTTPOptions: "`http_options`",
+    config.ClusterConfig: "A cluster file",
+    config.NodeTypeConfig: "A node type",
+}
+SIGNS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
+
+
+def row(key, field, schema):
+    if field.is_required():
+        default = "required"
+    elif field.default is None or isinstance(field.default, Options):
+        default = "unset"
+    else:
+        default = f"`{json.dumps(field.default)}`"
+    kinds = [schema, *schema.get("anyOf", ())]
+    bounds = [f"{SIGNS[name]} {kind[name]:,}" for kind in kinds for name in SIGNS if name in kind]
+    bounds += [f"`{value}`" for kind in kinds for value in kind.get("enum", ())]
+    restarts = " ↻" if field.json_schema_extra["restarts"] else ""
+    return f"| `{key}` | {default} | {', '.join(bounds)} | {field.description}{restarts} |"
+
+
+def page():
+    parts = [INTRODUCTION]
+    for group, title in GROUPS.items():
+        schemas = group.model_json_schema()["properties"]
+        rows = [row(key, field, schemas[key]) for key, field in group.model_fields.items()]
+        header = ["| Option | Default | Range | Meaning |", "|---|---|---|---|"]
+        parts.append("\n".join([f"## {title}\n", f"{group.__doc__}\n", *header, *rows, ""]))
+        others = [
+            f"| `{old}` | `{'` and `'.join(names)}`; the old name works, with a warning |"
+            for old, names in group.renamed.items()
+        ]
+        others += [f"| `{key}` | Refused: {advice} |" for key, advice in group.absent.items()]
+        if others:
+            parts.append("\n".join(["| Ray Serve's | In miniserve |", "|---|---|", *others, ""]))
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,230 @@
+"""The printed manifests on a real Kubernetes. As root:
+
+tests/system/kubernetes/cluster.sh install /tmp/miniserve-kubernetes
+MINISERVE_TEST_KUBERNETES=1 pytest tests/system/kubernetes
+
+MINISERVE_KUBERNETES_TOOLS names another folder for the programs.
+"""
+
+import base64
+import ctypes
+import http.client
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.system.kubernetes import images
+
+TOOLS = Path(os.environ.get("MINISERVE_KUBERNETES_TOOLS", "/tmp/miniserve-kubernetes"))
+SCRIPT = Path(__file__).with_name("cluster.sh")
+
+pytestmark = [
+    pytest.mark.skipif(
+        os.geteuid() != 0 or os.environ.get("MINISERVE_TEST_KUBERNETES") != "1",
+        reason="starts a Kubernetes: needs root and MINISERVE_TEST_KUBERNETES=1",
+    ),
+    pytest.mark.timeout(480),
+]
+
+CLUSTER = f"""\
+provider: kubernetes
+namespace: serving
+image: {images.MINISERVE}
+image_pull_policy: Never
+idle_timeout_s: 5
+node_types:
+  small: {{resources: {{CPU: 0.25}}, max_nodes: 3}}
+"""
+
+APP = """\
+import asyncio
+import socket
+
+import miniserve as serve
+
+
+@serve.deployment(
+    ray_actor_options={"num_cpus": 0.25},
+    autoscaling_config={
+        "max_replicas": 3,
+        "target_ongoing_requests": 1,
+        "upscale_delay_s": 1,
+        "downscale_delay_s": 5,
+    },
+)
+class Pod:
+    async def __call__(self, request):
+        await asyncio.sleep(0.2)
+        return socket.gethostname()
+
+
+app = Pod.bind()
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+    assert done.returncode == 0, f"{command}:\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def kubectl(*arguments, **options):
+    return run(TOOLS / "bin/kubectl", "--namespace=serving", *arguments, **options)
+
+
+def miniserve(*arguments):
+    return run(sys.executable, "-m", "miniserve", *arguments)
+
+
+def until(condition, what):
+    start = time.monotonic()
+    while not (value := condition()):
+        assert time.monotonic() - start < 120, f"timed out waiting until {what}"
+        time.sleep(0.5)
+    print(f"{time.monotonic() - start:5.1f} s until {what}")
+    return value
+
+
+def pods(component):
+    """Whether each is ready, by name."""
+    label = f"app.kubernetes.io/component={component}"
+    return {
+        pod["metadata"]["name"]: any(
+            state["type"] == "Ready" and state["status"] == "True"
+            for state in pod["status"].get("conditions", [])
+        )
+        for pod in json.loads(kubectl("get", "pods", "-l", label, "-o", "json"))["items"]
+    }
+
+
+def service_ip(name):
+    return kubectl("get", "service", name, "-o", "jsonpath={.spec.clusterIP}")
+
+
+def ask(host):
+    """The pod that answered, or else what went wrong."""
+    try:
+        with closing(http.client.HTTPConnection(host, 8000, timeout=60)) as connection:
+            connection.request("GET", "/")
+            response = connection.getresponse()
+            body = response.read().decode()
+            return body if response.status == 200 else f"failed: {response.status} {body}"
+    except (OSError, http.client.HTTPException) as error:
+        return f"failed: {error!r}"
+
+
+@contextmanager
+def load(host):
+    answers, stop = [], threading.Event()
+
+    def client():
+        while not stop.wait(0.01):
+            answers.append(ask(host))
+
+    clients = [threading.Thread(target=client) for _ in range(8)]
+    for thread in clients:
+        thread.start()
+    try:
+        yield answers
+    finally:
+        stop.set()
+        for thread in clients:
+            thread.join()
+
+
+@contextmanager
+def network(namespace):
+    """Move this thread, and so the threads and processes that it starts, into a namespace."""
+
+    def enter(file):
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+    with open("/proc/thread-self/ns/net") as ours, open(namespace) as theirs:
+        enter(theirs)
+        try:
+            yield
+        finally:
+            enter(ours)
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    assert (TOOLS / "bin/kubelet").exists(), f"first run: {SCRIPT} install {TOOLS}"
+    work, archives = tmp_path / "cluster", images.build(TOOLS, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", str(work / "kubeconfig"))
+    monkeypatch.setenv("KUBECACHEDIR", str(work / "cache"))
+    monkeypatch.setenv("MINISERVE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("no_proxy", "*")
+    command = [SCRIPT, "run", TOOLS, work, *archives]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+        assert script.stdout.readline() == b"ready\n"
+        for archive in archives:
+            archive.unlink()
+        with network(work / "net"):
+            yield
+            # pytest shows these if the test failed.
+            print(kubectl("get", "pods,events"))
+            for log in sorted(work.glob("private/var/log/pods/*/*/*.log")):
+                print(f"--- {log.parent.parent.name}\n{log.read_text()[-8000:]}")
+        script.stdin.close()
+        script.wait()
+    assert script.returncode == 0
+    assert [path.name for path in work.iterdir()] == ["logs"]
+
+
+def test_the_manifests_scale_with_load_and_outlive_deleted_pods(cluster, monkeypatch):
+    Path("cluster.yaml").write_text(CLUSTER)
+    Path("app").mkdir()
+    Path("app/pod.py").write_text(APP)
+    kubectl("create", "namespace", "serving")
+    kubectl("label", "namespace", "serving", "pod-security.kubernetes.io/enforce=restricted")
+    manifests = miniserve("manifests", "cluster.yaml")
+    kubectl("apply", "-f", "-", input=manifests)
+    until(lambda: pods("head") == {"miniserve-head-0": True}, "the head is ready")
+    assert pods("worker") == {}
+    with pytest.raises(AssertionError, match="forbidden"):
+        kubectl("get", "secrets", "--as=system:serviceaccount:serving:miniserve-head")
+
+    token = kubectl("get", "secret", "miniserve", "-o", "jsonpath={.data.token}")
+    monkeypatch.setenv("MINISERVE_TOKEN", base64.b64decode(token).decode())
+    address, front = f"--address={service_ip('miniserve-head')}:8265", service_ip("miniserve")
+    miniserve("deploy", "app/pod.py:app", address)
+    assert [ask(front)] == list(pods("worker"))
+
+    def replicas():
+        app = json.loads(miniserve("status", "--json", address))["applications"]["default"]
+        found = app["deployments"]["Pod"]["replicas"]
+        return {replica["replica_id"] for replica in found if replica["state"] == "RUNNING"}
+
+    with load(front) as answers:
+
+        def three_serve():
+            workers = pods("worker")
+            return len(workers) == 3 and set(answers[-30:]) == set(workers) and workers
+
+        deleted = min(until(three_serve, "load has added two pods"))
+        kubectl("delete", "pod", deleted)
+        workers = until(three_serve, "the deleted pod is replaced")
+        assert deleted not in workers
+
+        before = replicas()
+        kubectl("delete", "pod", "miniserve-head-0")
+        until(lambda: pods("head") == {"miniserve-head-0": True}, "the head is back")
+        until(lambda: replicas() == before, "the head has found the same replicas")
+        assert pods("worker").keys() == workers.keys()
+    assert not Counter(answer for answer in answers if answer.startswith("failed"))
+
+    until(lambda: len(pods("worker")) == 1, "the idle pods have gone")
+    assert [ask(front)] == list(pods("worker"))
+
+    kubectl("delete", "-f", "-", input=manifests)
+    until(lambda: not pods("worker"), "the workers have gone with the manifests")
