@@ -16,8 +16,8 @@ from peer_autoscalers import MODELS
 from traffic_shapes import HELD_OUT, TUNING, about, poisson
 
 from miniserve.config import DeploymentConfig
-from miniserve.load.simulator import Simulation
-from miniserve.load.trace import read_trace
+from miniserve.tools.simulate.simulator import Simulation
+from miniserve.tools.trace import read_trace
 
 STARTUPS_S = (2, 10, 30)
 # No drain is cut short, so that every policy does all the work.

@@ -18,7 +18,7 @@ from datetime import datetime
 from pathlib import Path
 
 import miniserve as serve
-from miniserve.client import Client
+from miniserve.instance.client import Client
 from miniserve.testing import TestClient
 
 MINISERVE = [sys.executable, "-m", "miniserve"]

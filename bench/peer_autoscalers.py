@@ -2,8 +2,8 @@
 
 import math
 
-from miniserve.policy.signals import Decision
-from miniserve.policy.windows import Highest, Mean
+from miniserve.policy.autoscaling.signals import Decision
+from miniserve.policy.autoscaling.windows import Highest, Mean
 
 
 class Model:

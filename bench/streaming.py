@@ -18,7 +18,7 @@ from functools import partial
 import psutil
 
 import miniserve as serve
-from miniserve.client import Client
+from miniserve.instance.client import Client
 from miniserve.testing import TestClient
 
 CHUNK = 100_000

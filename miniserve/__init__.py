@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line starts without pydantic or asyncio.
 _HOMES = {
-    "api": (
+    "api.run": (
         "RunTarget",
         "delete",
         "get_app_handle",
@@ -18,11 +18,11 @@ _HOMES = {
         "start",
         "status",
     ),
-    "_deployment": ("Application", "Deployment", "deployment"),
-    "_ingress": ("ingress",),
+    "app.deployment": ("Application", "Deployment", "deployment"),
+    "api.ingress": ("ingress",),
     "_context": ("get_replica_context",),
-    "batching": ("batch",),
-    "multiplex": ("get_multiplexed_model_id", "multiplexed"),
+    "api.batch": ("batch",),
+    "api.multiplex": ("get_multiplexed_model_id", "multiplexed"),
     "config": ("HTTPOptions",),
 }
 _SUBMODULES = ("config", "exceptions", "handle", "metrics", "testing")
@@ -30,9 +30,10 @@ _SUBMODULES = ("config", "exceptions", "handle", "metrics", "testing")
 if TYPE_CHECKING:
     from miniserve import config, exceptions, handle, metrics, testing
     from miniserve._context import get_replica_context
-    from miniserve._deployment import Application, Deployment, deployment
-    from miniserve._ingress import ingress
-    from miniserve.api import (
+    from miniserve.api.batch import batch
+    from miniserve.api.ingress import ingress
+    from miniserve.api.multiplex import get_multiplexed_model_id, multiplexed
+    from miniserve.api.run import (
         RunTarget,
         delete,
         get_app_handle,
@@ -43,9 +44,8 @@ if TYPE_CHECKING:
         start,
         status,
     )
-    from miniserve.batching import batch
+    from miniserve.app.deployment import Application, Deployment, deployment
     from miniserve.config import HTTPOptions
-    from miniserve.multiplex import get_multiplexed_model_id, multiplexed
 else:
 
     def __getattr__(name: str) -> Any:
@@ -57,7 +57,7 @@ else:
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
                 return globals()[name]
-        from miniserve._absent import missing
+        from miniserve._unsupported import missing
 
         raise missing(__name__, name)
 

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from miniserve._absent import ADVICE, refusal
+from miniserve._unsupported import ADVICE, refusal
 from miniserve.exceptions import MiniserveError
 
 

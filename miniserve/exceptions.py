@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from miniserve._absent import missing
+from miniserve._unsupported import missing
 
 __all__ = [
     "BackPressureError",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, overloa
 from typing_extensions import TypeVar
 
 from miniserve import _context
-from miniserve._absent import ADVICE, refusal, refuse_keywords
+from miniserve._unsupported import ADVICE, refusal, refuse_keywords
 from miniserve.app import pickling
 from miniserve.routing import current
 from miniserve.routing.method_call import MethodCall

@@ -1,5 +1,5 @@
 """Here only so that importing from it says what to do instead."""
 
-from miniserve._absent import refusal
+from miniserve._unsupported import refusal
 
 raise ImportError(refusal("llm"))

@@ -15,7 +15,7 @@ _HANDLES = ("miniserve.handle.DeploymentHandle", "miniserve.handle._StreamingHan
 
 class _Plugin(Plugin):
     def get_class_decorator_hook(self, fullname: str) -> Callable[[ClassDefContext], None] | None:
-        return _make_bindable if fullname == "miniserve._deployment.deployment" else None
+        return _make_bindable if fullname == "miniserve.app.deployment.deployment" else None
 
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         owner, _, name = fullname.rpartition(".")
@@ -25,7 +25,7 @@ class _Plugin(Plugin):
 def _make_bindable(context: ClassDefContext) -> None:
     """mypy ignores what a class decorator returns, so the class gets `bind` from a metaclass."""
     info = context.cls.info
-    info.metaclass_type = context.api.named_type("miniserve._deployment.DecoratedClass")
+    info.metaclass_type = context.api.named_type("miniserve.app.deployment.DecoratedClass")
 
 
 def _method_handle(name: str, context: AttributeContext) -> Type:

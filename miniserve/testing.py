@@ -13,10 +13,10 @@ from typing import Any, Generic, Self, TypeVar
 from unittest import mock
 from urllib.parse import urlencode
 
-from miniserve import api
-from miniserve._deployment import Application
-from miniserve.client import Client
+from miniserve.api import run
+from miniserve.app.deployment import Application
 from miniserve.handle import DeploymentHandle
+from miniserve.instance.client import Client
 
 __all__ = ["Response", "TestClient"]
 
@@ -52,16 +52,16 @@ class TestClient(Generic[_T]):
         route_prefix: str | None = "/",
         http_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if api._own and api._own.is_running:
+        if run._own and run._own.is_running:
             raise RuntimeError("This process is already serving. Close that first.")
         with ExitStack() as undo:
             home = undo.enter_context(tempfile.TemporaryDirectory(prefix="miniserve-test-"))
             undo.enter_context(
                 mock.patch.dict(os.environ, MINISERVE_HOME=home, MINISERVE_ADDRESS="")
             )
-            undo.callback(api.shutdown)
-            api.start(http_options={"port": 0, **(http_options or {})})
-            self.handle: DeploymentHandle[_T] = api.run(app, route_prefix=route_prefix)
+            undo.callback(run.shutdown)
+            run.start(http_options={"port": 0, **(http_options or {})})
+            self.handle: DeploymentHandle[_T] = run.run(app, route_prefix=route_prefix)
             self._port = Client.require().status()["http_options"]["port"]
             self.url = f"http://127.0.0.1:{self._port}"
             """For any other HTTP or WebSocket client."""

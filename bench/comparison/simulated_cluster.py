@@ -3,13 +3,13 @@
 import time
 
 from comparison import BenchError
-from miniserve.actor import messages
-from miniserve.actor.channel import decode, encode
-from miniserve.actor.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings, full_name
 from miniserve.config import DeploymentConfig
 from miniserve.controller.core import Controller
 from miniserve.controller.store import Store
-from miniserve.policy.signals import TICK_S
+from miniserve.policy.autoscaling.signals import TICK_S
+from miniserve.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings, full_name
+from miniserve.wire import messages
+from miniserve.wire.channel import decode, encode
 
 _REPLICAS_A_NODE = 100
 _KEY = "app", "Model"

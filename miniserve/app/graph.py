@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from miniserve._absent import refusal
-from miniserve._deployment import Application
-from miniserve._ingress import ASGI_APP
-from miniserve.actor.spec import AppSpec, DeploymentSpec, Source
+from miniserve._unsupported import refusal
+from miniserve.api.ingress import ASGI_APP
+from miniserve.app.deployment import Application
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
+from miniserve.spec import AppSpec, DeploymentSpec, Source
 
 _MAX_DEPTH = 50
 _LEAVES = (str, bytes, int, float, type, type(inspect), logging.Logger)

@@ -16,10 +16,10 @@ from typing import Any
 
 import pydantic
 
-from miniserve._deployment import Application, Deployment
-from miniserve._options import nearest
-from miniserve.actor.spec import Source
+from miniserve.app.deployment import Application, Deployment
+from miniserve.config.base import nearest
 from miniserve.exceptions import ConfigError
+from miniserve.spec import Source
 
 
 def enter(source: Source, archive: str | None) -> None:

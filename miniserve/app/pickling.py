@@ -15,8 +15,8 @@ from typing import Any
 
 import cloudpickle
 
-from miniserve._deployment import Deployment
-from miniserve.actor.link import INLINE_BYTES, Blob, Buffer, carry
+from miniserve.app.deployment import Deployment
+from miniserve.wire.link import INLINE_BYTES, Blob, Buffer, carry
 
 Payload = Sequence[Any]
 """A pickle, then its out-of-band buffers, ready to go in a frame."""

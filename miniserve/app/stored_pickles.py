@@ -11,7 +11,35 @@ import pkgutil
 from types import ModuleType
 from typing import Any
 
-MOVED: dict[str, str] = {}
+MOVED = {
+    "miniserve._batcher:Batching": "miniserve.api.batch_queue:Batching",
+    "miniserve._batcher:END": "miniserve.api.batch_queue:END",
+    "miniserve._deployment:Application": "miniserve.app.deployment:Application",
+    "miniserve._deployment:Deployment": "miniserve.app.deployment:Deployment",
+    "miniserve._deployment:deployment": "miniserve.app.deployment:deployment",
+    "miniserve._ingress:ingress": "miniserve.api.ingress:ingress",
+    "miniserve.api:ApplicationStatus": "miniserve.api.run:ApplicationStatus",
+    "miniserve.api:DeploymentStatus": "miniserve.api.run:DeploymentStatus",
+    "miniserve.api:RunTarget": "miniserve.api.run:RunTarget",
+    "miniserve.api:ServeStatus": "miniserve.api.run:ServeStatus",
+    "miniserve.api:Status": "miniserve.api.run:Status",
+    "miniserve.api:delete": "miniserve.api.run:delete",
+    "miniserve.api:get_app_handle": "miniserve.api.run:get_app_handle",
+    "miniserve.api:get_deployment_handle": "miniserve.api.run:get_deployment_handle",
+    "miniserve.api:run": "miniserve.api.run:run",
+    "miniserve.api:run_many": "miniserve.api.run:run_many",
+    "miniserve.api:shutdown": "miniserve.api.run:shutdown",
+    "miniserve.api:start": "miniserve.api.run:start",
+    "miniserve.api:status": "miniserve.api.run:status",
+    "miniserve.batching:_count": "miniserve.api.batch:_count",
+    "miniserve.batching:_wait": "miniserve.api.batch:_wait",
+    "miniserve.batching:batch": "miniserve.api.batch:batch",
+    "miniserve.multiplex:_get": "miniserve.api.multiplex:_get",
+    "miniserve.multiplex:get_multiplexed_model_id": (
+        "miniserve.api.multiplex:get_multiplexed_model_id"
+    ),
+    "miniserve.multiplex:multiplexed": "miniserve.api.multiplex:multiplexed",
+}
 """From the `module:name` that a release wrote to the `module:name` that it has today."""
 
 

@@ -6,8 +6,8 @@ import os
 import sys
 
 from miniserve import __version__
-from miniserve._text import inert
 from miniserve.exceptions import ConfigError, MiniserveError
+from miniserve.instance.terminal import inert
 
 # By panel of the help: each command, and the module that has the function of its name.
 _COMMANDS = {
@@ -37,7 +37,7 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"miniserve {__version__}")
         return
     if arguments == ["status", "--json"]:  # Scripts poll it, and typer would be most of its time.
-        from miniserve.client import Client
+        from miniserve.instance.client import Client
 
         print(json.dumps(Client.require().status(), indent=2))
         return
@@ -51,7 +51,7 @@ def _dispatch(arguments: list[str]) -> None:
         one.startswith(("--address", "-a")) for one in arguments
     )
     if arguments[:1] == ["run"] and not joins and not {"-h", "--help"} & set(arguments):
-        from miniserve.launch import start_ahead
+        from miniserve.instance.launch import start_ahead
 
         start_ahead()
     import typer

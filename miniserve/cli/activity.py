@@ -10,10 +10,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from miniserve._text import inert
 from miniserve.cli import flags
-from miniserve.client import Client, Json
 from miniserve.exceptions import MiniserveError
+from miniserve.instance.client import Client, Json
+from miniserve.instance.terminal import inert
 
 _MAX_LIMIT = 10_000
 _PROCESSES = ("proxy", "controller", "worker", "builder")

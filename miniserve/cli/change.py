@@ -7,8 +7,8 @@ from urllib.parse import quote
 from typer import Argument, Option
 
 from miniserve.cli import flags, progress, target
-from miniserve.client import Client, Json
 from miniserve.exceptions import ConfigError, MiniserveError
+from miniserve.instance.client import Client, Json
 
 App = Annotated[
     str | None, Argument(metavar="[APP]", help="The application, if there is more than one.")

@@ -9,9 +9,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from miniserve.cli import flags, progress, target
-from miniserve.client import Client, Json
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.launch import Node
+from miniserve.instance.client import Client, Json
+from miniserve.instance.launch import Node
 
 Output = Annotated[
     Path | None, Option("--output-path", "-o", metavar="FILE", help="In place of stdout.")
@@ -73,7 +73,7 @@ def config(
 
 
 def _write(values: Json, output: Path | None) -> None:
-    from miniserve.yaml_file import dump
+    from miniserve.config.yaml_file import dump
 
     if output is None:
         sys.stdout.write(dump(values))

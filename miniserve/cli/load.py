@@ -12,7 +12,7 @@ import typer
 from miniserve.exceptions import ConfigError, MiniserveError
 
 if TYPE_CHECKING:
-    from miniserve.load.generator import Plan
+    from miniserve.tools.load.generator import Plan
 
 
 def _positive(value: float | None) -> float | None:
@@ -89,10 +89,10 @@ def load(
 
     Example: miniserve load http://127.0.0.1:8000/ --rate 200 --duration 20
     """
-    from miniserve.load import display, generator, schedule
-    from miniserve.load.plot import check
-    from miniserve.load.request import build_request
-    from miniserve.load.results import Results
+    from miniserve.tools.load import display, generator, schedule
+    from miniserve.tools.load.request import build_request
+    from miniserve.tools.load.results import Results
+    from miniserve.tools.plot import check
 
     if [concurrency, rate, trace].count(None) < 2:
         raise ConfigError("Give only one of --concurrency, --rate and --trace.")
@@ -152,7 +152,7 @@ def load(
 
 def _replay(plan: "Plan", path: Path, speed: float, *, keep_method: bool) -> bool:
     """Schedule a trace's requests. True if it brings its own methods and paths."""
-    from miniserve.load.trace import read_trace
+    from miniserve.tools.trace import read_trace
 
     trace = read_trace(path, service_time_s=0)
     logged = trace.requests or [(None, None)] * len(trace.arrivals)

@@ -28,8 +28,7 @@ def manifests(
 
     Example: miniserve manifests cluster.yaml | kubectl apply -f -
     """
-    from miniserve import yaml_file
-    from miniserve.config import ClusterConfig
+    from miniserve.config import ClusterConfig, yaml_file
     from miniserve.providers import manifests as objects
 
     config = yaml_file.read_options(cluster, ClusterConfig)

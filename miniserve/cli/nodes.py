@@ -11,12 +11,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from miniserve import home
 from miniserve.cli import flags, progress
 from miniserve.cli.run import stop_on_signals
-from miniserve.client import Client, UnreachableError, split_address, url_of
 from miniserve.exceptions import ConfigError
-from miniserve.launch import Node
+from miniserve.instance import home
+from miniserve.instance.client import Client, UnreachableError, split_address, url_of
+from miniserve.instance.launch import Node
 
 
 def start(
@@ -54,7 +54,7 @@ def start(
     node_types = None
     if cluster:
         from miniserve.config import ClusterConfig
-        from miniserve.yaml_file import read_options
+        from miniserve.config.yaml_file import read_options
 
         node_types = read_options(cluster, ClusterConfig).model_dump(mode="json")
     http = flags.json_object(http_options or "{}", "--http-options")

@@ -4,8 +4,8 @@ import re
 import sys
 import time
 
-from miniserve._text import inert
-from miniserve.client import Client, Json, url_of
+from miniserve.instance.client import Client, Json, url_of
+from miniserve.instance.terminal import inert
 
 _VERBS = {
     "add": "start",

@@ -10,12 +10,12 @@ from typing import Annotated, NoReturn
 
 from typer import Option
 
-from miniserve._text import inert
 from miniserve.app import archive
 from miniserve.cli import flags, progress, target
-from miniserve.client import Client, Json, UnreachableError
 from miniserve.exceptions import MiniserveError
-from miniserve.launch import Node
+from miniserve.instance.client import Client, Json, UnreachableError
+from miniserve.instance.launch import Node
+from miniserve.instance.terminal import inert
 
 
 def run(

@@ -13,7 +13,7 @@ from miniserve.exceptions import ConfigError
 
 if TYPE_CHECKING:
     from miniserve.config import DeploymentConfig
-    from miniserve.load.simulator import Result
+    from miniserve.tools.simulate.simulator import Result
 
 _DEFAULT_MAX_REPLICAS = 100
 
@@ -60,12 +60,12 @@ def simulate(
     Example: miniserve simulate trace.csv --startup 5 --set max_replicas=20 --compare num_replicas=8
     """
     from miniserve.config import ClusterConfig
-    from miniserve.load.plot import check
-    from miniserve.load.simulated_nodes import Nodes
-    from miniserve.load.simulation_plot import plot_simulation
-    from miniserve.load.simulator import Simulation
-    from miniserve.load.trace import read_trace
-    from miniserve.yaml_file import read_options
+    from miniserve.config.yaml_file import read_options
+    from miniserve.tools.plot import check
+    from miniserve.tools.simulate.nodes import Nodes
+    from miniserve.tools.simulate.simulator import Simulation
+    from miniserve.tools.simulate.timeline_plot import plot_simulation
+    from miniserve.tools.trace import read_trace
 
     if plot:
         check(plot)
@@ -110,8 +110,8 @@ def _split(text: str) -> list[str]:
 
 def _options(pairs: list[str], flag: str) -> dict[str, Any]:
     """Options by dotted path. One that belongs in a group may be given without the group."""
-    from miniserve._options import Options, nearest
     from miniserve.config import ActorOptions, AutoscalingConfig, DeploymentConfig
+    from miniserve.config.base import Options, nearest
 
     groups: dict[str, type[Options]] = {
         "autoscaling_config.": AutoscalingConfig,

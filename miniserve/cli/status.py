@@ -10,8 +10,8 @@ from urllib.parse import quote
 from typer import Option
 
 from miniserve.cli import flags
-from miniserve.client import Client, Json
 from miniserve.exceptions import MiniserveError
+from miniserve.instance.client import Client, Json
 
 
 def status(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from miniserve._text import inert
 from miniserve.cli.progress import app_url
-from miniserve.client import Client, Json
+from miniserve.instance.client import Client, Json
+from miniserve.instance.terminal import inert
 
 _HEADINGS = ("DEPLOYMENT", "STATUS", "READY", "RUNNING", "QUEUED", "REQ/S", "ERR/S", "P50", "P99")
 _COLOURS = {

@@ -9,8 +9,8 @@ from typing import Any
 
 from miniserve.app import archive
 from miniserve.cli import flags
-from miniserve.client import BUILD_TIMEOUT_S, Client, Json
 from miniserve.exceptions import ConfigError
+from miniserve.instance.client import BUILD_TIMEOUT_S, Client, Json
 
 _CONFIG_ENDINGS = (".yaml", ".yml", ".json")
 
@@ -32,7 +32,7 @@ class Target:
         except ConfigError as error:
             if self.file is None:
                 raise ConfigError(str(error).removeprefix("application 1: ")) from None
-            from miniserve.yaml_file import locate
+            from miniserve.config.yaml_file import locate
 
             raise locate(self.file, error) from None
 
@@ -60,7 +60,7 @@ def read(target: str, pairs: Sequence[str] | None, app_dir: str | None, **app: A
     app = flags.given(**app, args=_arguments(pairs or ()) or None)
     if target.lower().endswith(_CONFIG_ENDINGS) and (":" not in target or os.path.exists(target)):
         from miniserve.config import ServeConfig
-        from miniserve.yaml_file import read_options
+        from miniserve.config.yaml_file import read_options
 
         if app:
             raise ConfigError(f"with a config file, {next(iter(app))} goes in the file.")
@@ -89,7 +89,7 @@ def runtime_env(file: str | None, text: str | None, working_dir: str | None) -> 
     if not (file or text or working_dir):
         return None
     from miniserve.config import RuntimeEnv
-    from miniserve.yaml_file import read_options
+    from miniserve.config.yaml_file import read_options
 
     env = read_options(Path(file), RuntimeEnv).model_dump() if file else {}
     env |= flags.json_object(text or "{}", "--runtime-env-json")

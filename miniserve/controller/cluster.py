@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from miniserve.actor.messages import Message, StopReplica
-from miniserve.actor.spec import Settings, full_name
 from miniserve.config import HTTPOptions
 from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
 from miniserve.controller.routers import Line, Routers
 from miniserve.controller.store import Store
 from miniserve.policy.placement import Resources, Room
+from miniserve.spec import Settings, full_name
+from miniserve.wire.messages import Message, StopReplica
 
 KEPT_EVENTS = 1000
 _ROUTERS_RETURN_S = 1.5

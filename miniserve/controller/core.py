@@ -4,19 +4,19 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from miniserve._options import nearest
-from miniserve.actor import messages
-from miniserve.actor.messages import Key, Load, Message, NodeHello, ReplicaReport, RouterReport
-from miniserve.actor.spec import HEAD_NODE, AppSpec, Settings
 from miniserve.config import ProxyLocation
-from miniserve.controller.application import Application, deployed
+from miniserve.config.base import nearest
 from miniserve.controller.cluster import Cluster, Node
-from miniserve.controller.deployment import Deployment
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
+from miniserve.controller.rollout.application import Application, deployed
+from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.routers import Line, RouterLine
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
-from miniserve.policy.signals import TICK_S
+from miniserve.policy.autoscaling.signals import TICK_S
+from miniserve.spec import HEAD_NODE, AppSpec, Settings
+from miniserve.wire import messages
+from miniserve.wire.messages import Key, Load, Message, NodeHello, ReplicaReport, RouterReport
 
 RECOVERY_S = 5
 """How long a new controller waits for the stored nodes before it acts without them."""

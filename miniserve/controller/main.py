@@ -14,21 +14,21 @@ import uvicorn
 import uvloop
 from uvicorn.server import ServerState
 
-from miniserve.actor import child
-from miniserve.actor.auth import MAGIC, as_server
-from miniserve.actor.channel import Channel
-from miniserve.actor.link import HANDSHAKE_TIMEOUT_S, Link
-from miniserve.actor.mailbox import Mailbox
-from miniserve.actor.messages import Message
-from miniserve.actor.spec import Settings
-from miniserve.controller.activity import Activity
-from miniserve.controller.admin import Admin
+from miniserve.controller.admin.activity import Activity
+from miniserve.controller.admin.applications import Admin
+from miniserve.controller.admin.dashboard import Dashboard
+from miniserve.controller.admin.guard import GuardedHttp
+from miniserve.controller.admin.prometheus import Prometheus
 from miniserve.controller.core import Controller
-from miniserve.controller.dashboard import Dashboard
-from miniserve.controller.guard import GuardedHttp
-from miniserve.controller.prometheus import Prometheus
+from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.store import Store
 from miniserve.exceptions import MiniserveError
+from miniserve.instance import child
+from miniserve.spec import Settings
+from miniserve.wire.auth import MAGIC, as_server
+from miniserve.wire.channel import Channel
+from miniserve.wire.link import HANDSHAKE_TIMEOUT_S, Link
+from miniserve.wire.messages import Message
 
 
 def main(parent: socket.socket, admin: socket.socket, links: socket.socket) -> NoReturn:
@@ -50,7 +50,7 @@ async def _serve(
     mailbox = Mailbox()
     scaler = None
     if settings.cluster:
-        from miniserve.controller.scaler import Scaler
+        from miniserve.controller.node_scaler import Scaler
 
         scaler = Scaler(settings.cluster, controller, mailbox)
 

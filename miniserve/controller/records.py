@@ -6,8 +6,8 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from miniserve.actor.spec import AppSpec, DeploymentSpec, Record, full_name
 from miniserve.config import HTTPOptions
+from miniserve.spec import AppSpec, DeploymentSpec, Record, full_name
 
 
 class Stored(Record):

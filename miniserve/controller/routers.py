@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from miniserve.actor.messages import Key, Message, Prefixes, Route, RouterHello
+from miniserve.wire.messages import Key, Message, Prefixes, Route, RouterHello
 
 SILENCE_S = 5
 """A router that owes an answer for this long counts as dead, until it catches up."""

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from typing import TypeVar
 from urllib.parse import quote
 
-from miniserve._options import LENIENT
 from miniserve.app.archive import blob_name
+from miniserve.config.base import LENIENT
 from miniserve.controller.records import Stored
 from miniserve.exceptions import MiniserveError
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
-from miniserve.actor.frames import LATENCY_BUCKETS
-from miniserve.actor.messages import Load
 from miniserve.controller.routers import SILENCE_S
-from miniserve.policy.signals import Sample
+from miniserve.policy.autoscaling.signals import Sample
+from miniserve.wire.frames import LATENCY_BUCKETS
+from miniserve.wire.messages import Load
 
 TIMELINE_S = 900
 _RECENT_S = 10

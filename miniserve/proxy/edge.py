@@ -8,12 +8,12 @@ import uuid
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from miniserve.actor.messages import Prefixes
-from miniserve.actor.spec import Settings
 from miniserve.proxy.access_log import AccessLog
 from miniserve.proxy.forwarded import Networks
 from miniserve.routing.queue import DeploymentQueue
 from miniserve.routing.router import Router
+from miniserve.spec import Settings
+from miniserve.wire.messages import Prefixes
 
 if TYPE_CHECKING:
     from miniserve.proxy.connection import Connection

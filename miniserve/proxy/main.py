@@ -9,15 +9,15 @@ from typing import NoReturn
 
 import anyio
 
-from miniserve.actor import child
-from miniserve.actor.auth import server_context
-from miniserve.actor.channel import Channel
-from miniserve.actor.link import keep_probing
-from miniserve.actor.loop import run
-from miniserve.actor.messages import DrainProxy, Message
-from miniserve.actor.spec import Settings
+from miniserve.instance import child
 from miniserve.proxy.connection import Connection
 from miniserve.proxy.edge import Edge
+from miniserve.spec import Settings
+from miniserve.wire.auth import server_context
+from miniserve.wire.channel import Channel
+from miniserve.wire.event_loop import run
+from miniserve.wire.link import keep_probing
+from miniserve.wire.messages import DrainProxy, Message
 
 _FLUSH_S = 5
 """How long the last responses have to reach their clients, once the replicas have gone."""

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import httptools
 import orjson
 
-from miniserve.actor.frames import DATA, DATA_OVERHEAD_BYTES, HTTP, JSON, TEXT
-from miniserve.actor.link import Frame, carry
 from miniserve.proxy import forwarded
 from miniserve.proxy.response import Responder
+from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, HTTP, JSON, TEXT
+from miniserve.wire.link import Frame, carry
 
 if TYPE_CHECKING:
     from miniserve.proxy.connection import Connection

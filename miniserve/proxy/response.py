@@ -5,7 +5,10 @@ from abc import abstractmethod
 from asyncio import TimerHandle
 from typing import TYPE_CHECKING, Any
 
-from miniserve.actor.frames import (
+from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
+from miniserve.proxy import heads
+from miniserve.routing.call import Call
+from miniserve.wire.frames import (
     CALLEE_UNAVAILABLE,
     CREDIT,
     DATA,
@@ -17,10 +20,7 @@ from miniserve.actor.frames import (
     WINDOW_BYTES,
     Headers,
 )
-from miniserve.actor.link import Frame
-from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
-from miniserve.proxy import heads
-from miniserve.routing.call import Call
+from miniserve.wire.link import Frame
 
 if TYPE_CHECKING:
     from miniserve.proxy.connection import Connection

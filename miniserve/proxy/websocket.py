@@ -9,12 +9,12 @@ from websockets.frames import Frame as SocketFrame
 from websockets.http11 import Request as Handshake
 from websockets.server import ServerProtocol
 
-from miniserve.actor import frames
-from miniserve.actor.frames import CLOSE, DATA, DATA_OVERHEAD_BYTES, END
-from miniserve.actor.link import Frame
 from miniserve.exceptions import MiniserveError
 from miniserve.proxy import heads
 from miniserve.proxy.request import Refusal, Request
+from miniserve.wire import frames
+from miniserve.wire.frames import CLOSE, DATA, DATA_OVERHEAD_BYTES, END
+from miniserve.wire.link import Frame
 
 MAX_MESSAGE_BYTES = 2**24
 _PONG_BEGINS = 0x80 | Opcode.PONG

@@ -9,9 +9,9 @@ import anyio
 from anyio.abc import TaskGroup
 from starlette.types import ASGIApp, Message, Scope
 
-from miniserve.actor.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
-from miniserve.actor.link import carry
 from miniserve.replica.exchange import Exchange
+from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
+from miniserve.wire.link import carry
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 import pydantic
 
-from miniserve.actor.frames import JSON, TEXT, Headers
+from miniserve.wire.frames import JSON, TEXT, Headers
 
 BYTES: Headers = ((b"content-type", b"application/octet-stream"),)
 JSON_LINES: Headers = ((b"content-type", b"application/x-ndjson"),)

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 import anyio.to_thread
 
 from miniserve import _context
-from miniserve.actor.frames import (
+from miniserve.app.errors import pack_error, user_traceback
+from miniserve.exceptions import (
+    BackPressureError,
+    DeploymentUnavailableError,
+    RequestCancelledError,
+)
+from miniserve.replica import logs
+from miniserve.wire.frames import (
     CANCEL,
     CLOSE,
     CREDIT,
@@ -20,14 +27,7 @@ from miniserve.actor.frames import (
     METHOD,
     WINDOW_BYTES,
 )
-from miniserve.actor.link import Frame
-from miniserve.app.errors import pack_error, user_traceback
-from miniserve.exceptions import (
-    BackPressureError,
-    DeploymentUnavailableError,
-    RequestCancelledError,
-)
-from miniserve.replica import logs
+from miniserve.wire.link import Frame
 
 if TYPE_CHECKING:
     from miniserve.replica.slots import Caller, Handler

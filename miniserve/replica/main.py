@@ -13,13 +13,23 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskGroup
 
-from miniserve import _context, client, metrics
-from miniserve._ingress import asgi_app_of
-from miniserve.actor import child
-from miniserve.actor.channel import Channel
-from miniserve.actor.frames import HTTP, METHOD, WEBSOCKET
-from miniserve.actor.loop import run
-from miniserve.actor.messages import (
+from miniserve import _context, metrics
+from miniserve.api.ingress import asgi_app_of
+from miniserve.app import graph, importing, stored_pickles
+from miniserve.app.errors import user_traceback
+from miniserve.handle import DeploymentHandle
+from miniserve.instance import child, client
+from miniserve.replica import logs, methods, web
+from miniserve.replica.asgi import Lifespan
+from miniserve.replica.slots import Slots
+from miniserve.replica.user import LoopThreads, UserObject
+from miniserve.routing import current
+from miniserve.routing.router import Router
+from miniserve.spec import ReplicaConfig
+from miniserve.wire.channel import Channel
+from miniserve.wire.event_loop import run
+from miniserve.wire.frames import HTTP, METHOD, WEBSOCKET
+from miniserve.wire.messages import (
     FAILED_CONFIG,
     Answer,
     CheckHealth,
@@ -33,16 +43,6 @@ from miniserve.actor.messages import (
     StartReplica,
     StopReplica,
 )
-from miniserve.actor.spec import ReplicaConfig
-from miniserve.app import graph, importing, stored_pickles
-from miniserve.app.errors import user_traceback
-from miniserve.handle import DeploymentHandle
-from miniserve.replica import logs, methods, web
-from miniserve.replica.asgi import Lifespan
-from miniserve.replica.slots import Slots
-from miniserve.replica.user import LoopThreads, UserObject
-from miniserve.routing import current
-from miniserve.routing.router import Router
 
 _METRICS_S = 1
 _ERRORS_PER_SECOND = 5

@@ -4,10 +4,10 @@ import inspect
 from contextlib import aclosing
 from typing import Any
 
-from miniserve.actor.link import MAX_FRAME_BYTES
 from miniserve.app import pickling
 from miniserve.replica import user
 from miniserve.replica.exchange import Exchange
+from miniserve.wire.link import MAX_FRAME_BYTES
 
 
 async def answer(target: user.UserObject, exchange: Exchange) -> pickling.Payload | None:

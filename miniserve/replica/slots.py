@@ -5,10 +5,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
-from miniserve.actor.auth import as_server
-from miniserve.actor.frames import BYE, DECLINE, METHOD, MODELS, OFFER, REFUSED, WANT
-from miniserve.actor.link import Frame, Link
 from miniserve.replica.exchange import Exchange
+from miniserve.wire.auth import as_server
+from miniserve.wire.frames import BYE, DECLINE, METHOD, MODELS, OFFER, REFUSED, WANT
+from miniserve.wire.link import Frame, Link
 
 # How long a router has to use or return a slot that was reserved for it.
 _OFFER_DEADLINE_S = 0.5

@@ -11,13 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from miniserve.actor.frames import CALLEE_UNAVAILABLE, CHUNK_BYTES, JSON, TEXT
-from miniserve.actor.link import carry
 from miniserve.app.importing import annotation, is_model
 from miniserve.replica import encoding, user
 from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange
 from miniserve.replica.request import QuickRequest
+from miniserve.wire.frames import CALLEE_UNAVAILABLE, CHUNK_BYTES, JSON, TEXT
+from miniserve.wire.link import carry
 
 
 def answer_overloads(app: ASGIApp) -> None:

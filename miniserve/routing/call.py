@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from miniserve.actor.link import Frame
 from miniserve.exceptions import MiniserveError
+from miniserve.wire.link import Frame
 
 if TYPE_CHECKING:
     from miniserve.routing.peer import Peer

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 
 import anyio
 
-from miniserve.actor.auth import Credentials
-from miniserve.actor.loop import run
-from miniserve.actor.spec import HEAD_NODE
-from miniserve.client import Client
+from miniserve.instance.client import Client
 from miniserve.routing.router import Router
+from miniserve.spec import HEAD_NODE
+from miniserve.wire.auth import Credentials
+from miniserve.wire.event_loop import run
 
 _router: Router | None = None
 _background: tuple[threading.Thread, anyio.CancelScope] | None = None

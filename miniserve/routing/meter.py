@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections import Counter
 from itertools import pairwise
 
-from miniserve.actor.frames import LATENCY_BUCKETS
-from miniserve.actor.messages import Key, Load
 from miniserve.routing.call import Call
+from miniserve.wire.frames import LATENCY_BUCKETS
+from miniserve.wire.messages import Key, Load
 
 
 class Meter:

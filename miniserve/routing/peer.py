@@ -5,12 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from miniserve.actor.auth import Credentials, LinkRefusedError
-from miniserve.actor.frames import BYE, END, FAILED, METHOD, MODELS, OFFER, REFUSED
-from miniserve.actor.link import Address, Frame, Link, connect
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
 from miniserve.routing.pool import Member
+from miniserve.wire.auth import Credentials, LinkRefusedError
+from miniserve.wire.frames import BYE, END, FAILED, METHOD, MODELS, OFFER, REFUSED
+from miniserve.wire.link import Address, Frame, Link, connect
 
 if TYPE_CHECKING:
     from miniserve.routing.queue import DeploymentQueue

@@ -6,13 +6,13 @@ from collections import OrderedDict
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from miniserve.actor.frames import CANCEL, DECLINE, WANT
-from miniserve.actor.messages import Key, Load, Route
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
 from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
 from miniserve.routing.peer import Peer
 from miniserve.routing.pool import Pool
+from miniserve.wire.frames import CANCEL, DECLINE, WANT
+from miniserve.wire.messages import Key, Load, Route
 
 if TYPE_CHECKING:
     from miniserve.routing.router import Router

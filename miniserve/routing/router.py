@@ -6,10 +6,14 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn
 
-from miniserve.actor.auth import Credentials, LinkRefusedError
-from miniserve.actor.channel import Channel
-from miniserve.actor.link import Address
-from miniserve.actor.messages import (
+from miniserve.exceptions import DeploymentUnavailableError
+from miniserve.policy.autoscaling.signals import TICK_S
+from miniserve.routing.peer import Peer
+from miniserve.routing.queue import DeploymentQueue
+from miniserve.wire.auth import Credentials, LinkRefusedError
+from miniserve.wire.channel import Channel
+from miniserve.wire.link import Address
+from miniserve.wire.messages import (
     Endpoint,
     Key,
     Message,
@@ -19,10 +23,6 @@ from miniserve.actor.messages import (
     RouterReport,
     Subscribe,
 )
-from miniserve.exceptions import DeploymentUnavailableError
-from miniserve.policy.signals import TICK_S
-from miniserve.routing.peer import Peer
-from miniserve.routing.queue import DeploymentQueue
 
 # Without a controller no replica will be started, so calls that have none stop waiting.
 _CONTROLLER_PATIENCE_S = 30

@@ -19,9 +19,9 @@ from pathlib import Path
 import anyio
 import anyio.to_thread
 
-from miniserve.actor.spec import Source, digest
 from miniserve.app import archive
 from miniserve.exceptions import MiniserveError
+from miniserve.spec import Source, digest
 
 _PIP_TIMEOUT_S = 1800
 _KEPT_BLOBS = 50

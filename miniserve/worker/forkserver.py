@@ -21,11 +21,11 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from miniserve.launch import python_command
+from miniserve.instance.launch import python_command
 
 LENGTH = struct.Struct(">I")
 
-_PRELOADED = ("replica.main", "replica.builder", "proxy.main", "controller.main")
+_PRELOADED = ("replica.main", "app.builder", "proxy.main", "controller.main")
 # macOS's system libraries are not safe to use after a fork.
 _CAN_FORK = sys.platform != "darwin"
 

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from miniserve._text import inert
-from miniserve.actor.messages import ReadLogs
 from miniserve.exceptions import ConfigError
+from miniserve.instance.terminal import inert
+from miniserve.wire.messages import ReadLogs
 
 ROTATE_BYTES = 10 * 2**20
 """A process keeps one file of this size, and the one before."""

@@ -22,12 +22,12 @@ from typing import NoReturn
 
 import anyio
 
-from miniserve import home
-from miniserve.actor.auth import server_context
-from miniserve.actor.loop import run
-from miniserve.actor.spec import Settings
 from miniserve.config import DeploymentConfig, HTTPOptions, ProxyLocation
 from miniserve.exceptions import ConfigError, MiniserveError
+from miniserve.instance import home
+from miniserve.spec import Settings
+from miniserve.wire.auth import server_context
+from miniserve.wire.event_loop import run
 from miniserve.worker import machine
 from miniserve.worker.logs import Logs, ProcessLog
 from miniserve.worker.node import Worker

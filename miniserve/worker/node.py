@@ -13,13 +13,13 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskGroup
 
-from miniserve.actor import messages
-from miniserve.actor.auth import LinkRefusedError
-from miniserve.actor.channel import Channel
-from miniserve.actor.messages import Answer, Build, DrainProxy, Launch, Message, ReadLogs
-from miniserve.actor.spec import Settings, full_name
 from miniserve.exceptions import MiniserveError
 from miniserve.policy.rollout import retry_delay
+from miniserve.spec import Settings, full_name
+from miniserve.wire import messages
+from miniserve.wire.auth import LinkRefusedError
+from miniserve.wire.channel import Channel
+from miniserve.wire.messages import Answer, Build, DrainProxy, Launch, Message, ReadLogs
 from miniserve.worker.environments import Environments
 from miniserve.worker.logs import Logs
 from miniserve.worker.replicas import ReplicaProcess
@@ -257,7 +257,7 @@ class Worker:
         found = await self._environments.prepare(id(build), build.source, None)
         heard: list[Message] = []
         child = await self._spawner.spawn(
-            "miniserve.replica.builder:main",
+            "miniserve.app.builder:main",
             Launch(settings=self._settings, task=build, archive=found.archive),
             self._logs.of("builder", build.app),
             lambda channel, message: heard.append(message),

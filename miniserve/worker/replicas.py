@@ -9,8 +9,10 @@ from collections.abc import Callable
 import anyio
 import psutil
 
-from miniserve.actor.channel import Channel
-from miniserve.actor.messages import (
+from miniserve.exceptions import MiniserveError
+from miniserve.spec import Settings
+from miniserve.wire.channel import Channel
+from miniserve.wire.messages import (
     CheckHealth,
     ConfigureReplica,
     HandlerError,
@@ -21,9 +23,7 @@ from miniserve.actor.messages import (
     ResumeReplica,
     StartReplica,
 )
-from miniserve.actor.messages import StopReplica as Stop
-from miniserve.actor.spec import Settings
-from miniserve.exceptions import MiniserveError
+from miniserve.wire.messages import StopReplica as Stop
 from miniserve.worker import machine
 from miniserve.worker.environments import Environments
 from miniserve.worker.logs import ProcessLog

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 import anyio
 
-from miniserve.actor.channel import Channel
-from miniserve.actor.messages import Launch, Message
-from miniserve.launch import python_command
+from miniserve.instance.launch import python_command
+from miniserve.wire.channel import Channel
+from miniserve.wire.messages import Launch, Message
 from miniserve.worker import forkserver
 from miniserve.worker.logs import ProcessLog
 

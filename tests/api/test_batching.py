@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from miniserve import _batcher, _context, metrics
-from miniserve.batching import batch
+from miniserve import _context, metrics
+from miniserve.api import batch_queue
+from miniserve.api.batch import batch
 from miniserve.exceptions import MiniserveError
 
 NEVER = 600
@@ -199,13 +200,13 @@ async def test_an_unread_stream_pauses_and_an_abandoned_one_is_cleaned_up():
     assert await anext(stream) == "x"
     for _ in range(100):
         await settle()
-    assert len(made) == _batcher._WINDOW + 1
+    assert len(made) == batch_queue._WINDOW + 1
     await stream.aclose()
     await cleaned.wait()
 
 
 async def test_a_stalled_reader_fails_rather_than_hold_up_its_batch(monkeypatch):
-    monkeypatch.setattr(_batcher, "_MAX_BEHIND", 300)
+    monkeypatch.setattr(batch_queue, "_MAX_BEHIND", 300)
 
     @batch
     async def count(items):
@@ -239,8 +240,8 @@ def test_a_plain_function_is_refused():
 
 SCRIPT = """
 import asyncio, sys, cloudpickle
-from miniserve.batching import batch
-from miniserve.multiplex import multiplexed
+from miniserve.api.batch import batch
+from miniserve.api.multiplex import multiplexed
 
 class Model:
     @multiplexed

@@ -11,7 +11,6 @@ import pydantic
 import pytest
 
 import miniserve as serve
-from miniserve.actor.link import Buffer
 from miniserve.app import pickling
 from miniserve.exceptions import (
     BackPressureError,
@@ -21,6 +20,7 @@ from miniserve.exceptions import (
     RequestCancelledError,
 )
 from miniserve.handle import DeploymentHandle, DeploymentResponseGenerator
+from miniserve.wire.link import Buffer
 from tests.support.harness import stays, wait_until
 
 CALLS = """

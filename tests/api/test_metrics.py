@@ -93,7 +93,7 @@ def test_misuse_is_refused(misuse, error, words):
 
 def test_a_process_without_metrics_does_not_import_prometheus():
     code = (
-        "import sys, miniserve.batching, miniserve.metrics as m;"
+        "import sys, miniserve.api.batch, miniserve.metrics as m;"
         "print(m._snapshot(), 'prometheus_client' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] False\n"

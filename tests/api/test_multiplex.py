@@ -4,8 +4,9 @@ import weakref
 
 import pytest
 
-from miniserve import _context, multiplex
-from miniserve.multiplex import get_multiplexed_model_id, multiplexed
+from miniserve import _context
+from miniserve.api import multiplex
+from miniserve.api.multiplex import get_multiplexed_model_id, multiplexed
 
 pytestmark = pytest.mark.timeout(30)
 

@@ -3,9 +3,9 @@
 import pytest
 
 import miniserve as serve
-from miniserve._absent import ADVICE
-from miniserve._deployment import DeploymentOptions
+from miniserve._unsupported import ADVICE
 from miniserve.app import graph
+from miniserve.app.deployment import DeploymentOptions
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import RayServeException
 from miniserve.handle import DeploymentHandle
@@ -23,7 +23,7 @@ def test_the_usual_imports_work():
     from miniserve.metrics import Counter, Gauge, Histogram  # noqa: F401
 
     assert renamed is serve and all(getattr(serve, name) for name in serve.__all__)
-    assert serve.deployment.__module__ == "miniserve._deployment"
+    assert serve.deployment.__module__ == "miniserve.app.deployment"
 
 
 def test_the_typed_options_are_the_real_ones():

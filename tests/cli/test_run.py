@@ -245,7 +245,7 @@ def test_run_joins_a_running_instance_and_removes_only_its_own_app(started):
 def test_a_script_serves_its_own_main_and_takes_the_instance_with_it(instance):
     ended = instance.script("""
         import urllib.request
-        from miniserve.client import Client
+        from miniserve.instance.client import Client
 
         @serve.deployment(num_replicas=2)
         class Greeter:

@@ -15,7 +15,7 @@ from typer import Typer
 from typer.main import get_command
 
 from miniserve import cli
-from miniserve.actor.messages import ReadLogs
+from miniserve.wire.messages import ReadLogs
 from miniserve.worker.logs import Logs
 from tests.support.harness import FREE_PORTS, MINISERVE, is_alive, wait_until
 

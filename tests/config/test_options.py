@@ -6,16 +6,16 @@ import pytest
 
 import miniserve as serve
 from miniserve import config
-from miniserve._deployment import DeploymentOptions
-from miniserve._options import Options
-from miniserve.actor.channel import decode, encode
-from miniserve.actor.messages import StartReplica
-from miniserve.actor.spec import DeploymentSpec
+from miniserve.app.deployment import DeploymentOptions
+from miniserve.config.base import Options
+from miniserve.config.yaml_file import dump, read_options
 from miniserve.controller.records import AppRecord
-from miniserve.controller.replicas import replica_config
+from miniserve.controller.rollout.replicas import replica_config
 from miniserve.controller.store import Store
 from miniserve.exceptions import ConfigError
-from miniserve.yaml_file import dump, read_options
+from miniserve.spec import DeploymentSpec
+from miniserve.wire.channel import decode, encode
+from miniserve.wire.messages import StartReplica
 from tests.support.harness import ROOT, wait_until
 from tests.support.options_page import page
 

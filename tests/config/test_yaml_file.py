@@ -4,10 +4,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from miniserve import _yaml_tree
-from miniserve.config import ClusterConfig, ServeConfig
+from miniserve.config import ClusterConfig, ServeConfig, yaml_tree
+from miniserve.config.yaml_file import dump, locate, read_options
 from miniserve.exceptions import ConfigError
-from miniserve.yaml_file import dump, locate, read_options
 
 CLEAN = """\
 http_options:
@@ -157,7 +156,7 @@ def test_no_error_shows_the_value_of_a_variable(refusal, old, new):
 
 
 def test_input_past_a_limit_is_refused(refusal):
-    assert "over 512 KiB" in refusal("#" * (_yaml_tree.MAX_BYTES + 1))
+    assert "over 512 KiB" in refusal("#" * (yaml_tree.MAX_BYTES + 1))
     assert "nest more than 50" in refusal("a: " + "[" * 200)
     chain = "".join(f"x-{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(60))
     assert "nest more than 50" in refusal("x-0: &a0 x\n" + chain)

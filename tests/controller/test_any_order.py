@@ -17,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from miniserve.actor import messages
+from miniserve.wire import messages
 from tests.support.world import WINDOW_S, Worker, World, deployment
 
 ORDERS = int(os.environ.get("ORDERS", "100"))

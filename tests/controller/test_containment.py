@@ -4,16 +4,16 @@ import asyncio
 
 import pytest
 
-from miniserve.actor import messages
 from miniserve.config import ClusterConfig
-from miniserve.controller import status
-from miniserve.controller.application import Application
-from miniserve.controller.deployment import Deployment
-from miniserve.controller.prometheus import Prometheus
+from miniserve.controller.admin import status
+from miniserve.controller.admin.prometheus import Prometheus
+from miniserve.controller.node_scaler import Scaler
 from miniserve.controller.records import DeploymentRecord, Replica
-from miniserve.controller.replicas import ReplicaSet
-from miniserve.controller.scaler import Scaler
+from miniserve.controller.rollout.application import Application
+from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.traffic import Traffic
+from miniserve.wire import messages
 from tests.support.harness import wait_until
 from tests.support.world import WINDOW_S, World, deployment
 

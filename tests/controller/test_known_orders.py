@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from miniserve.actor import messages
 from miniserve.controller.core import RECOVERY_S
+from miniserve.wire import messages
 from tests.support.world import DEADLINE_S, Worker, World, deployment
 
 ONE_CPU = {"ray_actor_options": {"num_cpus": 1}}

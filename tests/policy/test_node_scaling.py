@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from miniserve.config import ClusterConfig
-from miniserve.policy.fleet import Demand, NodeScaler, NodeView
+from miniserve.policy.node_scaling import Demand, NodeScaler, NodeView
 
 CPU = {"CPU": 1}
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from miniserve.config import ActorOptions, ClusterConfig
-from miniserve.policy.fleet import Demand, NodeScaler
+from miniserve.policy.node_scaling import Demand, NodeScaler
 from miniserve.policy.placement import Room, place, reserved, shortage
 
 ROUNDING = Fraction(1, 10**6)

@@ -6,10 +6,10 @@ from ruamel.yaml import YAML
 
 from miniserve.cli.manifests import manifests
 from miniserve.config import ClusterConfig
+from miniserve.config.yaml_file import read_options
 from miniserve.exceptions import ConfigError
 from miniserve.providers import create_provider
 from miniserve.providers.manifests import worker_pod
-from miniserve.yaml_file import read_options
 
 CLUSTER = """\
 provider: kubernetes

@@ -1,11 +1,11 @@
 """Every private name that these tests use. When code moves, only this file follows it."""
 
-from miniserve.actor import frames
-from miniserve.actor.auth import MAGIC, PROTOCOL
-from miniserve.actor.messages import Message
-from miniserve.actor.spec import AppSpec, DeploymentSpec, ReplicaConfig
 from miniserve.app import archive
 from miniserve.config import ApplicationConfig, DeploymentConfig, ServeConfig, restarting
+from miniserve.spec import AppSpec, DeploymentSpec, ReplicaConfig
+from miniserve.wire import frames
+from miniserve.wire.auth import MAGIC, PROTOCOL
+from miniserve.wire.messages import Message
 
 __all__ = [
     "MAGIC",

@@ -3,9 +3,9 @@
 import pytest
 from pydantic import Field
 
-from miniserve._options import Options
-from miniserve.actor.spec import DeploymentSpec, ReplicaConfig, Source
 from miniserve.config import restarting
+from miniserve.config.base import Options
+from miniserve.spec import DeploymentSpec, ReplicaConfig, Source
 from tests.support.apps import App
 from tests.support.harness import wait_until
 
@@ -26,7 +26,7 @@ import sys
 
 class Finder:
     def find_spec(self, name, path, target=None):
-        if name != "miniserve.controller.replicas":
+        if name != "miniserve.controller.rollout.replicas":
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)

@@ -13,15 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import miniserve as serve
-from miniserve.actor.auth import Credentials
-from miniserve.actor.frames import METHOD
-from miniserve.actor.messages import Endpoint, Route
 from miniserve.app import pickling
 from miniserve.handle import DeploymentResponse
 from miniserve.replica.slots import Slots
 from miniserve.routing.method_call import MethodCall
 from miniserve.routing.pool import MAX_GUESSES, Member, Pool
 from miniserve.routing.router import Router
+from miniserve.wire.auth import Credentials
+from miniserve.wire.frames import METHOD
+from miniserve.wire.messages import Endpoint, Route
 from tests.support.harness import wait_until
 
 INDEX = st.integers(0, 5)

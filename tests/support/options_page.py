@@ -1,9 +1,9 @@
-"""Prints docs/options.md from the declarations in miniserve/config.py."""
+"""Prints docs/options.md from the declarations in miniserve/config/__init__.py."""
 
 import json
 
 from miniserve import config
-from miniserve._options import Options
+from miniserve.config.base import Options
 
 INTRODUCTION = """\
 # Options

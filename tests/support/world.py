@@ -10,15 +10,15 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from miniserve.actor import messages
-from miniserve.actor.messages import FAILED_CONFIG, Load, ReplicaReport
-from miniserve.actor.spec import AppSpec, DeploymentSpec, Settings, Source
 from miniserve.config import DeploymentConfig
 from miniserve.controller.core import Controller
 from miniserve.controller.records import DeploymentRecord, Replica
-from miniserve.controller.replicas import replica_config
+from miniserve.controller.rollout.replicas import replica_config
 from miniserve.controller.routers import SILENCE_S
 from miniserve.controller.store import Store
+from miniserve.spec import AppSpec, DeploymentSpec, Settings, Source
+from miniserve.wire import messages
+from miniserve.wire.messages import FAILED_CONFIG, Load, ReplicaReport
 
 DEADLINE_S = 12
 WINDOW_S = 6

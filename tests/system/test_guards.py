@@ -10,7 +10,7 @@ import msgpack
 import psutil
 import pytest
 
-from miniserve.actor import auth, link
+from miniserve.wire import auth, link
 from tests.support.harness import fetch, wait_until
 from tests.support.raw_http import APP, Wire, ask, head
 

@@ -16,8 +16,8 @@ from yarl import URL
 
 from miniserve.cli.load import load
 from miniserve.exceptions import ConfigError
-from miniserve.load.display import count_replicas
-from miniserve.load.schedule import due_times, level_at, parse_stages
+from miniserve.tools.load.display import count_replicas
+from miniserve.tools.load.schedule import due_times, level_at, parse_stages
 
 COMMAND = [sys.executable, "-c", "import typer, miniserve.cli.load as m; typer.run(m.load)"]
 Seen = namedtuple("Seen", "time method target headers body")

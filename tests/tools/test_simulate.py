@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from miniserve.cli.simulate import simulate
 from miniserve.config import AutoscalingConfig, DeploymentConfig
 from miniserve.exceptions import ConfigError
-from miniserve.load.simulator import Simulation
+from miniserve.tools.simulate.simulator import Simulation
 
 
 def run(arrivals, durations, *, startup_s=0.01, tail_s=0, **options):

@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from miniserve.exceptions import ConfigError
-from miniserve.load import trace
-from miniserve.load.trace import Trace, read_trace
+from miniserve.tools import trace
+from miniserve.tools.trace import Trace, read_trace
 
 CLEAN = "timestamp,duration_s\n10,0.5\n11.5,0.25\n14,2\n"
 EXPECTED = Trace([0, 1.5, 4], [0.5, 0.25, 2])

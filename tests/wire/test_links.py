@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from miniserve.actor import auth
-from miniserve.actor.channel import Channel
-from miniserve.actor.link import MAX_FRAME_BYTES, Blob, Buffer, Link
-from miniserve.actor.messages import Message
+from miniserve.wire import auth
+from miniserve.wire.channel import Channel
+from miniserve.wire.link import MAX_FRAME_BYTES, Blob, Buffer, Link
+from miniserve.wire.messages import Message
 
 
 class Transport:
@@ -203,7 +203,7 @@ def test_nothing_opens_a_link_without_the_token_even_after_its_refusal(in_loop, 
 @pytest.mark.parametrize("text", ["2GB", "1000"])
 def test_a_bad_frame_limit_is_named(text):
     env = os.environ | {"MINISERVE_MAX_FRAME_BYTES": text}
-    command = [sys.executable, "-c", "import miniserve.actor.link"]
+    command = [sys.executable, "-c", "import miniserve.wire.link"]
     ended = subprocess.run(command, env=env, capture_output=True, text=True)
     assert f"MINISERVE_MAX_FRAME_BYTES is '{text}'" in ended.stderr
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from miniserve.controller.change_order import KEPT_CHANGES, Change, ChangeOrder
+from miniserve.controller.admin.change_order import KEPT_CHANGES, Change, ChangeOrder
 from miniserve.exceptions import MiniserveError
 from tests.support.apps import App
 from tests.support.harness import fetch, wait_until
@@ -138,7 +138,7 @@ def test_a_slow_deploy_keeps_the_http_options_of_a_later_one(app, shared):
 
 
 GATED_UPLOAD = """
-from miniserve.client import Client
+from miniserve.instance.client import Client
 
 upload = Client.upload
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from miniserve.config import AutoscalingConfig
-from miniserve.policy.autoscaling import Autoscaler
-from miniserve.policy.signals import TICK_S, Fleet, Sample
-from miniserve.policy.target import move
+from miniserve.policy.autoscaling.autoscaler import Autoscaler
+from miniserve.policy.autoscaling.signals import TICK_S, Fleet, Sample
+from miniserve.policy.autoscaling.target import move
 
 properties = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -1,0 +1,338 @@
+"""One application: the order of its deployments' updates, and the way back from a bad one."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from miniserve.controller.cluster import Cluster, headline
+from miniserve.controller.records import AppRecord, Deploy, DeploymentRecord, Replica
+from miniserve.controller.rollout.deployment import Deployment
+from miniserve.spec import AppSpec, DeploymentSpec
+
+KEPT_DEPLOYS = 20
+_CASUALTIES_THAT_FAIL = 2
+
+
+def deployed(record: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
+    """The record that a deploy of `spec` leads to. The present one is left as it is."""
+    is_new = record is None or record.phase == "deleting"
+    record = AppRecord(spec=spec) if record is None or is_new else record.model_copy()
+    history = list(record.history)
+    number = history[-1].number + 1 if history else 1
+    if history and history[-1].outcome == "deploying":
+        last = history.pop()
+        is_new_code = not record.good or record.good.version != spec.version
+        if is_new_code and (last.spec.version, last.spec.identity) == (spec.version, spec.identity):
+            number = last.number  # Scaling a version that is on its way does not replace it.
+        else:
+            history.append(last.model_copy(update={"outcome": "superseded"}))
+    history.append(Deploy(number=number, spec=spec, time=now))
+    if len(history) > KEPT_DEPLOYS:
+        # Changes of a count go first, so that they cannot push out the versions to return to.
+        older = range(len(history) - 2)
+        repeats = [at for at in older if history[at].spec.version == history[at + 1].spec.version]
+        del history[repeats[0] if repeats else 0]
+    record.spec, record.phase, record.message, record.history = spec, "deploying", "", history
+    return record
+
+
+class Application:
+    def __init__(self, cluster: Cluster, record: AppRecord) -> None:
+        self.record = record
+        self.name = record.spec.name
+        self.deployments: dict[str, Deployment] = {}
+        self._cluster = cluster
+        self._settled_at: int | None = None
+        """The `seq` of the routes at the end of a rollout, until the routers have confirmed it."""
+        self._rolling_since = cluster.now
+        self._exception: str | None = None
+        """The traceback that `contained` caught, until `recover` acts on it."""
+        self._can_roll_back = True
+        self._is_abandoned = False
+        """Its deployments were dropped after an exception. Later exceptions are ignored."""
+
+    @property
+    def serving(self) -> AppSpec | None:
+        """The spec whose ingress and prefix take HTTP. They change only when an update is done."""
+        record = self.record
+        if record.phase == "deleting":
+            return None
+        is_waiting = record.phase == "deploying" and self._settled_at is None
+        return record.good if is_waiting and record.good else record.spec
+
+    @property
+    def is_gone(self) -> bool:
+        return self.record.phase == "deleting" and not self.deployments
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Time alone gives a pass nothing to do here."""
+        record, deployments = self.record, self.deployments.values()
+        if record.phase == "failed":
+            return all(one.has_retired for one in deployments)
+        is_steady = record.phase == "running" and not record.before
+        return is_steady and all(one.is_at_rest for one in deployments)
+
+    def begin(self, record: AppRecord) -> None:
+        """Go by a record that `deployed` made and that has been stored."""
+        self.record, self._settled_at, self._rolling_since = record, None, self._cluster.now
+        self._is_abandoned = False
+        self._cluster.is_dirty = True
+
+    def confirm(self, spec: AppSpec) -> None:
+        """The running version was deployed again, perhaps in other words."""
+        self.record.spec.config = spec.config
+        if self.record.phase == "running":
+            self.record.message = ""
+        self._cluster.store.put(self.record)
+
+    @contextmanager
+    def contained(self, *, can_roll_back: bool = True) -> Iterator[None]:
+        """Run this application's logic, and keep an exception from ending the controller.
+
+        The exception is only noted here, since the caller may be iterating over replicas.
+        `recover` acts on it in the next pass. Pass `can_roll_back=False` where an exception leaves
+        the deployments with a wrong list of replicas.
+        """
+        try:
+            yield
+        except Exception:
+            if self._is_abandoned:
+                return
+            self._exception = self._exception or traceback.format_exc()
+            self._can_roll_back &= can_roll_back
+            self._cluster.is_dirty = True
+
+    def recover(self) -> None:
+        """Act on a contained exception: roll back an update, or else fail the application."""
+        if self._exception is None:
+            return
+        # A lone surrogate cannot be stored.
+        exception = self._exception.encode(errors="backslashreplace").decode().rstrip()
+        earlier = self._rollback_target()
+        self._exception = None
+        self._can_roll_back = True
+        self._cluster.note("health", f"the controller raised:\n{exception}", app=self.name)
+        cause = f"The controller raised {headline(exception)}"
+        if earlier:
+            self._fail(cause, earlier)
+            return
+        self._abandon()
+        record = self.record
+        if record.phase in ("failed", "deleting") or self._cluster.is_closing:
+            return
+        record.message = f"{cause}\nThe application is stopped. Its events have the traceback."
+        record.good = record.before = None
+        self._conclude("failed")
+        self._enter("failed", f"failed: {cause}")
+
+    def _rollback_target(self) -> AppSpec | None:
+        """The version before an update that is in progress, or is within its rollback window."""
+        if self._cluster.is_closing or not self._can_roll_back:
+            return None
+        if self.record.phase == "deploying":
+            return self.record.good
+        if self.record.phase == "running" and self._cluster.now <= self.record.watch_until:
+            return self.record.before
+        return None
+
+    def _abandon(self) -> None:
+        """Drop the deployments and stop their replicas. A normal drain could raise again."""
+        cluster = self._cluster
+        cluster.abandon_replicas(self.name)
+        for deployment in self.deployments.values():
+            cluster.routers.withdraw(deployment.key, cluster.now)
+            cluster.store.delete(deployment.record)
+        self.deployments = {}
+        self._is_abandoned = True
+        cluster.is_dirty = True
+
+    def restore(self, records: list[DeploymentRecord], replicas: list[Replica]) -> None:
+        """Load the stored deployments and replicas. Those that cannot be loaded are deleted."""
+        for record in records:
+            with self.contained():
+                self.deployments[record.spec.name] = Deployment(self._cluster, record)
+        self.recover()
+        for record in records:
+            spec = self.record.spec.find(record.spec.name)
+            if spec and spec.name not in self.deployments and self.record.phase == "rolling_back":
+                record.spec = spec
+                record.target = spec.config.first_count
+                with self.contained():
+                    self.deployments[spec.name] = Deployment(self._cluster, record)
+        for replica in replicas:
+            if deployment := self.deployments.get(replica.deployment):
+                with self.contained(can_roll_back=False):
+                    deployment.replicas.enlist(replica)
+        self.recover()
+        for record in records:
+            if record.spec.name not in self.deployments:
+                self._cluster.store.delete(record)
+        for replica in replicas:
+            if replica.deployment not in self.deployments:
+                self._cluster.store.delete(replica)  # Once its node reports it, it is stopped.
+
+    def reconcile(self) -> None:
+        if not self._cluster.is_closing:
+            self._check()
+        wanted = self._wanted()
+        for spec in wanted.values():
+            self._assign(spec, wanted)
+        for name in [name for name in self.deployments if name not in wanted]:
+            self._wind_down(self.deployments[name])
+        if wanted and self.record.phase in ("deploying", "rolling_back"):
+            self._finish_if_settled(wanted)
+
+    def _wanted(self) -> dict[str, DeploymentSpec]:
+        if self._cluster.is_closing or self.record.phase in ("failed", "deleting"):
+            return {}
+        return {spec.name: spec for spec in self.record.spec.deployments}
+
+    def _assign(self, spec: DeploymentSpec, wanted: dict[str, DeploymentSpec]) -> None:
+        good = self.record.good
+        is_update = self.record.phase == "deploying" and good is not None
+        # A new caller may need its new callees, so they go first. Going back does not wait.
+        is_held = is_update and not all(self._has_settled(wanted[one]) for one in spec.callees)
+        if (deployment := self.deployments.get(spec.name)) is None:
+            if is_held:
+                return
+            record = DeploymentRecord(
+                app=self.name, spec=spec, target=spec.config.first_count, needs_trial=is_update
+            )
+            self._cluster.store.put(record)
+            deployment = self.deployments[spec.name] = Deployment(self._cluster, record)
+        fallback = deployment.fallback = good.find(spec.name) if good and is_update else None
+        if deployment.retiring_since is not None or not (is_held or deployment.spec is spec):
+            deployment.adopt(spec, is_update=is_update)
+        elif fallback and deployment.spec.version not in (spec.version, fallback.version):
+            # While it waits, it must not go on with a deploy that has been replaced.
+            deployment.adopt(fallback, is_update=False)
+        deployment.reconcile()
+
+    def _has_settled(self, spec: DeploymentSpec) -> bool:
+        deployment = self.deployments.get(spec.name)
+        return deployment is not None and deployment.spec is spec and deployment.is_settled
+
+    def _wind_down(self, deployment: Deployment) -> None:
+        """Callers stop first, so that their last requests still find their callees."""
+        name, cluster = deployment.spec.name, self._cluster
+        is_needed = self.record.phase == "deploying" and not cluster.is_closing
+        is_needed = is_needed and bool(self.record.good and self.record.good.find(name))
+        has_callers = any(
+            name in replica.callees
+            for other in self.deployments.values()
+            for replica in other.replicas.by_id.values()
+        )
+        if self.record.phase == "failed":
+            deployment.closed_because = (
+                f"{self.name} failed to deploy: {headline(self.record.message)}"
+            )
+            deployment.retire()
+        elif not is_needed and not has_callers:
+            deployment.retire()
+        deployment.reconcile()
+        is_kept = self.record.phase == "failed" and self.record.spec.find(name)
+        if deployment.has_retired and not is_kept:
+            del self.deployments[name]
+            cluster.routers.withdraw(deployment.key, cluster.now)
+            cluster.is_dirty = True
+            if not cluster.is_closing or self.record.phase == "deleting":
+                cluster.store.delete(deployment.record)
+
+    def _finish_if_settled(self, wanted: dict[str, DeploymentSpec]) -> None:
+        cluster, record = self._cluster, self.record
+        if self._settled_at is None:
+            if all(map(self._has_settled, wanted.values())):
+                self._settled_at, cluster.is_dirty = cluster.routers.seq, True
+            return
+        seq = max(self._settled_at, cluster.routers.prefixes_seq)
+        if not cluster.routers.have_seen(seq, cluster.now):
+            return
+        self._settled_at = None
+        if record.phase == "rolling_back":
+            self._enter("running", f"{record.spec.version} is serving again")
+            return
+        if record.good and record.good.version != record.spec.version:
+            window_s = max(spec.config.rollback_window_s for spec in wanted.values())
+            record.before, record.watch_until = record.good, cluster.now + window_s
+        record.good = record.spec
+        self._conclude("succeeded")
+        self._enter("running", f"{record.spec.version} is running")
+
+    def _check(self) -> None:
+        record = self.record
+        if record.before and self._cluster.now > record.watch_until:
+            record.before = None
+            self._cluster.store.put(record)
+        for deployment in self.deployments.values():
+            if deployment.spec is not record.spec.find(deployment.spec.name):
+                continue
+            if record.phase == "deploying" and (fault := self._rollout_fault(deployment)):
+                self._fail(f"Deployment {deployment.spec.name}: {fault}", record.good)
+                return
+            if deployment.reconfiguring.error:  # With nothing to go back to, it starts afresh.
+                deployment.reconfiguring.replace_failed()
+            if record.phase == "rolling_back" and (fault := self._rollout_fault(deployment)):
+                # The replicas are still tried again, but nobody should wait for that.
+                news = f"{record.spec.version} has not come back either: {headline(fault)}"
+                record.message += f"\nVersion {news}"
+                self._enter("running", news)
+        for earlier in (record.good if record.phase == "deploying" else None, record.before):
+            if earlier and (hurt := self._hurt_since(earlier)):
+                count = sum(deployment.record.casualties for deployment in hurt)
+                last = hurt[-1].health.error
+                fault = f"{count} new replicas died or turned unhealthy. The last:\n{last}"
+                self._fail(f"Deployment {hurt[-1].spec.name}: {fault}", earlier)
+                return
+
+    def _rollout_fault(self, deployment: Deployment) -> str | None:
+        deadline_s, health = deployment.spec.config.progress_deadline_s, deployment.health
+        if deployment.cannot_start:
+            return f"it failed to start {health.failures} times in a row:\n{health.error}"
+        if deployment.reconfiguring.error:
+            return f"reconfigure failed:\n{deployment.reconfiguring.error}"
+        # A deployment that this deploy leaves as it is last made progress long ago.
+        stalled_s = self._cluster.now - max(deployment.progressed_at, self._rolling_since)
+        if not deployment.is_settled and stalled_s > deadline_s:
+            deployment.reconfiguring.replace_hung()
+            cause = f": {deployment.shortage}" if deployment.shortage else "."
+            return f"no progress within progress_deadline_s ({deadline_s:g} s){cause}"
+        return None
+
+    def _hurt_since(self, earlier: AppSpec) -> list[Deployment]:
+        """The changed deployments that have lost replicas, if they have lost too many."""
+        versions = {spec.version for spec in earlier.deployments}
+        changed = [one for one in self.deployments.values() if one.spec.version not in versions]
+        hurt = [one for one in changed if one.record.casualties and one.retiring_since is None]
+        return hurt if sum(one.record.casualties for one in hurt) >= _CASUALTIES_THAT_FAIL else []
+
+    def _fail(self, cause: str, earlier: AppSpec | None) -> None:
+        record = self.record
+        self._settled_at, self._rolling_since = None, self._cluster.now
+        if earlier is None:
+            record.message = f"The deploy failed, and there is nothing to return to. {cause}"
+            self._conclude("failed")
+            self._enter("failed", f"failed: {headline(cause)}")
+            return
+        record.message = f"The update failed and was rolled back to {earlier.version}. {cause}"
+        record.spec = record.good = earlier
+        self._conclude("rolled_back")
+        record.before = None if earlier is record.before else record.before
+        self._enter("rolling_back", f"rolling back to {earlier.version}: {headline(cause)}")
+
+    def _conclude(self, outcome: Literal["succeeded", "rolled_back", "failed"]) -> None:
+        """A version that is given up takes with it the changes of count that followed it."""
+        record = self.record
+        for deploy in reversed(record.history):
+            is_given_up = outcome == "rolled_back" and deploy.spec.version != record.spec.version
+            if deploy.outcome != "deploying" and not is_given_up:
+                return
+            if deploy.outcome in ("deploying", "succeeded"):
+                deploy.outcome, deploy.message = outcome, record.message
+
+    def _enter(self, phase: Literal["running", "rolling_back", "failed"], news: str) -> None:
+        self.record.phase = phase
+        self._cluster.store.put(self.record)
+        self._cluster.note("deploy", news, app=self.name)
+        self._cluster.is_dirty = True

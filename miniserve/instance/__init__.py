@@ -1,0 +1,1 @@
+"""Finding, starting and calling an instance of miniserve."""

@@ -1,0 +1,239 @@
+"""Every control message, grouped by who sends it to whom."""
+
+from typing import Any, ClassVar, Literal
+
+from miniserve.config import HTTPOptions
+from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Settings, Source
+
+Key = tuple[str, str]
+"""An application's name and a deployment's."""
+
+FAILED_CONFIG = "failed:"
+"""The `config_id` of a replica whose `reconfigure` raised."""
+
+
+class Message(Record):
+    """On the wire it is its class's name and its fields."""
+
+    kinds: ClassVar[dict[str, type["Message"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Message.kinds[cls.__name__] = cls
+
+
+class Question(Message):
+    ref: int = 0
+
+
+class Answer(Message):
+    ref: int
+    value: Any = None
+    error: str | None = None
+    is_bad_input: bool = False
+
+
+# The controller to a worker. Each command can be repeated.
+
+
+class Welcome(Message):
+    refusal: str | None = None
+    has_proxy: bool = True
+
+
+class StartReplica(Message):
+    replica_id: str
+    app: str
+    spec: DeploymentSpec
+    config: ReplicaConfig
+    config_id: str = ""
+    """Opaque to the replica, which reports it back. An older controller sends none."""
+    cpus: float = 0
+    gpus: list[int] = []
+
+
+class ConfigureReplica(Message):
+    replica_id: str
+    config: ReplicaConfig
+    config_id: str = ""
+    """As in StartReplica."""
+
+
+class StopReplica(Message):
+    replica_id: str
+    timeout_s: float
+
+
+class ResumeReplica(Message):
+    """Take back a StopReplica, unless it is too late."""
+
+    replica_id: str
+
+
+class Shutdown(Message):
+    pass
+
+
+class Build(Question):
+    """Import a target in a builder. The answer has a `spec` and `warnings`."""
+
+    app: str
+    source: Source
+
+
+class ReadLogs(Question):
+    app: str | None = None
+    deployment: str | None = None
+    replica: str | None = None
+    after: float = 0
+    limit: int = 200
+
+
+# A worker to the controller.
+
+
+class ReplicaReport(Message):
+    """`failed` never became ready; `unhealthy` did, and is now being stopped."""
+
+    replica_id: str
+    state: Literal["starting", "ready", "configured", "stopping", "unhealthy", "failed", "exited"]
+    pid: int | None = None
+    socket: str = ""
+    port: int = 0
+    config_id: str = ""
+    error: str = ""
+    log_file: str = ""
+
+
+class NodeHello(Message):
+    node_id: str
+    incarnation: str
+    """Differs between two workers that claim one id."""
+    node_type: str | None = None
+    resources: dict[str, float] = {}
+    host: str = ""
+    """Where its replicas are reached. Empty means wherever the controller is."""
+    pid: int = 0
+    http_port: int | None = None
+    is_leaving: bool = False
+    replicas: list[ReplicaReport] = []
+
+
+class Heartbeat(Message):
+    cpu: dict[str, float] = {}
+    """Cores that ready replicas use, by the full name of their deployment."""
+
+
+class NodeLeaving(Message):
+    pass
+
+
+class FetchBlob(Question):
+    digest: str
+
+
+class ReplicaMetrics(Message):
+    replica_id: str
+    families: list[dict[str, Any]]
+
+
+class HandlerError(Message):
+    replica_id: str
+    request_id: str
+    traceback: str
+
+
+# A router to the controller.
+
+
+class RouterHello(Message):
+    node_id: str = ""
+    pid: int = 0
+    is_proxy: bool = False
+
+
+class Subscribe(Message):
+    key: Key
+
+
+class Load(Record):
+    """One deployment's traffic at one router, since that router's report before."""
+
+    key: Key
+    area: float = 0
+    """Requests in flight, integrated over the report's span."""
+    peak: int = 0
+    running: int = 0
+    queued: int = 0
+    arrivals: int = 0
+    completed: int = 0
+    service_s: float = 0
+    oldest_s: float = 0
+    statuses: dict[str, int] = {}
+    latencies: list[int] = []
+    """A count for each of LATENCY_BUCKETS, and one for beyond."""
+    latency_s: float = 0
+    waits: list[int] = []
+    wait_s: float = 0
+
+
+class RouterReport(Message):
+    acked: int = 0
+    """The last `seq` that the router has acted on."""
+    span_s: float = 0
+    loads: list[Load] = []
+
+
+# The controller to a router.
+
+
+class Endpoint(Record):
+    replica_id: str
+    node_id: str
+    socket: str
+    host: str
+    port: int
+
+
+class Route(Message):
+    seq: int = 0
+    key: Key
+    replicas: list[Endpoint] = []
+    """Oldest first."""
+    draining: list[str] = []
+    max_ongoing_requests: int = 1
+    max_queued_requests: int = -1
+    max_queued_bytes: int = HTTPOptions().max_queued_bytes
+    unavailable: str | None = None
+    """Why calls fail at once, where they would wait for a replica."""
+    is_closing: bool = False
+    """Calls that wait are still served, but no more may join them."""
+
+
+class Prefixes(Message):
+    seq: int = 0
+    prefixes: dict[str, Key] = {}
+    http_options: HTTPOptions = HTTPOptions()
+    is_closing: bool = False
+
+
+# A worker and its children. The commands above about a replica are passed on as they are.
+
+
+class Launch(Message):
+    """The first message to every child."""
+
+    settings: Settings
+    task: StartReplica | Build | None = None
+    archive: str | None = None
+    """The path of the source's archive on this node, or of its unpacked working_dir."""
+    pickled: str | None = None
+
+
+class CheckHealth(Question):
+    pass
+
+
+class DrainProxy(Message):
+    """First health checks fail while requests are still served. With `close`, the proxy exits."""
+
+    close: bool = False
