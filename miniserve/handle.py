@@ -10,8 +10,7 @@ from typing_extensions import TypeVar
 
 from miniserve import _context
 from miniserve._unsupported import ADVICE, refusal, refuse_keywords
-from miniserve.app import pickling
-from miniserve.routing import current
+from miniserve.routing import current, payloads
 from miniserve.routing.method_call import MethodCall
 
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
@@ -58,7 +57,7 @@ class DeploymentResponse(_Response, Generic[_T]):
     def _read(self) -> _T:
         if self._value is _UNREAD:
             self._call.raise_if_failed()
-            self._value = pickling.unpack(self._call.result)
+            self._value = payloads.unpack(self._call.result)
         return self._value  # type: ignore[no-any-return]
 
 
@@ -82,7 +81,7 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
 
     def _read(self, end: type[Exception]) -> _T:
         if self._call.items:
-            return pickling.unpack(self._call.take_item())  # type: ignore[no-any-return]
+            return payloads.unpack(self._call.take_item())  # type: ignore[no-any-return]
         self._call.raise_if_failed()
         raise end
 
@@ -165,7 +164,7 @@ class DeploymentHandle(Generic[_T]):
             if isinstance(value, DeploymentResponse)
         }
         try:
-            payload = pickling.pack(arguments | dict.fromkeys(inputs))
+            payload = payloads.pack(arguments | dict.fromkeys(inputs))
         except Exception as error:
             name = f"{self.deployment_name}.{self._method}"
             raise TypeError(f"An argument of {name} cannot be serialised: {error}") from None

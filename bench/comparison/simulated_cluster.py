@@ -6,8 +6,9 @@ from comparison import BenchError
 from miniserve.config import DeploymentConfig
 from miniserve.controller.core import Controller
 from miniserve.controller.store import Store
+from miniserve.instance.settings import Settings
 from miniserve.policy.autoscaling.signals import TICK_S
-from miniserve.spec import HEAD_NODE, AppSpec, DeploymentSpec, Settings, full_name
+from miniserve.spec import HEAD_NODE, AppSpec, DeploymentSpec, full_name
 from miniserve.wire import messages
 from miniserve.wire.channel import decode, encode
 

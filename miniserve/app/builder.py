@@ -10,9 +10,10 @@ from miniserve.app import graph, importing
 from miniserve.app.errors import user_traceback
 from miniserve.exceptions import ConfigError
 from miniserve.instance import child
+from miniserve.instance.child import Launch
 from miniserve.wire.channel import Channel
 from miniserve.wire.event_loop import run
-from miniserve.wire.messages import Answer, Build, Launch, Message
+from miniserve.wire.messages import Answer, Build, Message
 
 
 def main(parent: socket.socket) -> NoReturn:

@@ -153,3 +153,7 @@ def deployment(func_or_class: Any = None, /, **options: Any) -> Any:
         return Deployment(target, config)
 
     return decorate if func_or_class is None else decorate(func_or_class)
+
+
+ASGI_APP = "_miniserve_asgi_app"
+"""The class attribute that holds the app, in a tuple so that a function does not bind."""

@@ -5,23 +5,16 @@ import functools
 import importlib
 import inspect
 import io
-import pickle
 import sys
 import threading
 from _thread import LockType
-from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from miniserve.app.deployment import Deployment
-from miniserve.wire.link import INLINE_BYTES, Blob, Buffer, carry
 
-Payload = Sequence[Any]
-"""A pickle, then its out-of-band buffers, ready to go in a frame."""
-
-_PLAIN = {str, bytes, int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(len))
 
 
@@ -92,31 +85,3 @@ def dumps_noting_code(value: Any) -> tuple[bytes, bool]:
     """The pickle, and whether a class or a function had to be copied into it."""
     (pickler := Pickler(file := io.BytesIO(), 5)).dump(value)
     return file.getvalue(), pickler.has_code
-
-
-def pack(value: Any) -> Payload:
-    """Large buffers, such as NumPy arrays, stay outside the pickle."""
-    parts = (*value, *value.values()) if type(value) is dict else (value,)
-    if _PLAIN.issuperset(map(type, parts)):  # As most arguments are. No Pickler has to be made.
-        return (carry(pickle.dumps(value, 5)),)
-    buffers: list[Buffer] = []
-
-    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if len(view) <= INLINE_BYTES:
-            return True
-        # It is written later, and by then its owner may have changed it.
-        buffers.append(Buffer(view if isinstance(view.obj, bytes) else bytes(view)))
-        return False
-
-    Pickler(file := io.BytesIO(), 5, keep_inline).dump(value)
-    return carry(file.getvalue()), *buffers
-
-
-def unpack(payload: Payload) -> Any:
-    """Arrays are built on the received buffers, without a copy."""
-    return pickle.loads(payload[0], buffers=payload[1:])
-
-
-def size_of(payload: Payload) -> int:
-    return sum(len(part.data if isinstance(part, Blob) else part) for part in payload)

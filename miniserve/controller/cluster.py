@@ -9,8 +9,9 @@ from miniserve.config import HTTPOptions
 from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
 from miniserve.controller.routers import Line, Routers
 from miniserve.controller.store import Store
+from miniserve.instance.settings import Settings
 from miniserve.policy.placement import Resources, Room
-from miniserve.spec import Settings, full_name
+from miniserve.spec import full_name
 from miniserve.wire.messages import Message, StopReplica
 
 KEPT_EVENTS = 1000

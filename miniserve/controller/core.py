@@ -13,8 +13,9 @@ from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.routers import Line, RouterLine
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
+from miniserve.instance.settings import Settings
 from miniserve.policy.autoscaling.signals import TICK_S
-from miniserve.spec import HEAD_NODE, AppSpec, Settings
+from miniserve.spec import HEAD_NODE, AppSpec
 from miniserve.wire import messages
 from miniserve.wire.messages import Key, Load, Message, NodeHello, ReplicaReport, RouterReport
 

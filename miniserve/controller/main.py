@@ -24,7 +24,7 @@ from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.store import Store
 from miniserve.exceptions import MiniserveError
 from miniserve.instance import child
-from miniserve.spec import Settings
+from miniserve.instance.settings import Settings
 from miniserve.wire.auth import MAGIC, as_server
 from miniserve.wire.channel import Channel
 from miniserve.wire.link import HANDSHAKE_TIMEOUT_S, Link

@@ -8,9 +8,20 @@ import socket
 import sys
 from typing import NoReturn
 
+from miniserve.instance.settings import Settings
 from miniserve.wire.channel import Channel, decode
 from miniserve.wire.link import read_first_frame
-from miniserve.wire.messages import Launch
+from miniserve.wire.messages import Build, Message, StartReplica
+
+
+class Launch(Message):
+    """The first message to every child."""
+
+    settings: Settings
+    task: StartReplica | Build | None = None
+    archive: str | None = None
+    """The path of the source's archive on this node, or of its unpacked working_dir."""
+    pickled: str | None = None
 
 
 def begin(parent: socket.socket) -> Launch:

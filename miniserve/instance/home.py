@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from miniserve.exceptions import ConfigError, MiniserveError
 
 if TYPE_CHECKING:
-    from miniserve.spec import Settings
+    from miniserve.instance.settings import Settings
 
 
 def path() -> str:

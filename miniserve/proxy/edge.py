@@ -8,11 +8,11 @@ import uuid
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from miniserve.instance.settings import Settings
 from miniserve.proxy.access_log import AccessLog
 from miniserve.proxy.forwarded import Networks
 from miniserve.routing.queue import DeploymentQueue
 from miniserve.routing.router import Router
-from miniserve.spec import Settings
 from miniserve.wire.messages import Prefixes
 
 if TYPE_CHECKING:

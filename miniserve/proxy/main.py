@@ -10,9 +10,9 @@ from typing import NoReturn
 import anyio
 
 from miniserve.instance import child
+from miniserve.instance.settings import Settings
 from miniserve.proxy.connection import Connection
 from miniserve.proxy.edge import Edge
-from miniserve.spec import Settings
 from miniserve.wire.auth import server_context
 from miniserve.wire.channel import Channel
 from miniserve.wire.event_loop import run

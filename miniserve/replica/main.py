@@ -14,13 +14,14 @@ import anyio.to_thread
 from anyio.abc import TaskGroup
 
 from miniserve import _context, metrics
-from miniserve.api.ingress import asgi_app_of
 from miniserve.app import graph, importing, stored_pickles
 from miniserve.app.errors import user_traceback
 from miniserve.handle import DeploymentHandle
 from miniserve.instance import child, client
+from miniserve.instance.child import Launch
 from miniserve.replica import logs, methods, web
 from miniserve.replica.asgi import Lifespan
+from miniserve.replica.ingress import asgi_app_of
 from miniserve.replica.slots import Slots
 from miniserve.replica.user import LoopThreads, UserObject
 from miniserve.routing import current
@@ -35,7 +36,6 @@ from miniserve.wire.messages import (
     CheckHealth,
     ConfigureReplica,
     HandlerError,
-    Launch,
     Message,
     ReplicaMetrics,
     ReplicaReport,

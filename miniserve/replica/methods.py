@@ -4,18 +4,18 @@ import inspect
 from contextlib import aclosing
 from typing import Any
 
-from miniserve.app import pickling
 from miniserve.replica import user
 from miniserve.replica.exchange import Exchange
+from miniserve.routing import payloads
 from miniserve.wire.link import MAX_FRAME_BYTES
 
 
-async def answer(target: user.UserObject, exchange: Exchange) -> pickling.Payload | None:
+async def answer(target: user.UserObject, exchange: Exchange) -> payloads.Payload | None:
     name, streams, payload, inputs = exchange.frame[5:9]
     method = target.method(name)
-    arguments = pickling.unpack(payload)
+    arguments = payloads.unpack(payload)
     for place, result in inputs:
-        arguments[place] = pickling.unpack(result)
+        arguments[place] = payloads.unpack(result)
     args = [value for place, value in arguments.items() if isinstance(place, int)]
     kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
 
@@ -29,15 +29,15 @@ async def answer(target: user.UserObject, exchange: Exchange) -> pickling.Payloa
     async with aclosing(user.items_of(value)) as items:
         async for item in items:
             packed = _packed(item, name)
-            await exchange.emit(packed, pickling.size_of(packed))
+            await exchange.emit(packed, payloads.size_of(packed))
     return None
 
 
-def _packed(value: Any, name: str) -> pickling.Payload:
+def _packed(value: Any, name: str) -> payloads.Payload:
     try:
-        payload = pickling.pack(value)
+        payload = payloads.pack(value)
     except Exception as error:
         raise TypeError(f"The result of {name} cannot be serialised: {error}") from None
-    if pickling.size_of(payload) > MAX_FRAME_BYTES:
+    if payloads.size_of(payload) > MAX_FRAME_BYTES:
         raise ValueError(f"The result of {name} is above the limit of {MAX_FRAME_BYTES} bytes.")
     return payload

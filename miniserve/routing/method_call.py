@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from miniserve.app.errors import unpack_error
-from miniserve.app.pickling import Payload, size_of
 from miniserve.exceptions import MiniserveError, ReplicaDiedError, RequestCancelledError
 from miniserve.routing.call import Call
+from miniserve.routing.payloads import Payload, size_of
 from miniserve.routing.router import Router
 from miniserve.wire.frames import CREDIT, DATA, DATA_OVERHEAD_BYTES, END, METHOD, WINDOW_BYTES
 from miniserve.wire.link import MAX_FRAME_BYTES, Buffer, Frame, carry

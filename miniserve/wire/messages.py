@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Literal
 
 from miniserve.config import HTTPOptions
-from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Settings, Source
+from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
 
 Key = tuple[str, str]
 """An application's name and a deployment's."""
@@ -217,16 +217,6 @@ class Prefixes(Message):
 
 
 # A worker and its children. The commands above about a replica are passed on as they are.
-
-
-class Launch(Message):
-    """The first message to every child."""
-
-    settings: Settings
-    task: StartReplica | Build | None = None
-    archive: str | None = None
-    """The path of the source's archive on this node, or of its unpacked working_dir."""
-    pickled: str | None = None
 
 
 class CheckHealth(Question):

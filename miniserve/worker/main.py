@@ -25,7 +25,7 @@ import anyio
 from miniserve.config import DeploymentConfig, HTTPOptions, ProxyLocation
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance import home
-from miniserve.spec import Settings
+from miniserve.instance.settings import Settings
 from miniserve.wire.auth import server_context
 from miniserve.wire.event_loop import run
 from miniserve.worker import machine

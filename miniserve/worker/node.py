@@ -14,12 +14,14 @@ import anyio.to_thread
 from anyio.abc import TaskGroup
 
 from miniserve.exceptions import MiniserveError
+from miniserve.instance.child import Launch
+from miniserve.instance.settings import Settings
 from miniserve.policy.rollout import retry_delay
-from miniserve.spec import Settings, full_name
+from miniserve.spec import full_name
 from miniserve.wire import messages
 from miniserve.wire.auth import LinkRefusedError
 from miniserve.wire.channel import Channel
-from miniserve.wire.messages import Answer, Build, DrainProxy, Launch, Message, ReadLogs
+from miniserve.wire.messages import Answer, Build, DrainProxy, Message, ReadLogs
 from miniserve.worker.environments import Environments
 from miniserve.worker.logs import Logs
 from miniserve.worker.replicas import ReplicaProcess

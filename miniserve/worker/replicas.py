@@ -10,13 +10,13 @@ import anyio
 import psutil
 
 from miniserve.exceptions import MiniserveError
-from miniserve.spec import Settings
+from miniserve.instance.child import Launch
+from miniserve.instance.settings import Settings
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
     CheckHealth,
     ConfigureReplica,
     HandlerError,
-    Launch,
     Message,
     ReplicaMetrics,
     ReplicaReport,

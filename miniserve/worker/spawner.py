@@ -14,9 +14,10 @@ from typing import NoReturn
 
 import anyio
 
+from miniserve.instance.child import Launch
 from miniserve.instance.launch import python_command
 from miniserve.wire.channel import Channel
-from miniserve.wire.messages import Launch, Message
+from miniserve.wire.messages import Message
 from miniserve.worker import forkserver
 from miniserve.worker.logs import ProcessLog
 

@@ -11,7 +11,6 @@ import pydantic
 import pytest
 
 import miniserve as serve
-from miniserve.app import pickling
 from miniserve.exceptions import (
     BackPressureError,
     DeploymentUnavailableError,
@@ -20,6 +19,7 @@ from miniserve.exceptions import (
     RequestCancelledError,
 )
 from miniserve.handle import DeploymentHandle, DeploymentResponseGenerator
+from miniserve.routing import payloads
 from miniserve.wire.link import Buffer
 from tests.support.harness import stays, wait_until
 
@@ -357,10 +357,10 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it_without_running(sha
 
 def test_large_arrays_travel_outside_the_pickle_and_arrive_writable(root, leaf):
     array = np.arange(2_000_000, dtype=np.float32).reshape(1000, -1)
-    pickled, blob = pickling.pack({"x": array})
+    pickled, blob = payloads.pack({"x": array})
     assert len(pickled) < 1000 and type(blob) is Buffer and len(blob.data) == array.nbytes
     received = bytearray(blob.data)
-    assert np.shares_memory(pickling.unpack((pickled, received))["x"], np.frombuffer(received))
+    assert np.shares_memory(payloads.unpack((pickled, received))["x"], np.frombuffer(received))
 
     for sent in (array, array.T, array[::2, ::3], array[:1, :3], array[:0]):
         back = root.echo.remote(leaf.remote(sent)).result()

@@ -10,10 +10,10 @@ import threading
 import pytest
 import uvloop
 
+from miniserve.instance.settings import Settings
 from miniserve.proxy.connection import Connection
 from miniserve.proxy.edge import Edge
 from miniserve.proxy.request import Request
-from miniserve.spec import Settings
 from tests.support.harness import wait_until
 from tests.support.raw_http import APP, Wire, ask, chunk, head, post
 

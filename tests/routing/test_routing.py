@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import miniserve as serve
-from miniserve.app import pickling
 from miniserve.handle import DeploymentResponse
 from miniserve.replica.slots import Slots
+from miniserve.routing import payloads
 from miniserve.routing.method_call import MethodCall
 from miniserve.routing.pool import MAX_GUESSES, Member, Pool
 from miniserve.routing.router import Router
@@ -87,14 +87,14 @@ def test_model_ids_that_no_replica_loads_do_not_pile_up():
 
 async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects():
     async def answer(exchange):
-        return pickling.pack("answered")
+        return payloads.pack("answered")
 
     exiting, staying = Slots(1, "token"), Slots(1, "token")
     staying.handlers[METHOD] = answer
     await exiting.close()
     loop, router = asyncio.get_running_loop(), Router("", Credentials("token"), "here")
     queue, endpoints = router.queue(("app", "Model")), []
-    call = MethodCall(router, ("id", "", ""), "__call__", False, pickling.pack({}), {})
+    call = MethodCall(router, ("id", "", ""), "__call__", False, payloads.pack({}), {})
     call.begin(queue.key, None)
     async with contextlib.AsyncExitStack() as servers:
         servers.callback(queue.close)

@@ -16,7 +16,8 @@ from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.replicas import replica_config
 from miniserve.controller.routers import SILENCE_S
 from miniserve.controller.store import Store
-from miniserve.spec import AppSpec, DeploymentSpec, Settings, Source
+from miniserve.instance.settings import Settings
+from miniserve.spec import AppSpec, DeploymentSpec, Source
 from miniserve.wire import messages
 from miniserve.wire.messages import FAILED_CONFIG, Load, ReplicaReport
 

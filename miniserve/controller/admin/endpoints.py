@@ -20,7 +20,7 @@ from miniserve.controller.admin.guard import Guard
 from miniserve.controller.core import UnknownNameError
 from miniserve.controller.store import StoreError
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
-from miniserve.spec import Settings
+from miniserve.instance.settings import Settings
 
 API = "/api/serve"
 MAX_BODY_BYTES = 4 * 2**20

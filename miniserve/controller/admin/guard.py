@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from miniserve.spec import Settings
+from miniserve.instance.settings import Settings
 from miniserve.wire.link import HANDSHAKE_TIMEOUT_S
 
 MAX_HEAD_BYTES = 2**16
