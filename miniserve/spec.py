@@ -11,7 +11,7 @@ from miniserve.config import (
     ApplicationConfig,
     DeploymentConfig,
     LoggingConfig,
-    restarting,
+    options_that_restart,
 )
 
 HEAD_NODE = "head"
@@ -105,13 +105,13 @@ class DeploymentSpec(Record):
     can_reconfigure: bool = False
     version: str = ""
 
-    def versioned(self, restarts: int) -> "DeploymentSpec":
+    def with_version(self, restarts: int) -> "DeploymentSpec":
         source = _fields_to_hash(self.source, _ALWAYS_HASHED_OF_SOURCE)
         source.pop("cwd", None)
         source.pop("sys_path", None)
         if self.source.is_working_dir:
             del source["folder"]
-        options = restarting(self.config) | {"name": self.name}
+        options = options_that_restart(self.config) | {"name": self.name}
         version = digest(source, options, self.callees, self.pickled, self.pickled_code, restarts)
         return self.model_copy(update={"version": version, "restarts": restarts})
 
@@ -158,7 +158,7 @@ class AppSpec(Record):
     @property
     def identity(self) -> str:
         """What it answers with: its code and user_config, whatever its counts and restarts."""
-        parts = [(one.versioned(0).version, one.config.user_config) for one in self.deployments]
+        parts = [(one.with_version(0).version, one.config.user_config) for one in self.deployments]
         return digest(parts)
 
     def find(self, name: str) -> DeploymentSpec | None:

@@ -6,7 +6,7 @@ from comparison import BenchError
 from miniserve.config import DeploymentConfig
 from miniserve.controller.core import Controller
 from miniserve.controller.store import Store
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.policy.autoscaling.signals import TICK_S
 from miniserve.spec import HEAD_NODE, AppSpec, DeploymentSpec, full_name
 from miniserve.wire import messages
@@ -33,7 +33,7 @@ class SimulatedCluster:
 
     def __init__(self, replicas):
         self._count = replicas
-        self._controller = controller = Controller(Settings(home=""), Store(":memory:"), 0)
+        self._controller = controller = Controller(NodeSettings(home=""), Store(":memory:"), 0)
         names = [HEAD_NODE, *(f"node-{n}" for n in range(1, replicas // _REPLICAS_A_NODE))]
         self._workers = {name: _Line() for name in names}
         self._proxies = [_Line() for _ in names]
@@ -46,7 +46,7 @@ class SimulatedCluster:
             controller.receive(proxy, messages.Subscribe(key=_KEY))
         bounds = {"min_replicas": replicas, "max_replicas": 2 * replicas}
         config = DeploymentConfig.parse({"autoscaling_config": bounds})
-        spec = DeploymentSpec(name=_KEY[1], config=config).versioned(0)
+        spec = DeploymentSpec(name=_KEY[1], config=config).with_version(0)
         controller.apply([AppSpec(name=_KEY[0], deployments=[spec])])
         for _ in range(24):  # Past the time in which a death would count as a crash loop.
             self._tick()

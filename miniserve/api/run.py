@@ -25,11 +25,11 @@ from miniserve.config import (
     ProxyLocation,
     ServeConfig,
 )
-from miniserve.config.base import nearest
+from miniserve.config.base import name_hint
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, NotFoundError, UnreachableError
-from miniserve.instance.launch import Node
+from miniserve.instance.launch import WorkerProcess
 from miniserve.routing import current
 from miniserve.spec import AppSpec, Source
 
@@ -39,7 +39,7 @@ _DELETE_TIMEOUT_S = 60
 
 log = logging.getLogger("miniserve")
 
-_own: Node | None = None
+_own: WorkerProcess | None = None
 """The instance that this process started. It ends when the process does."""
 
 
@@ -207,7 +207,7 @@ def get_app_handle(name: str) -> DeploymentHandle[Any]:
     """A handle to the ingress of a running application."""
     apps = Client.require().status()["applications"]
     if name not in apps:
-        raise MiniserveError(f"There is no application {name!r}. {nearest(name, apps)}")
+        raise MiniserveError(f"There is no application {name!r}. {name_hint(name, apps)}")
     return DeploymentHandle(apps[name]["ingress"], name)
 
 
@@ -226,7 +226,7 @@ def get_deployment_handle(
 def _look_up(deployment_name: str, app_name: str) -> DeploymentHandle[Any]:
     names = Client.require().status()["applications"].get(app_name, {}).get("deployments", {})
     if deployment_name not in names:
-        hint = nearest(deployment_name, names)
+        hint = name_hint(deployment_name, names)
         raise KeyError(f"Application {app_name} has no deployment {deployment_name!r}. {hint}")
     return DeploymentHandle(deployment_name, app_name)
 
@@ -247,7 +247,7 @@ def _launch(**settings: Any) -> Client:
     global _own
     current.close()
     # Nobody types the admin address of a script's instance: commands find it in the home folder.
-    node = Node(admin_port=0, admin_host="127.0.0.1", **settings)
+    node = WorkerProcess(admin_port=0, admin_host="127.0.0.1", **settings)
     node.wait_until_ready()
     _own, owner = node, os.getpid()
     atexit.register(lambda: node.stop() if os.getpid() == owner else None)

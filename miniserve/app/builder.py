@@ -17,7 +17,7 @@ from miniserve.wire.messages import Answer, Build, Message
 
 
 def main(parent: socket.socket) -> NoReturn:
-    answer = _build(child.begin(parent))
+    answer = _build(child.start_up(parent))
 
     async def reply() -> None:
         def ignore(channel: Channel, message: Message) -> None: ...
@@ -28,7 +28,7 @@ def main(parent: socket.socket) -> NoReturn:
         await channel.closed.wait()
 
     run(reply())
-    child.end(0)
+    child.exit_now(0)
 
 
 def _build(launch: Launch) -> Answer:

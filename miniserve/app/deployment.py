@@ -84,7 +84,7 @@ class Deployment(Generic[T]):
 
     def options(self, **options: Unpack[DeploymentOptions]) -> "Deployment[T]":
         """A copy in which the given options replace the present ones."""
-        config = self._config.overlaid(options, f"deployment {self.name}")
+        config = self._config.with_overrides(options, f"deployment {self.name}")
         return Deployment(self.func_or_class, config)
 
     def bind(self, *args: Any, **kwargs: Any) -> "Application[T]":

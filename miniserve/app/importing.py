@@ -17,7 +17,7 @@ from typing import Any
 import pydantic
 
 from miniserve.app.deployment import Application, Deployment
-from miniserve.config.base import nearest
+from miniserve.config.base import name_hint
 from miniserve.exceptions import ConfigError
 from miniserve.spec import Source
 
@@ -54,7 +54,7 @@ def find(import_path: str) -> tuple[str, Any]:
     except AttributeError:
         functions = [key for key, value in members if inspect.isfunction(value)]
         known = apps + difflib.get_close_matches(name, functions)
-        hint = nearest(name, known) if known else "It binds no application."
+        hint = name_hint(name, known) if known else "It binds no application."
         raise ConfigError(f"module {module.__name__} has no attribute {name!r}. {hint}") from None
 
 

@@ -7,7 +7,7 @@ import sys
 
 from miniserve import __version__
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.instance.terminal import inert
+from miniserve.instance.terminal import escape_controls
 
 # By panel of the help: each command, and the module that has the function of its name.
 _COMMANDS = {
@@ -26,7 +26,7 @@ def main() -> None:
     try:
         _dispatch(sys.argv[1:])
     except MiniserveError as error:
-        print(f"Error: {inert(str(error))}", file=sys.stderr)
+        print(f"Error: {escape_controls(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except BrokenPipeError:  # Such as `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

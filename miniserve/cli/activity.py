@@ -13,7 +13,7 @@ from typer import Argument, Option
 from miniserve.cli import flags
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Client, Json
-from miniserve.instance.terminal import inert
+from miniserve.instance.terminal import escape_controls
 
 _MAX_LIMIT = 10_000
 _PROCESSES = ("proxy", "controller", "worker", "builder")
@@ -141,4 +141,4 @@ def _show(
         print("Nothing yet.", file=sys.stderr)
     for one in chain(found, later or ()):
         clock = time.strftime("%m-%d %H:%M:%S", time.localtime(one["time"]))
-        print(inert(f"{clock}  {line(one)}") if line else json.dumps(one))
+        print(escape_controls(f"{clock}  {line(one)}") if line else json.dumps(one))

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from miniserve.cli import flags, progress, target
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance.client import Client, Json
-from miniserve.instance.launch import Node
+from miniserve.instance.launch import WorkerProcess
 
 Output = Annotated[
     Path | None, Option("--output-path", "-o", metavar="FILE", help="In place of stdout.")
@@ -40,7 +40,7 @@ def build(
     # A builder needs a worker, so this has an instance of its own for a moment.
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(MINISERVE_HOME=home, MINISERVE_ADDRESS="")
-        node = Node(proxy_location="Disabled", admin_port=0)
+        node = WorkerProcess(proxy_location="Disabled", admin_port=0)
         try:
             node.wait_until_ready()
             built = whole.submit(Client.require(), "build")

@@ -16,7 +16,7 @@ from miniserve.cli.run import stop_on_signals
 from miniserve.exceptions import ConfigError
 from miniserve.instance import home
 from miniserve.instance.client import Client, UnreachableError, split_address, url_of
-from miniserve.instance.launch import Node
+from miniserve.instance.launch import WorkerProcess
 
 
 def start(
@@ -59,7 +59,7 @@ def start(
         node_types = read_options(cluster, ClusterConfig).model_dump(mode="json")
     http = flags.json_object(http_options or "{}", "--http-options")
     stop_on_signals()
-    node = Node(
+    node = WorkerProcess(
         lasting=True,
         detached=detach,
         http_options=http | flags.given(host=host, port=port, request_timeout_s=request_timeout),
@@ -120,7 +120,7 @@ def worker(
             "under TLS a worker needs --tls-cert and --tls-key too, for its replicas."
         )
     stop_on_signals()
-    node = Node(
+    node = WorkerProcess(
         join=split_address(address),
         node_id=node_id,
         node_type=node_type,
@@ -167,7 +167,7 @@ def _tls(cert: str | None, key: str | None, authority: str | None) -> dict[str, 
 
 
 @contextlib.contextmanager
-def _draining(node: Node) -> Iterator[None]:
+def _draining(node: WorkerProcess) -> Iterator[None]:
     """After the block, stay in the foreground until the node ends. A signal drains it."""
     try:
         yield

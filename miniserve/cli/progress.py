@@ -5,7 +5,7 @@ import sys
 import time
 
 from miniserve.instance.client import Client, Json, url_of
-from miniserve.instance.terminal import inert
+from miniserve.instance.terminal import escape_controls
 
 _VERBS = {
     "add": "start",
@@ -16,18 +16,18 @@ _VERBS = {
 
 
 def say(text: str) -> None:
-    print(inert(text))
+    print(escape_controls(text))
 
 
 def warn(*warnings: str) -> None:
     for text in warnings:
-        print(f"Warning: {inert(text)}", file=sys.stderr)
+        print(f"Warning: {escape_controls(text)}", file=sys.stderr)
 
 
 def event_line(event: Json) -> str:
     subject = "/".join(filter(None, [event["app"], event["deployment"]]))
     clock = time.strftime("%H:%M:%S", time.localtime(event["time"]))
-    return inert("  ".join(filter(None, [clock, subject, event["message"]])))
+    return escape_controls("  ".join(filter(None, [clock, subject, event["message"]])))
 
 
 def show_event(event: Json) -> None:

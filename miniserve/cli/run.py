@@ -14,8 +14,8 @@ from miniserve.app import archive
 from miniserve.cli import flags, progress, target
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Client, Json, UnreachableError
-from miniserve.instance.launch import Node
-from miniserve.instance.terminal import inert
+from miniserve.instance.launch import WorkerProcess
+from miniserve.instance.terminal import escape_controls
 
 
 def run(
@@ -64,7 +64,7 @@ def run(
             progress.warn("http_options apply to the whole instance, and stay after this ends.")
     else:
         shared = {key: chosen.config.get(key) for key in ("http_options", "proxy_location")}
-        node = Node(
+        node = WorkerProcess(
             **own, **shared, resources=flags.resources(resources), proxies=proxies, expects_app=True
         )
 
@@ -135,7 +135,7 @@ class _Foreground:
             except MiniserveError as error:
                 state = "The last good version keeps" if self._announced else "Nothing is"
                 advice = f"{state} serving. Save a file to try again."
-                print(f"Error: {inert(str(error))}\n{advice}", file=sys.stderr)
+                print(f"Error: {escape_controls(str(error))}\n{advice}", file=sys.stderr)
             while not next(saves):
                 self._show_news(wait_s=0)
 
@@ -179,7 +179,7 @@ class _Foreground:
         for line in self._client.get("logs", after=self._last_line, limit=10_000):
             self._last_line = line["time"]
             if line["app"] in self._names:
-                print(inert(f"[{line['process']}] {line['text']}"), file=sys.stderr)
+                print(escape_controls(f"[{line['process']}] {line['text']}"), file=sys.stderr)
 
 
 def _announce(client: Client, status: Json, names: list[str]) -> None:

@@ -111,7 +111,7 @@ def _split(text: str) -> list[str]:
 def _options(pairs: list[str], flag: str) -> dict[str, Any]:
     """Options by dotted path. One that belongs in a group may be given without the group."""
     from miniserve.config import ActorOptions, AutoscalingConfig, DeploymentConfig
-    from miniserve.config.base import Options, nearest
+    from miniserve.config.base import Options, name_hint
 
     groups: dict[str, type[Options]] = {
         "autoscaling_config.": AutoscalingConfig,
@@ -130,7 +130,7 @@ def _options(pairs: list[str], flag: str) -> dict[str, Any]:
             raise ConfigError(f"{flag} takes KEY=VALUE, such as max_replicas=8, got {pair!r}.")
         first, dot, rest = key.partition(".")
         if first not in paths:
-            raise ConfigError(f"{flag}: unknown option {first!r}. {nearest(first, paths)}")
+            raise ConfigError(f"{flag}: unknown option {first!r}. {name_hint(first, paths)}")
         try:
             value = json.loads("null" if text == "None" else text)
         except (ValueError, RecursionError):
@@ -175,7 +175,7 @@ def _describe(config: "DeploymentConfig") -> str:
         policy = "adaptive" if scaling.is_adaptive else "target"
         name = f"{policy} {options.pop('min_replicas')} to {options.pop('max_replicas')}"
     else:
-        name = f"fixed {config.first_count}"
+        name = f"fixed {config.initial_count}"
     options.pop("num_replicas", None)
     values = {
         key: f"{v:g}" if isinstance(v, float) else json.dumps(v) for key, v in options.items()

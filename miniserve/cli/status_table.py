@@ -9,7 +9,7 @@ from rich.text import Text
 
 from miniserve.cli.progress import app_url
 from miniserve.instance.client import Client, Json
-from miniserve.instance.terminal import inert
+from miniserve.instance.terminal import escape_controls
 
 _HEADINGS = ("DEPLOYMENT", "STATUS", "READY", "RUNNING", "QUEUED", "REQ/S", "ERR/S", "P50", "P99")
 _COLOURS = {
@@ -40,7 +40,11 @@ def render(client: Client, status: Json) -> Lines:
         facts = [f"version {app['version']}", app_url(client, status, name) or "no route"]
         if app["watched_for_s"]:
             facts.append(f"watched for {app['watched_for_s']:.0f} s more")
-        title = [Text(inert(name), "bold"), _state(app["status"]), *map(Text, map(inert, facts))]
+        title = [
+            Text(escape_controls(name), "bold"),
+            _state(app["status"]),
+            *map(Text, map(escape_controls, facts)),
+        ]
         lines += [Text("  ").join(title), *_notes(app["message"], "  ", "yellow")]
         deployments = app["deployments"].values()
         heading, *rows = _table(_HEADINGS, [_row(one) for one in deployments], left=2)
@@ -58,7 +62,7 @@ def _row(deployment: Json) -> list[Text]:
     recent = deployment["recent"]
     ready = sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
     return [
-        Text(inert(deployment["name"]), "bold"),
+        Text(escape_controls(deployment["name"]), "bold"),
         _state(deployment["status"]),
         Text(f"{ready}/{deployment['target_num_replicas']}"),
         Text(f"{deployment['running']:,}"),
@@ -88,8 +92,13 @@ def _node(name: str, node: Json) -> list[Text]:
         used = total - node["free"].get(kind, 0)
         scale, unit = (2**30, "GiB memory") if kind == "memory" else (1, kind)
         amounts.append(f"{round(used / scale, 2):g}/{round(total / scale, 1):g} {unit}")
-    reserved = Text(inert(", ".join(amounts)))
-    return [Text(inert(name)), _state(node["status"]), Text(str(node["replicas"])), reserved]
+    reserved = Text(escape_controls(", ".join(amounts)))
+    return [
+        Text(escape_controls(name)),
+        _state(node["status"]),
+        Text(str(node["replicas"])),
+        reserved,
+    ]
 
 
 def _table(headings: tuple[str, ...], rows: list[list[Text]], left: int) -> list[Text]:
@@ -103,7 +112,7 @@ def _table(headings: tuple[str, ...], rows: list[list[Text]], left: int) -> list
 
 
 def _notes(text: str, indent: str, style: str) -> list[Text]:
-    return [Text(indent + line, style) for line in inert(text).splitlines()]
+    return [Text(indent + line, style) for line in escape_controls(text).splitlines()]
 
 
 def _state(name: str) -> Text:

@@ -315,14 +315,14 @@ class DeploymentConfig(Options):
             )
         return self
 
-    def overlaid(self, values: Any, subject: str = "") -> Self:
+    def with_overrides(self, values: Any, subject: str = "") -> Self:
         # A count given now replaces autoscaling chosen earlier, and the other way round.
         earlier = self.model_dump()
         if isinstance(values.get("num_replicas"), int):
             earlier.pop("autoscaling_config", None)
         elif values.get("autoscaling_config") and self.num_replicas != "auto":
             earlier.pop("num_replicas", None)
-        return Options.overlaid(self.parse(earlier), values, subject)
+        return Options.with_overrides(self.parse(earlier), values, subject)
 
     @property
     def scaling(self) -> AutoscalingConfig | None:
@@ -330,7 +330,7 @@ class DeploymentConfig(Options):
         return self.autoscaling_config or (_AUTO if self.num_replicas == "auto" else None)
 
     @property
-    def first_count(self) -> int:
+    def initial_count(self) -> int:
         """How many replicas a first deploy starts."""
         if scaling := self.scaling:
             return max(scaling.initial_replicas or 0, scaling.min_replicas)
@@ -500,7 +500,7 @@ class ClusterConfig(Options):
     container_spec: dict[str, Json] = _option({}, "Kubernetes: merged into every container.")
 
 
-def restarting(options: Options) -> dict[str, Any]:
+def options_that_restart(options: Options) -> dict[str, Any]:
     """The set options of a group that cannot change in place."""
     marked = {
         key

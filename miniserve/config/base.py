@@ -24,7 +24,7 @@ class UnknownOptionError(ConfigError, TypeError):
     """Also a TypeError, as an unknown keyword is anywhere in Python."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def name_hint(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likely spelling, or else all the names."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1, cutoff=0.6):
@@ -70,7 +70,7 @@ class Options(pydantic.BaseModel):
         except pydantic.ValidationError as invalid:
             raise _explain(invalid.errors()[0], values, subject) from None
 
-    def overlaid(self, values: Mapping[str, Any], subject: str = "") -> Self:
+    def with_overrides(self, values: Mapping[str, Any], subject: str = "") -> Self:
         """A copy in which each given key replaces the present value whole."""
         kept = self.model_dump()
         for key in values:
@@ -109,7 +109,7 @@ class Options(pydantic.BaseModel):
         close = difflib.get_close_matches(key, homes, n=1, cutoff=0.9)
         if close and homes[close[0]] is not cls:
             return f"unknown option {key!r}. Did you mean {close[0]!r}, {homes[close[0]].place}?"
-        return f"unknown option {key!r}. {nearest(key, cls.model_fields)}"
+        return f"unknown option {key!r}. {name_hint(key, cls.model_fields)}"
 
 
 def _explain(error: ErrorDetails, values: Any, subject: str) -> ConfigError:

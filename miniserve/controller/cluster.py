@@ -9,8 +9,8 @@ from miniserve.config import HTTPOptions
 from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
 from miniserve.controller.routers import Line, Routers
 from miniserve.controller.store import Store
-from miniserve.instance.settings import Settings
-from miniserve.policy.placement import Resources, Room
+from miniserve.instance.settings import NodeSettings
+from miniserve.policy.placement import NodeCapacity, Resources
 from miniserve.spec import full_name
 from miniserve.wire.messages import Message, StopReplica
 
@@ -35,10 +35,10 @@ class Node:
     abandoned: dict[str, Replica] = field(default_factory=dict)
     """Stopping replicas that no deployment owns. Each keeps its reservation until it exits."""
     cpu: dict[str, float] = field(default_factory=dict)
-    room: Room = field(init=False)
+    room: NodeCapacity = field(init=False)
 
     def __post_init__(self) -> None:
-        self.room = Room(self.record.id, self.record.resources, self.record.seq)
+        self.room = NodeCapacity(self.record.id, self.record.resources, self.record.seq)
 
     def add(self, replica: Replica) -> None:
         self.room.take(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
@@ -52,7 +52,7 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, settings: Settings, store: Store, now: float) -> None:
+    def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.settings = settings
         self.store = store
         self.now = self.began = now
@@ -65,7 +65,9 @@ class Cluster:
         self.events = deque(sorted(store.load(Event), key=lambda event: event.id))
         self.can_supply: Callable[[Resources], bool] = lambda demand: False
         """Whether a node that fits the demand can be launched."""
-        self.http_options = self.record.http_options.overlaid(settings.http_options.model_dump())
+        self.http_options = self.record.http_options.with_overrides(
+            settings.http_options.model_dump()
+        )
         if self.record.http_options_set_in == settings.folder:
             self.set_http_options(self.record.http_options)
         self._outbox: list[tuple[Line, Message]] = []
@@ -78,7 +80,7 @@ class Cluster:
     def set_http_options(self, options: HTTPOptions) -> None:
         self.record.http_options, self.record.http_options_set_in = options, self.settings.folder
         self.store.put(self.record)
-        self.http_options = self.settings.http_options.overlaid(options.model_dump())
+        self.http_options = self.settings.http_options.with_overrides(options.model_dump())
 
     def send(self, line: Line | None, message: Message) -> None:
         """It leaves after the commit, so a new controller knows of every command's subject."""
@@ -116,7 +118,7 @@ class Cluster:
         self.store.put(self.record)
         return f"{deployment}-{self.record.replica_number}"
 
-    def open_rooms(self) -> list[Room]:
+    def open_rooms(self) -> list[NodeCapacity]:
         reachable = (node for node in self.nodes.values() if node.line)
         return [node.room for node in reachable if not (node.record.is_draining or node.strays)]
 

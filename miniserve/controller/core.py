@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from miniserve.config import ProxyLocation
-from miniserve.config.base import nearest
+from miniserve.config.base import name_hint
 from miniserve.controller.cluster import Cluster, Node
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
 from miniserve.controller.rollout.application import Application, deployed
@@ -13,11 +13,18 @@ from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.routers import Line, RouterLine
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.policy.autoscaling.signals import TICK_S
 from miniserve.spec import HEAD_NODE, AppSpec
 from miniserve.wire import messages
-from miniserve.wire.messages import Key, Load, Message, NodeHello, ReplicaReport, RouterReport
+from miniserve.wire.messages import (
+    DeploymentKey,
+    DeploymentLoad,
+    Message,
+    NodeHello,
+    ReplicaReport,
+    RouterReport,
+)
 
 RECOVERY_S = 5
 """How long a new controller waits for the stored nodes before it acts without them."""
@@ -39,7 +46,7 @@ class UnknownNameError(MiniserveError):
 
 
 class Controller:
-    def __init__(self, settings: Settings, store: Store, now: float) -> None:
+    def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.cluster = cluster = Cluster(settings, store, now)
         self.apps = {one.spec.name: Application(cluster, one) for one in store.load(AppRecord)}
         records = store.load(DeploymentRecord)
@@ -82,7 +89,7 @@ class Controller:
             raise UnknownNameError(f"there is no application {name!r}. {listing(name, self.apps)}")
         return self.apps[name]
 
-    def _find(self, key: Key) -> Deployment | None:
+    def _find(self, key: DeploymentKey) -> Deployment | None:
         return self.apps[key[0]].deployments.get(key[1]) if key[0] in self.apps else None
 
     def _owner(self, replica: Replica) -> Deployment:
@@ -150,7 +157,7 @@ class Controller:
         cluster = self.cluster
         cluster.is_dirty |= cluster.routers.confirm(router, report.acked)
         busy = {load.key for load in report.loads}
-        for load in [*report.loads, *(Load(key=key) for key in router.busy_keys - busy)]:
+        for load in [*report.loads, *(DeploymentLoad(key=key) for key in router.busy_keys - busy)]:
             if deployment := self._find(load.key):
                 with self.apps[deployment.record.app].contained():
                     deployment.traffic.add(router, load, report.span_s, cluster.now)
@@ -402,5 +409,5 @@ def _is_replacing(app: Application) -> bool:
 
 def listing(name: str, known: Any) -> str:
     """The names that exist, after the likely one if there is such."""
-    hint, names = nearest(name, known), ", ".join(sorted(known))
+    hint, names = name_hint(name, known), ", ".join(sorted(known))
     return f"{hint} There are: {names}." if hint.endswith("?") else hint

@@ -24,7 +24,7 @@ from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.store import Store
 from miniserve.exceptions import MiniserveError
 from miniserve.instance import child
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.wire.auth import MAGIC, as_server
 from miniserve.wire.channel import Channel
 from miniserve.wire.link import HANDSHAKE_TIMEOUT_S, Link
@@ -32,16 +32,16 @@ from miniserve.wire.messages import Message
 
 
 def main(parent: socket.socket, admin: socket.socket, links: socket.socket) -> NoReturn:
-    settings = child.begin(parent).settings
+    settings = child.start_up(parent).settings
     try:
         uvloop.run(_serve(settings, parent, admin, links))
     except MiniserveError as error:
         print(error, file=sys.stderr)
-    child.end(1)
+    child.exit_now(1)
 
 
 async def _serve(
-    settings: Settings, parent: socket.socket, admin: socket.socket, links: socket.socket
+    settings: NodeSettings, parent: socket.socket, admin: socket.socket, links: socket.socket
 ) -> None:
     # It reads as the date, so it can be stored and shown, but it never jumps.
     epoch = time.time() - time.monotonic()
@@ -76,7 +76,7 @@ async def _serve(
     )
     accept_http = partial(GuardedHttp, config, ServerState(), {})
     loop = asyncio.get_running_loop()
-    await Channel(lambda channel, message: None, child.orphaned).adopt(parent)
+    await Channel(lambda channel, message: None, child.on_worker_lost).adopt(parent)
     # Kept, and never closed: that would unlink the path, which the next controller listens on too.
     _local = await loop.create_unix_server(accept_link, sock=links, backlog=4096)
     tls = settings.credentials.server_tls

@@ -17,7 +17,7 @@ from miniserve.controller.rollout.deployment import Deployment
 from miniserve.instance import home
 from miniserve.policy.node_scaling import Demand, NodeActions, NodeScaler, NodeView
 from miniserve.policy.placement import reserved
-from miniserve.policy.rollout import called_for
+from miniserve.policy.rollout import replicas_for_backlog
 from miniserve.providers import Join, create_provider
 
 _DECIDE_S = 0.25
@@ -82,7 +82,9 @@ class Scaler:
         count = deployment.census.unplaced
         if (scaling := spec.config.scaling) and traffic.queued and not deployment.cannot_start:
             in_flight, slots = traffic.running + traffic.queued, spec.max_ongoing_requests
-            count += called_for(in_flight, slots, deployment.record.target, scaling.max_replicas)
+            count += replicas_for_backlog(
+                in_flight, slots, deployment.record.target, scaling.max_replicas
+            )
         per_node = spec.config.max_replicas_per_node
         nodes = self._cluster.nodes if per_node and count else {}
         placed = {node_id: node.room.replicas[name] for node_id, node in nodes.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from miniserve.wire.messages import Key, Message, Prefixes, Route, RouterHello
+from miniserve.wire.messages import DeploymentKey, Message, Prefixes, Route, RouterHello
 
 SILENCE_S = 5
 """A router that owes an answer for this long counts as dead, until it catches up."""
@@ -22,8 +22,8 @@ class Line(Protocol):
 class RouterLine:
     line: Line
     hello: RouterHello
-    keys: set[Key] = field(default_factory=set)
-    busy_keys: set[Key] = field(default_factory=set)
+    keys: set[DeploymentKey] = field(default_factory=set)
+    busy_keys: set[DeploymentKey] = field(default_factory=set)
     """The deployments in its last report."""
     unconfirmed: deque[tuple[int, float]] = field(default_factory=deque)
 
@@ -33,9 +33,9 @@ class Routers:
         self.by_line: dict[Line, RouterLine] = {}
         self.seq = self.prefixes_seq = 0
         self._send = send
-        self._subscribers: defaultdict[Key, set[RouterLine]] = defaultdict(set)
-        self._newcomers: list[tuple[RouterLine, Key | None]] = []
-        self._routes: dict[Key, Route] = {}
+        self._subscribers: defaultdict[DeploymentKey, set[RouterLine]] = defaultdict(set)
+        self._newcomers: list[tuple[RouterLine, DeploymentKey | None]] = []
+        self._routes: dict[DeploymentKey, Route] = {}
         self._prefixes: Prefixes | None = None
         self._behind: set[RouterLine] = set()
 
@@ -44,7 +44,7 @@ class Routers:
         if hello.is_proxy:
             self._newcomers.append((router, None))
 
-    def subscribe(self, router: RouterLine, key: Key) -> None:
+    def subscribe(self, router: RouterLine, key: DeploymentKey) -> None:
         router.keys.add(key)
         self._subscribers[key].add(router)
         self._newcomers.append((router, key))
@@ -76,7 +76,7 @@ class Routers:
         self._tell(list(self._subscribers.get(route.key, ())), route, now)
         return self.seq
 
-    def withdraw(self, key: Key, now: float) -> None:
+    def withdraw(self, key: DeploymentKey, now: float) -> None:
         self.publish(_missing(key), now)
         del self._routes[key]
 
@@ -102,5 +102,5 @@ class Routers:
             self._send(router.line, numbered)
 
 
-def _missing(key: Key) -> Route:
+def _missing(key: DeploymentKey) -> Route:
     return Route(key=key, unavailable=f"Application {key[0]} has no deployment {key[1]}.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from miniserve.controller.routers import SILENCE_S
 from miniserve.policy.autoscaling.signals import Sample
 from miniserve.wire.frames import LATENCY_BUCKETS
-from miniserve.wire.messages import Load
+from miniserve.wire.messages import DeploymentLoad
 
 TIMELINE_S = 900
 _RECENT_S = 10
@@ -54,7 +54,7 @@ class Point(NamedTuple):
 class _Share:
     """One router's part. Its mean stands until its next report, whenever the ticks fall."""
 
-    last: Load
+    last: DeploymentLoad
     heard_at: float
     mean: float = 0.0
     area: float = 0.0
@@ -88,7 +88,7 @@ class Traffic:
     def queued(self) -> int:
         return sum(share.last.queued for share in self._shares.values())
 
-    def add(self, router: object, load: Load, span_s: float, now: float) -> None:
+    def add(self, router: object, load: DeploymentLoad, span_s: float, now: float) -> None:
         share = self._shares.setdefault(router, _Share(load, now))
         share.last, share.heard_at = load, now
         share.area += load.area

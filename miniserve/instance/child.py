@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.wire.channel import Channel, decode
 from miniserve.wire.link import read_first_frame
 from miniserve.wire.messages import Build, Message, StartReplica
@@ -17,14 +17,14 @@ from miniserve.wire.messages import Build, Message, StartReplica
 class Launch(Message):
     """The first message to every child."""
 
-    settings: Settings
+    settings: NodeSettings
     task: StartReplica | Build | None = None
     archive: str | None = None
     """The path of the source's archive on this node, or of its unpacked working_dir."""
     pickled: str | None = None
 
 
-def begin(parent: socket.socket) -> Launch:
+def start_up(parent: socket.socket) -> Launch:
     """Wait for the worker's first message, and send the framework's log to stderr."""
     launch = decode(read_first_frame(parent))
     assert isinstance(launch, Launch)
@@ -39,7 +39,7 @@ def begin(parent: socket.socket) -> Launch:
     return launch
 
 
-def end(code: int) -> NoReturn:
+def exit_now(code: int) -> NoReturn:
     """Exit now: a thread that user code left running must not keep the process."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -47,6 +47,6 @@ def end(code: int) -> NoReturn:
     os._exit(code)
 
 
-def orphaned(channel: Channel) -> None:
+def on_worker_lost(channel: Channel) -> None:
     """The worker is gone, so nobody else may be left to end this process group."""
     os.killpg(0, signal.SIGKILL)

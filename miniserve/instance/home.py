@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from miniserve.exceptions import ConfigError, MiniserveError
 
 if TYPE_CHECKING:
-    from miniserve.instance.settings import Settings
+    from miniserve.instance.settings import NodeSettings
 
 
 def path() -> str:
@@ -66,7 +66,7 @@ def _reachable(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def publish(settings: "Settings") -> None:
+def publish(settings: "NodeSettings") -> None:
     facts = {
         "pid": os.getpid(),
         "host": _reachable(settings.admin_host),

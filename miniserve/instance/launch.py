@@ -45,13 +45,13 @@ def _spawn(output: int | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
 
 
 def start_ahead() -> None:
-    """Begin the next Node's process now, so that it imports while this one does."""
+    """Begin the next WorkerProcess's process now, so that it imports while this one does."""
     if not home.is_locked(os.path.join(home.path(), "instance.lock")):
         _ahead.append(_spawn(None))
         atexit.register(lambda: _ahead[0][1].kill() if _ahead else None)  # It was not needed.
 
 
-class Node:
+class WorkerProcess:
     """A worker that this process has started. Unless detached, it ends when this process does."""
 
     def __init__(self, **settings: Any) -> None:

@@ -7,7 +7,7 @@ from miniserve.spec import HEAD_NODE, Record
 from miniserve.wire.auth import Credentials
 
 
-class Settings(Record):
+class NodeSettings(Record):
     """How a node was started. Its worker fills in the last group, and hands it to each child."""
 
     home: str

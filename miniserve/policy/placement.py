@@ -40,7 +40,7 @@ def reserved(demand: Resources) -> dict[str, float]:
 
 
 @dataclass
-class Room:
+class NodeCapacity:
     """What one node has, and what is left of it."""
 
     node_id: str
@@ -64,7 +64,7 @@ class Room:
         gpus = self.gpus.count(1) + max((share for share in self.gpus if share < 1), default=0)
         return self.free | ({"GPU": gpus} if self.gpus else {})
 
-    def copy(self) -> "Room":
+    def copy(self) -> "NodeCapacity":
         return copy.deepcopy(self)
 
     def has_free(self, resource: str, amount: float) -> bool:
@@ -111,11 +111,14 @@ class Room:
 
 
 def place(
-    deployment: str, demand: Resources, rooms: Iterable[Room], max_per_node: int | None = None
-) -> tuple[Room, list[int]] | None:
+    deployment: str,
+    demand: Resources,
+    rooms: Iterable[NodeCapacity],
+    max_per_node: int | None = None,
+) -> tuple[NodeCapacity, list[int]] | None:
     """The best node for one more replica, with its GPUs there. Nothing is taken yet."""
 
-    def rank(room: Room) -> tuple[float, ...]:
+    def rank(room: NodeCapacity) -> tuple[float, ...]:
         if not demand:
             return room.replicas[deployment], room.replicas.total(), room.seq
         # Best fit keeps whole nodes free, and work that needs no GPU leaves GPU nodes for last.
@@ -132,7 +135,9 @@ def place(
     return min(fits, key=lambda fit: rank(fit[0]), default=None)
 
 
-def shortage(demand: Resources, rooms: Sequence[Room], max_per_node: int | None = None) -> str:
+def shortage(
+    demand: Resources, rooms: Sequence[NodeCapacity], max_per_node: int | None = None
+) -> str:
     """Why `place` found no node."""
     if not rooms:
         return "no node is available"

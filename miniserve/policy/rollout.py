@@ -57,7 +57,7 @@ def _toward(wanted: int, census: Census, stop_old: int) -> Moves:
     return Moves(start=max(0, gap), stop_old=stop_old, stop_new=max(0, -gap))
 
 
-def called_for(in_flight: int, slots: int, target: int, max_replicas: int) -> int:
+def replicas_for_backlog(in_flight: int, slots: int, target: int, max_replicas: int) -> int:
     """Replicas beyond the target that a queue already calls for. Nodes are launched for them."""
     return max(0, min(math.ceil(in_flight / slots), max_replicas) - target)
 

@@ -8,7 +8,7 @@ import uuid
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.proxy.access_log import AccessLog
 from miniserve.proxy.forwarded import Networks
 from miniserve.routing.queue import DeploymentQueue
@@ -29,7 +29,7 @@ class Mount(NamedTuple):
 
 
 class Edge:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: NodeSettings) -> None:
         self.router = Router(
             settings.controller_address, settings.credentials, settings.node_id, self._update
         )

@@ -10,7 +10,7 @@ from typing import NoReturn
 import anyio
 
 from miniserve.instance import child
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.proxy.connection import Connection
 from miniserve.proxy.edge import Edge
 from miniserve.wire.auth import server_context
@@ -28,11 +28,11 @@ log = logging.getLogger("miniserve")
 def main(parent: socket.socket, listener: socket.socket) -> NoReturn:
     # A few dozen requests in flight pass the default of 700 objects, and none is garbage yet.
     gc.set_threshold(20_000)
-    run(_serve(child.begin(parent).settings, parent, listener))
-    child.end(0)
+    run(_serve(child.start_up(parent).settings, parent, listener))
+    child.exit_now(0)
 
 
-async def _serve(settings: Settings, parent: socket.socket, listener: socket.socket) -> None:
+async def _serve(settings: NodeSettings, parent: socket.socket, listener: socket.socket) -> None:
     edge, closing = Edge(settings), anyio.Event()
 
     def obey(channel: Channel, message: Message) -> None:
@@ -41,7 +41,7 @@ async def _serve(settings: Settings, parent: socket.socket, listener: socket.soc
             if message.close:
                 closing.set()
 
-    await Channel(obey, child.orphaned).adopt(parent)
+    await Channel(obey, child.on_worker_lost).adopt(parent)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(edge.router.run)
         async with anyio.create_task_group() as accepting:

@@ -11,7 +11,7 @@ import orjson
 from miniserve.proxy import forwarded
 from miniserve.proxy.response import Responder
 from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, HTTP, JSON, TEXT
-from miniserve.wire.link import Frame, carry
+from miniserve.wire.link import Frame, inline_or_blob
 
 if TYPE_CHECKING:
     from miniserve.proxy.connection import Connection
@@ -153,7 +153,7 @@ class Request(Responder):
             self._send_piece(piece)
 
     def _send_piece(self, piece: Any) -> None:
-        self.send(DATA, self.id, carry(piece), bool(self._body) or not self._has_ended)
+        self.send(DATA, self.id, inline_or_blob(piece), bool(self._body) or not self._has_ended)
 
     # Its start, and its ends other than a response.
 
@@ -183,7 +183,7 @@ class Request(Responder):
         body = b"".join(self._body)
         self._body.clear()
         self.mount, self._held, self.size = mount, 0, len(body) + len(self.target)
-        self._first = mount.prefix, carry(body), not self._has_ended
+        self._first = mount.prefix, inline_or_blob(body), not self._has_ended
         mount.queue.submit(self)
         return self.is_answered
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from miniserve.replica.exchange import Exchange
 from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
-from miniserve.wire.link import carry
+from miniserve.wire.link import inline_or_blob
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
@@ -132,17 +132,17 @@ class Conversation:
             data = bytes(memoryview(data))
         if self._head:
             if not more and len(data) <= CHUNK_BYTES:
-                self._exchange.send(WHOLE, *self._head, carry(data))
+                self._exchange.send(WHOLE, *self._head, inline_or_blob(data))
                 self._head = None
                 return self._complete()
             self._send_head()
         if len(data) > CHUNK_BYTES:
             view = memoryview(data)
             while len(view) > CHUNK_BYTES:
-                await self._exchange.emit(carry(view[:CHUNK_BYTES]), CHUNK_BYTES)
+                await self._exchange.emit(inline_or_blob(view[:CHUNK_BYTES]), CHUNK_BYTES)
                 view = view[CHUNK_BYTES:]
             data = bytes(view)
-        await self._exchange.emit(carry(data), len(data), bool(more))
+        await self._exchange.emit(inline_or_blob(data), len(data), bool(more))
         return None if more else self._complete()
 
     def _send_head(self) -> None:

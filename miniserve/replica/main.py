@@ -54,7 +54,7 @@ log = logging.getLogger("miniserve")
 
 
 def main(parent: socket.socket) -> NoReturn:
-    launch = child.begin(parent)
+    launch = child.start_up(parent)
     task = launch.task
     assert isinstance(task, StartReplica)
     identity = _context.ReplicaID(task.replica_id)
@@ -114,7 +114,7 @@ class Replica:
         self._tasks: TaskGroup
 
     async def live(self, parent: socket.socket, recipe: Recipe | BaseException) -> NoReturn:
-        self._worker = await Channel(self._obey, child.orphaned).adopt(parent)
+        self._worker = await Channel(self._obey, child.on_worker_lost).adopt(parent)
         settings = self._settings
         router = Router(settings.controller_address, settings.credentials, settings.node_id)
         current.use(router)
@@ -186,7 +186,7 @@ class Replica:
         await anyio.sleep(0)
         while self._worker.link.transport.get_write_buffer_size():
             await anyio.sleep(0.005)
-        child.end(code)
+        child.exit_now(code)
 
     def _obey(self, channel: Channel, message: Message) -> None:
         if isinstance(message, CheckHealth):

@@ -17,7 +17,7 @@ from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange
 from miniserve.replica.request import QuickRequest
 from miniserve.wire.frames import CALLEE_UNAVAILABLE, CHUNK_BYTES, JSON, TEXT
-from miniserve.wire.link import carry
+from miniserve.wire.link import inline_or_blob
 
 
 def answer_overloads(app: ASGIApp) -> None:
@@ -74,7 +74,11 @@ class PlainHandler:
 
         if type(value) is not dict:
             if _is_plain(value):
-                return int(value.status_code), as_bytes(value.raw_headers), carry(value.body)
+                return (
+                    int(value.status_code),
+                    as_bytes(value.raw_headers),
+                    inline_or_blob(value.body),
+                )
             if inspect.isawaitable(value):  # Such as the response of a handle.
                 value = await value
             if isinstance(value, Response):
@@ -83,7 +87,7 @@ class PlainHandler:
                 return await _stream(value, conversation)
         headers, body = encoding.encode(value)
         if len(body) <= CHUNK_BYTES:
-            return 200, headers, carry(body)
+            return 200, headers, inline_or_blob(body)
         conversation.start(200, [*headers, (b"content-length", b"%d" % len(body))])
         return await conversation.body(body, more=False)
 

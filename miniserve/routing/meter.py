@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from miniserve.routing.call import Call
 from miniserve.wire.frames import LATENCY_BUCKETS
-from miniserve.wire.messages import Key, Load
+from miniserve.wire.messages import DeploymentKey, DeploymentLoad
 
 
 class Meter:
@@ -43,11 +43,13 @@ class Meter:
             self._completed += 1
             self._service_s += now - call.sent
 
-    def read(self, key: Key, now: float, queued: int, oldest_s: float) -> Load | None:
+    def read(
+        self, key: DeploymentKey, now: float, queued: int, oldest_s: float
+    ) -> DeploymentLoad | None:
         """End the span. None if nothing was in flight at any time in it."""
         if not self._peak:
             return None
-        load = Load(
+        load = DeploymentLoad(
             key=key,
             area=self._area + self.in_flight * (now - self._changed),
             peak=self._peak,

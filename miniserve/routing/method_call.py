@@ -13,8 +13,8 @@ from miniserve.routing.call import Call
 from miniserve.routing.payloads import Payload, size_of
 from miniserve.routing.router import Router
 from miniserve.wire.frames import CREDIT, DATA, DATA_OVERHEAD_BYTES, END, METHOD, WINDOW_BYTES
-from miniserve.wire.link import MAX_FRAME_BYTES, Buffer, Frame, carry
-from miniserve.wire.messages import Key
+from miniserve.wire.link import MAX_FRAME_BYTES, Buffer, Frame, inline_or_blob
+from miniserve.wire.messages import DeploymentKey
 
 
 class MethodCall(Call):
@@ -44,7 +44,7 @@ class MethodCall(Call):
 
     # From any thread.
 
-    def begin(self, key: Key, siblings: set[Any] | None) -> None:
+    def begin(self, key: DeploymentKey, siblings: set[Any] | None) -> None:
         """`siblings` are the calls that are cancelled together with the calling request."""
         self._siblings = siblings
         if siblings is not None:
@@ -117,7 +117,7 @@ class MethodCall(Call):
 
     # On the router's loop.
 
-    def _submit_when_ready(self, key: Key) -> None:
+    def _submit_when_ready(self, key: DeploymentKey) -> None:
         if self._is_done or self.id:
             return
         for source in self._inputs.values():
@@ -132,7 +132,7 @@ class MethodCall(Call):
 
     def first_frame(self) -> Frame:
         inputs = [
-            (place, [carry(source.result[0]), *map(Buffer, source.result[1:])])
+            (place, [inline_or_blob(source.result[0]), *map(Buffer, source.result[1:])])
             for place, source in self._inputs.items()
         ]
         return METHOD, self.id, *self._fields, inputs

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniserve.app.pickling import Pickler
-from miniserve.wire.link import INLINE_BYTES, Blob, Buffer, carry
+from miniserve.wire.link import INLINE_BYTES, Blob, Buffer, inline_or_blob
 
 Payload = Sequence[Any]
 """A pickle, then its out-of-band buffers, ready to go in a frame."""
@@ -18,7 +18,7 @@ def pack(value: Any) -> Payload:
     """Large buffers, such as NumPy arrays, stay outside the pickle."""
     parts = (*value, *value.values()) if type(value) is dict else (value,)
     if _PLAIN.issuperset(map(type, parts)):  # As most arguments are. No Pickler has to be made.
-        return (carry(pickle.dumps(value, 5)),)
+        return (inline_or_blob(pickle.dumps(value, 5)),)
     buffers: list[Buffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -30,7 +30,7 @@ def pack(value: Any) -> Payload:
         return False
 
     Pickler(file := io.BytesIO(), 5, keep_inline).dump(value)
-    return carry(file.getvalue()), *buffers
+    return inline_or_blob(file.getvalue()), *buffers
 
 
 def unpack(payload: Payload) -> Any:

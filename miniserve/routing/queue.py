@@ -12,7 +12,7 @@ from miniserve.routing.meter import Meter
 from miniserve.routing.peer import Peer
 from miniserve.routing.pool import Pool
 from miniserve.wire.frames import CANCEL, DECLINE, WANT
-from miniserve.wire.messages import Key, Load, Route
+from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Route
 
 if TYPE_CHECKING:
     from miniserve.routing.router import Router
@@ -24,7 +24,7 @@ _GONE_GRACE_S = 0.5
 
 
 class DeploymentQueue:
-    def __init__(self, router: "Router", key: Key) -> None:
+    def __init__(self, router: "Router", key: DeploymentKey) -> None:
         self.key = key
         self.pool: Pool[Peer] = Pool()
         self._router = router
@@ -73,7 +73,7 @@ class DeploymentQueue:
         for peer in self._peers.values():
             peer.close()
 
-    def load(self, now: float) -> Load | None:
+    def load(self, now: float) -> DeploymentLoad | None:
         if not self._meter.in_flight:
             return self._meter.read(self.key, now, 0, 0)
         firsts = (next(iter(peer.calls.values())) for peer in self._peers.values() if peer.calls)

@@ -14,8 +14,8 @@ from miniserve.wire.auth import Credentials, LinkRefusedError
 from miniserve.wire.channel import Channel
 from miniserve.wire.link import Address
 from miniserve.wire.messages import (
+    DeploymentKey,
     Endpoint,
-    Key,
     Message,
     Prefixes,
     Route,
@@ -47,14 +47,14 @@ class Router:
         self._credentials = credentials
         self._hello = RouterHello(node_id=node_id, pid=os.getpid(), is_proxy=bool(on_prefixes))
         self._on_prefixes = on_prefixes
-        self._queues: dict[Key, DeploymentQueue] = {}
+        self._queues: dict[DeploymentKey, DeploymentQueue] = {}
         self._controller: Channel | None = None
         self._is_needed = asyncio.Event()
         self._acked = 0
         self._span_began = monotonic()
         self._is_report_due = False
 
-    def queue(self, key: Key) -> DeploymentQueue:
+    def queue(self, key: DeploymentKey) -> DeploymentQueue:
         if (queue := self._queues.get(key)) is None:
             queue = self._queues[key] = DeploymentQueue(self, key)
             self._is_needed.set()

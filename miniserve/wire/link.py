@@ -64,7 +64,7 @@ class Buffer(Blob):
     kind = _BUFFER
 
 
-def carry(data: bytes | bytearray | memoryview) -> Any:
+def inline_or_blob(data: bytes | bytearray | memoryview) -> Any:
     """The cheapest way to put these bytes in a frame."""
     return data if len(data) <= INLINE_BYTES else Blob(data)
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from miniserve.config import HTTPOptions
 from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
 
-Key = tuple[str, str]
+DeploymentKey = tuple[str, str]
 """An application's name and a deployment's."""
 
 FAILED_CONFIG = "failed:"
@@ -152,13 +152,13 @@ class RouterHello(Message):
 
 
 class Subscribe(Message):
-    key: Key
+    key: DeploymentKey
 
 
-class Load(Record):
+class DeploymentLoad(Record):
     """One deployment's traffic at one router, since that router's report before."""
 
-    key: Key
+    key: DeploymentKey
     area: float = 0
     """Requests in flight, integrated over the report's span."""
     peak: int = 0
@@ -180,7 +180,7 @@ class RouterReport(Message):
     acked: int = 0
     """The last `seq` that the router has acted on."""
     span_s: float = 0
-    loads: list[Load] = []
+    loads: list[DeploymentLoad] = []
 
 
 # The controller to a router.
@@ -196,7 +196,7 @@ class Endpoint(Record):
 
 class Route(Message):
     seq: int = 0
-    key: Key
+    key: DeploymentKey
     replicas: list[Endpoint] = []
     """Oldest first."""
     draining: list[str] = []
@@ -211,7 +211,7 @@ class Route(Message):
 
 class Prefixes(Message):
     seq: int = 0
-    prefixes: dict[str, Key] = {}
+    prefixes: dict[str, DeploymentKey] = {}
     http_options: HTTPOptions = HTTPOptions()
     is_closing: bool = False
 

@@ -20,7 +20,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from miniserve.exceptions import ConfigError
-from miniserve.instance.terminal import inert
+from miniserve.instance.terminal import escape_controls
 from miniserve.wire.messages import ReadLogs
 
 ROTATE_BYTES = 10 * 2**20
@@ -176,7 +176,7 @@ class ProcessLog:
         self._stop_reading()
 
     def write(self, text: str, *, echo: bool = True) -> None:
-        lines = inert(_COLOUR.sub("", text.replace("\r\n", "\n"))).split("\n")
+        lines = escape_controls(_COLOUR.sub("", text.replace("\r\n", "\n"))).split("\n")
         self.tail.extend(lines)
         self._logs.write(self.path, lines)
         if echo:

@@ -25,7 +25,7 @@ import anyio
 from miniserve.config import DeploymentConfig, HTTPOptions, ProxyLocation
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance import home
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.wire.auth import server_context
 from miniserve.wire.event_loop import run
 from miniserve.worker import machine
@@ -56,7 +56,7 @@ def main(descriptor: str) -> NoReturn:
     os._exit(code)
 
 
-def _settings(line: str) -> Settings:
+def _settings(line: str) -> NodeSettings:
     if not line:
         raise MiniserveError("the launcher has gone.")
     given = json.loads(line)
@@ -68,14 +68,14 @@ def _settings(line: str) -> Settings:
             share = text
         default = DeploymentConfig.parse({"rolling_update_percentage": share}, name)
         given["rolling_update_percentage"] = default.rolling_update_percentage
-    settings = Settings.model_validate(given)
+    settings = NodeSettings.model_validate(given)
     found = machine.detect() | settings.resources
     settings.resources = {name: amount for name, amount in found.items() if amount}
     return settings
 
 
 def _claim(
-    settings: Settings, claims: contextlib.ExitStack
+    settings: NodeSettings, claims: contextlib.ExitStack
 ) -> tuple[list[socket.socket], list[socket.socket]]:
     """Everything that can be refused, before any process starts. Returns the listening sockets."""
     options, is_head = settings.http_options, settings.join is None
@@ -139,7 +139,7 @@ def _raise_descriptor_limit() -> None:
 
 
 async def _run(
-    settings: Settings,
+    settings: NodeSettings,
     spawner: Spawner,
     launcher: socket.socket,
     http: list[socket.socket],

@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.child import Launch
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.policy.rollout import retry_delay
 from miniserve.spec import full_name
 from miniserve.wire import messages
@@ -40,7 +40,7 @@ log = logging.getLogger("miniserve")
 class Worker:
     def __init__(
         self,
-        settings: Settings,
+        settings: NodeSettings,
         spawner: Spawner,
         logs: Logs,
         http_sockets: Sequence[socket.socket],

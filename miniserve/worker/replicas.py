@@ -11,7 +11,7 @@ import psutil
 
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.child import Launch
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
     CheckHealth,
@@ -53,7 +53,9 @@ class ReplicaProcess:
         self._has_served = False
         self._cpu: tuple[psutil.Process, float, float] | None = None
 
-    async def run(self, spawner: Spawner, environments: Environments, settings: Settings) -> None:
+    async def run(
+        self, spawner: Spawner, environments: Environments, settings: NodeSettings
+    ) -> None:
         error = ""
         try:
             with self._life:
@@ -81,7 +83,7 @@ class ReplicaProcess:
         self._update(state="exited", error=self.report.error or error)
 
     async def _spawn(
-        self, spawner: Spawner, environments: Environments, settings: Settings
+        self, spawner: Spawner, environments: Environments, settings: NodeSettings
     ) -> None:
         start, spec = self.start, self.start.spec
         found = await environments.prepare(self, spec.source, spec.pickled)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from miniserve.config import ActorOptions, ClusterConfig
 from miniserve.policy.node_scaling import Demand, NodeScaler
-from miniserve.policy.placement import Room, place, reserved, shortage
+from miniserve.policy.placement import NodeCapacity, place, reserved, shortage
 
 ROUNDING = Fraction(1, 10**6)
 EXTREMES = [5e-324, 1e-7, 6e-7, 0.1, 1 / 3, 0.5, 1, 1.0000001, 1.5, 2, 4, 1e17, 1e308]
@@ -21,7 +21,7 @@ backlogs = st.lists(demands, min_size=1, max_size=8)
 
 
 def rooms_of(totals):
-    return [Room(f"node-{index}", total, index) for index, total in enumerate(totals)]
+    return [NodeCapacity(f"node-{index}", total, index) for index, total in enumerate(totals)]
 
 
 def fill(rooms, backlog, max_per_node=None):

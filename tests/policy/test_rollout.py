@@ -113,7 +113,7 @@ def test_an_update_ends_whichever_replica_is_next_to_move(target, census, step, 
     [(0, 2, 0), (10, 2, 0), (11, 2, 1), (1000, 2, 6), (1000, 8, 0)],
 )
 def test_a_queue_calls_for_replicas_up_to_the_maximum(in_flight, target, extra):
-    assert rollout.called_for(in_flight, 5, target, max_replicas=8) == extra
+    assert rollout.replicas_for_backlog(in_flight, 5, target, max_replicas=8) == extra
 
 
 def test_the_first_retry_is_at_once_and_the_wait_then_doubles_up_to_ten_seconds():

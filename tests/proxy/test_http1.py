@@ -10,7 +10,7 @@ import threading
 import pytest
 import uvloop
 
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.proxy.connection import Connection
 from miniserve.proxy.edge import Edge
 from miniserve.proxy.request import Request
@@ -346,7 +346,7 @@ def test_no_record_of_a_request_outlives_it(server):
 
     async def serve():
         head_node = "127.0.0.1", server.admin_port
-        edge = Edge(Settings(home=str(server.home), join=head_node, token=server.token))
+        edge = Edge(NodeSettings(home=str(server.home), join=head_node, token=server.token))
         routing = asyncio.create_task(edge.router.run())
         listening = asyncio.get_running_loop().create_server(
             lambda: Connection(edge), "127.0.0.1", 0

@@ -56,9 +56,9 @@ def versions():
     facts = {}
     for case, fields in DEPLOYMENTS.items():
         spec = DeploymentSpec.model_validate_json(json.dumps({"name": "Model"} | fields))
-        spec = spec.versioned(spec.restarts)
+        spec = spec.with_version(spec.restarts)
         facts[f"deployment: {case}"] = spec.version
-        callees = [DeploymentSpec(name=name).versioned(0) for name in spec.callees]
+        callees = [DeploymentSpec(name=name).with_version(0) for name in spec.callees]
         app = AppSpec(name="app", deployments=[*callees, spec])
         facts[f"application: {case}"] = app.version
         facts[f"identity: {case}"] = app.identity

@@ -1,7 +1,7 @@
 """Every private name that these tests use. When code moves, only this file follows it."""
 
 from miniserve.app import archive
-from miniserve.config import ApplicationConfig, DeploymentConfig, ServeConfig, restarting
+from miniserve.config import ApplicationConfig, DeploymentConfig, ServeConfig, options_that_restart
 from miniserve.spec import AppSpec, DeploymentSpec, ReplicaConfig
 from miniserve.wire import frames
 from miniserve.wire.auth import MAGIC, PROTOCOL
@@ -20,7 +20,7 @@ __all__ = [
     "ServeConfig",
     "archive",
     "frames",
-    "restarting",
+    "options_that_restart",
 ]
 
 PROCESS_MODULES = (

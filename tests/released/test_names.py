@@ -82,7 +82,7 @@ def test_the_same_released_options_restart():
         ray_actor_options={"num_cpus": 1},
         **hashes.DEPLOYMENTS["options that change in place"]["config"],
     )
-    assert set(private.restarting(deployment)) == {"name", "ray_actor_options"}
+    assert set(private.options_that_restart(deployment)) == {"name", "ray_actor_options"}
 
     application = private.ApplicationConfig(
         name="app",
@@ -93,7 +93,7 @@ def test_the_same_released_options_restart():
         deployments=[{"name": "Model"}],
         logging_config={"log_level": "DEBUG"},
     )
-    assert set(private.restarting(application)) == {"import_path", "args", "runtime_env"}
+    assert set(private.options_that_restart(application)) == {"import_path", "args", "runtime_env"}
 
     listener = {
         "host": "127.0.0.1",
@@ -108,8 +108,8 @@ def test_the_same_released_options_restart():
         http_options=listener | {"request_timeout_s": 1, "root_path": "/root"},
         applications=[],
     )
-    assert set(private.restarting(instance)) == {"proxy_location"}
-    assert set(private.restarting(instance.http_options)) == set(listener)
+    assert set(private.options_that_restart(instance)) == {"proxy_location"}
+    assert set(private.options_that_restart(instance.http_options)) == set(listener)
 
 
 def test_public_names_keep_their_parameters_and_defaults():

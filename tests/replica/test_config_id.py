@@ -3,7 +3,7 @@
 import pytest
 from pydantic import Field
 
-from miniserve.config import restarting
+from miniserve.config import options_that_restart
 from miniserve.config.base import Options
 from miniserve.spec import DeploymentSpec, ReplicaConfig, Source
 from tests.support.apps import App
@@ -67,7 +67,7 @@ class NewerSource(Source):
 
 
 def version(source):
-    return DeploymentSpec(name="Model", source=source).versioned(0).version
+    return DeploymentSpec(name="Model", source=source).with_version(0).version
 
 
 def deploy_user_config(app, user_config, code=0, **options):
@@ -96,7 +96,7 @@ def test_an_option_restarts_whatever_else_its_schema_says():
         fixed: int = Field(0, json_schema_extra={"restarts": True, "since": "2"})
         live: int = Field(0, json_schema_extra={"restarts": False, "since": "2"})
 
-    assert restarting(Group(fixed=1, live=1)) == {"fixed": 1}
+    assert options_that_restart(Group(fixed=1, live=1)) == {"fixed": 1}
 
 
 def test_a_controller_with_an_added_field_converges_with_a_replica_that_lacks_it(instance):

@@ -16,10 +16,10 @@ from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.replicas import replica_config
 from miniserve.controller.routers import SILENCE_S
 from miniserve.controller.store import Store
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.spec import AppSpec, DeploymentSpec, Source
 from miniserve.wire import messages
-from miniserve.wire.messages import FAILED_CONFIG, Load, ReplicaReport
+from miniserve.wire.messages import FAILED_CONFIG, DeploymentLoad, ReplicaReport
 
 DEADLINE_S = 12
 WINDOW_S = 6
@@ -34,7 +34,7 @@ def deployment(name="Model", code="good", callees=(), **options):
         source=Source(args={"code": code}),
         callees=list(callees),
         can_reconfigure=True,
-    ).versioned(0)
+    ).with_version(0)
 
 
 def user_part(config_id):
@@ -188,7 +188,7 @@ class Router(Peer):
 
     def beat(self):
         loads = [
-            Load(key=key, area=count, peak=count, queued=count)
+            DeploymentLoad(key=key, area=count, peak=count, queued=count)
             for key, count in self.in_flight.items()
             if count
         ]
@@ -208,7 +208,7 @@ class Router(Peer):
 class World:
     def __init__(self, keys=(("app", "Model"),), **nodes):
         self.now = 1000.0
-        self.settings = Settings(home="", lasting=True)
+        self.settings = NodeSettings(home="", lasting=True)
         self.store = Store(":memory:")
         self.controller = Controller(self.settings, self.store, self.now)
         self.workers = {name: Worker(name, resources) for name, resources in nodes.items()}
@@ -421,7 +421,7 @@ class World:
             if set(app.deployments) != {spec.name for spec in app.record.spec.deployments}:
                 yield f"deployments of {app.name}"
             for spec in app.record.spec.deployments:
-                count = 0 if app.record.phase == "failed" else spec.config.first_count
+                count = 0 if app.record.phase == "failed" else spec.config.initial_count
                 found = [
                     process
                     for _, process in self.processes("ready")

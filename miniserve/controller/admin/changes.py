@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from miniserve.config import ApplicationConfig, DeploymentConfig, restarting
-from miniserve.config.base import nearest
+from miniserve.config import ApplicationConfig, DeploymentConfig, options_that_restart
+from miniserve.config.base import name_hint
 from miniserve.controller.core import UnknownNameError, listing
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError, MiniserveError
@@ -18,13 +18,13 @@ def overridden(built: AppSpec, config: ApplicationConfig) -> AppSpec:
     for index, override in enumerate(config.deployments):
         name, path = override.name or "", ("deployments", index)
         if name not in deployments:
-            hint = nearest(name, deployments)
+            hint = name_hint(name, deployments)
             raise ConfigError(
                 f"{config.import_path} has no deployment {name!r}. {hint}", (*path, "name")
             )
         options = override.model_dump(exclude={"name"})
         try:
-            merged = deployments[name].config.overlaid(options, f"deployment {name}")
+            merged = deployments[name].config.with_overrides(options, f"deployment {name}")
         except ConfigError as error:
             raise ConfigError(str(error), (*path, *error.path)) from None
         deployments[name] = deployments[name].model_copy(update={"config": merged})
@@ -50,13 +50,13 @@ def completed(spec: AppSpec, present: AppSpec | None) -> AppSpec:
         _check_user_config(one)
         one = one.model_copy()
         if spec.logging_config and not one.config.logging_config:
-            one.config = one.config.overlaid({"logging_config": spec.logging_config})
+            one.config = one.config.with_overrides({"logging_config": spec.logging_config})
         if env := one.reservation.runtime_env:
             pip = [f"-r {env.pip}"] if isinstance(env.pip, str) else env.pip
             own = {"env_vars": one.source.env_vars | env.env_vars, "pip": pip or one.source.pip}
             one.source = one.source.model_copy(update=own)
         earlier = present and present.find(one.name)
-        deployments.append(one.versioned(earlier.restarts if earlier else 0))
+        deployments.append(one.with_version(earlier.restarts if earlier else 0))
     return spec.model_copy(update={"deployments": deployments})
 
 
@@ -121,7 +121,7 @@ def _difference(old: DeploymentSpec | None, new: DeploymentSpec) -> list[tuple[s
     if old is None:
         return [("add", "")]
     was, now = (spec.config.model_dump(mode="json", exclude={"name"}) for spec in (old, new))
-    fixed = {*restarting(old.config), *restarting(new.config)}
+    fixed = {*options_that_restart(old.config), *options_that_restart(new.config)}
     options = [
         key if key in fixed else f"{key} {_shown(was.get(key))} → {_shown(now.get(key))}"
         for key in DeploymentConfig.model_fields
@@ -159,12 +159,12 @@ def scaled(spec: AppSpec, name: str, counts: Mapping[str, Any]) -> AppSpec:
         raise ConfigError("a fixed count is at least 1. With a minimum of 0, it stops when idle.")
     if "num_replicas" not in counts:
         # The bound that is not given stays, and a fixed count is both. A first count is past.
-        scaling, count = target.config.scaling, target.config.first_count
+        scaling, count = target.config.scaling, target.config.initial_count
         kept = {"min_replicas": min(count, counts.get("max_replicas", count))}
         kept["max_replicas"] = max(count, counts.get("min_replicas", count))
         kept = scaling.model_dump(exclude={"initial_replicas"}) if scaling else kept
         options = {"autoscaling_config": kept | options}
-    config = target.config.overlaid(options, f"deployment {name}")
+    config = target.config.with_overrides(options, f"deployment {name}")
     deployments = [
         one.model_copy(update={"config": config}) if one is target else one
         for one in spec.deployments
@@ -172,17 +172,17 @@ def scaled(spec: AppSpec, name: str, counts: Mapping[str, Any]) -> AppSpec:
     submitted = spec.config
     if submitted:  # So that `miniserve config` writes what is running.
         overrides = {one.name: one for one in submitted.deployments}
-        overrides[name] = overrides.get(name, DeploymentConfig.parse({"name": name})).overlaid(
-            options
-        )
-        submitted = submitted.overlaid({"deployments": list(overrides.values())})
+        overrides[name] = overrides.get(
+            name, DeploymentConfig.parse({"name": name})
+        ).with_overrides(options)
+        submitted = submitted.with_overrides({"deployments": list(overrides.values())})
     return spec.model_copy(update={"deployments": deployments, "config": submitted})
 
 
 def restarted(spec: AppSpec, name: str | None) -> AppSpec:
     chosen = [_find(spec, name)] if name else spec.deployments
     deployments = [
-        one.versioned(one.restarts + 1) if one in chosen else one for one in spec.deployments
+        one.with_version(one.restarts + 1) if one in chosen else one for one in spec.deployments
     ]
     return spec.model_copy(update={"deployments": deployments})
 

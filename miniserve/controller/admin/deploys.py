@@ -7,7 +7,7 @@ import anyio
 import anyio.to_thread
 
 from miniserve.app import archive
-from miniserve.config import ApplicationConfig, HTTPOptions, ServeConfig, restarting
+from miniserve.config import ApplicationConfig, HTTPOptions, ServeConfig, options_that_restart
 from miniserve.config.base import LENIENT
 from miniserve.controller.admin import changes
 from miniserve.controller.admin.change_order import Change, ChangeOrder, PendingChange
@@ -193,10 +193,10 @@ class Deploys:
         cluster = self._cluster
         if not given.model_fields_set:
             return []
-        options = HTTPOptions.parse(given.model_dump(exclude={*restarting(given)}))
+        options = HTTPOptions.parse(given.model_dump(exclude={*options_that_restart(given)}))
         was, now = (
             cluster.http_options,
-            cluster.settings.http_options.overlaid(options.model_dump()),
+            cluster.settings.http_options.with_overrides(options.model_dump()),
         )
         if not dry_run:
             cluster.set_http_options(options)
@@ -211,7 +211,7 @@ class Deploys:
         return [
             f"{key} takes effect only when an instance starts, so it is ignored."
             for given, running in pairs
-            for key, value in restarting(given).items()
+            for key, value in options_that_restart(given).items()
             if value not in (getattr(running, key), 0)  # Any port will do for port 0.
         ]
 

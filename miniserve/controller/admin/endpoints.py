@@ -20,7 +20,7 @@ from miniserve.controller.admin.guard import Guard
 from miniserve.controller.core import UnknownNameError
 from miniserve.controller.store import StoreError
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 
 API = "/api/serve"
 MAX_BODY_BYTES = 4 * 2**20
@@ -46,7 +46,7 @@ def route(method: str, path: str, *, is_open: bool = False) -> Callable[[F], F]:
     return mark
 
 
-def asgi(settings: Settings, owners: Iterable[object]) -> ASGIApp:
+def asgi(settings: NodeSettings, owners: Iterable[object]) -> ASGIApp:
     """The routes of these objects, matched in the order in which they are written."""
     operations: list[_Operation] = []
     for owner in (*owners, _Document(operations)):

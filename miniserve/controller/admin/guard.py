@@ -12,7 +12,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from miniserve.instance.settings import Settings
+from miniserve.instance.settings import NodeSettings
 from miniserve.wire.link import HANDSHAKE_TIMEOUT_S
 
 MAX_HEAD_BYTES = 2**16
@@ -55,7 +55,7 @@ class GuardedHttp(HttpToolsProtocol):
 class Guard:
     """`open_paths` hold nothing about the instance, so they need no token."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, open_paths: set[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: NodeSettings, open_paths: set[str]) -> None:
         self._app = app
         self._token = settings.token.encode()
         self._open_paths = open_paths

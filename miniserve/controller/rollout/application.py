@@ -158,7 +158,7 @@ class Application:
             spec = self.record.spec.find(record.spec.name)
             if spec and spec.name not in self.deployments and self.record.phase == "rolling_back":
                 record.spec = spec
-                record.target = spec.config.first_count
+                record.target = spec.config.initial_count
                 with self.contained():
                     self.deployments[spec.name] = Deployment(self._cluster, record)
         for replica in replicas:
@@ -198,7 +198,7 @@ class Application:
             if is_held:
                 return
             record = DeploymentRecord(
-                app=self.name, spec=spec, target=spec.config.first_count, needs_trial=is_update
+                app=self.name, spec=spec, target=spec.config.initial_count, needs_trial=is_update
             )
             self._cluster.store.put(record)
             deployment = self.deployments[spec.name] = Deployment(self._cluster, record)

@@ -70,7 +70,9 @@ class Deployment:
     @property
     def is_settled(self) -> bool:
         """Its spec is in force. An autoscaler's wish for more does not hold up a deploy."""
-        needed = max(min(self.record.target, self.spec.config.first_count), self.record.needs_trial)
+        needed = max(
+            min(self.record.target, self.spec.config.initial_count), self.record.needs_trial
+        )
         return not (self.census.old or self.reconfiguring.behind) and self.census.ready >= needed
 
     @property

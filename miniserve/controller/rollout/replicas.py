@@ -9,7 +9,7 @@ from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
 from miniserve.wire import messages
-from miniserve.wire.messages import Endpoint, Key, Message, ReplicaReport, Route
+from miniserve.wire.messages import DeploymentKey, Endpoint, Message, ReplicaReport, Route
 
 
 def replica_config(spec: DeploymentSpec) -> ReplicaConfig:
@@ -20,7 +20,7 @@ def replica_config(spec: DeploymentSpec) -> ReplicaConfig:
 
 
 class ReplicaSet:
-    def __init__(self, cluster: Cluster, key: Key) -> None:
+    def __init__(self, cluster: Cluster, key: DeploymentKey) -> None:
         self.by_id: dict[str, Replica] = {}
         self.reserved_cpus = 0.0
         self.asked: dict[str, tuple[str, float]] = {}

@@ -7,7 +7,7 @@ from miniserve.controller.cluster import Cluster, Note
 from miniserve.controller.records import DeploymentRecord, Event
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.policy.autoscaling.autoscaler import Autoscaler
-from miniserve.policy.autoscaling.signals import Fleet, Sample
+from miniserve.policy.autoscaling.signals import ReplicaCapacity, Sample
 
 
 class Scaling:
@@ -29,7 +29,7 @@ class Scaling:
         config = self._record.spec.config
         scaling, was = config.scaling, before.scaling
         if is_afresh or not scaling:
-            self._set(config.first_count, "set by a deploy")
+            self._set(config.initial_count, "set by a deploy")
         else:
             low, high = scaling.min_replicas, scaling.max_replicas
             self._set(min(max(self._record.target, low), high), f"the bounds are {low} to {high}")
@@ -42,7 +42,7 @@ class Scaling:
             return
         cpus = round(cluster.spare_cpus() + replicas.reserved_cpus, 6)
         ready, slots = replicas.count("running"), record.spec.max_ongoing_requests
-        fleet = Fleet(record.target, ready, slots, record.startup_s, max(1, cpus))
+        fleet = ReplicaCapacity(record.target, ready, slots, record.startup_s, max(1, cpus))
         has_data = sample.peak or cluster.has_routers_back
         if decision := self.autoscaler.decide(cluster.now, sample if has_data else None, fleet):
             self._set(decision.target, decision.reason)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from miniserve.config import AutoscalingConfig
 from miniserve.policy.autoscaling.adaptive import AdaptivePolicy
-from miniserve.policy.autoscaling.signals import TICK_S, Decision, Fleet, Moment, Sample
+from miniserve.policy.autoscaling.signals import TICK_S, Decision, Moment, ReplicaCapacity, Sample
 from miniserve.policy.autoscaling.target import TargetPolicy
 
 
@@ -32,7 +32,7 @@ class Autoscaler:
             return f"idle, at min_replicas ({self._config.min_replicas})"
         return self._policy.explain() if self._has_data else "no report of the load; count kept"
 
-    def decide(self, now: float, sample: Sample | None, fleet: Fleet) -> Decision | None:
+    def decide(self, now: float, sample: Sample | None, fleet: ReplicaCapacity) -> Decision | None:
         """Take the traffic since the last call (None: no data). Answer if the count changes."""
         span_s = TICK_S if self._called_at is None else max(0.0, now - self._called_at)
         self._called_at = now
@@ -62,7 +62,7 @@ class Autoscaler:
             return Decision(floor, f"{sample.in_flight or sample.peak} in flight, and {cause}")
         return None if count == fleet.target else Decision(count, self._policy.explain())
 
-    def _moment(self, span_s: float, sample: Sample, fleet: Fleet) -> Moment:
+    def _moment(self, span_s: float, sample: Sample, fleet: ReplicaCapacity) -> Moment:
         self._clock += span_s
         if sample.in_flight or sample.peak or sample.arrivals or sample.mean:
             self._busy_at = self._clock

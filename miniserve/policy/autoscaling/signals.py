@@ -33,7 +33,7 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class ReplicaCapacity:
     """A deployment's replicas at the moment of a decision."""
 
     target: int
@@ -61,6 +61,6 @@ class Moment:
     now: float
     span_s: float
     sample: Sample
-    fleet: Fleet
+    fleet: ReplicaCapacity
     idle_s: float | None
     """How long there has been no traffic; None if this sample has some."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 from miniserve.config import ActorOptions, ClusterConfig, DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.policy.node_scaling import Demand, NodeScaler, NodeView
-from miniserve.policy.placement import Resources, Room, place, shortage
+from miniserve.policy.placement import NodeCapacity, Resources, place, shortage
 from miniserve.spec import HEAD_NODE
 
 _DEPLOYMENT = "simulated"
@@ -15,7 +15,7 @@ _DEPLOYMENT = "simulated"
 
 @dataclass(frozen=True)
 class Place:
-    room: Room
+    room: NodeCapacity
     demand: Resources
     devices: list[int]
 
@@ -38,14 +38,14 @@ class Nodes:
         self._scaler = NodeScaler(cluster)
         self._demand = (config.ray_actor_options or ActorOptions()).demand(default_cpus=1)
         self._max_per_node = config.max_replicas_per_node
-        self._rooms = {HEAD_NODE: Room(HEAD_NODE, head)}
+        self._rooms = {HEAD_NODE: NodeCapacity(HEAD_NODE, head)}
         self._types: dict[str, str] = {}
         self._booting: deque[tuple[float, str]] = deque()
         self._draining: set[str] = set()
         self._usage = NodeUsage()
 
         offers = [kind.resources for kind in cluster.node_types.values() if kind.max_nodes]
-        rooms = [Room("", resources) for resources in (head, *offers)]
+        rooms = [NodeCapacity("", resources) for resources in (head, *offers)]
         if not place(_DEPLOYMENT, self._demand, rooms):
             raise ConfigError(f"A replica fits no node type: {shortage(self._demand, rooms)}.")
         if cluster.boot_s >= cluster.launch_timeout_s:
@@ -81,7 +81,9 @@ class Nodes:
         while self._booting and self._booting[0][0] <= now:
             node = self._booting.popleft()[1]
             resources = self._cluster.node_types[self._types[node]].resources
-            self._rooms[node] = Room(node, resources, self._usage.launches - len(self._booting))
+            self._rooms[node] = NodeCapacity(
+                node, resources, self._usage.launches - len(self._booting)
+            )
 
     def decide(self, now: float, waiting: int) -> None:
         views = [self._view(room) for room in self._rooms.values()]
@@ -102,7 +104,7 @@ class Nodes:
                 timeline.pop()
             timeline.append((now, len(self._types)))
 
-    def _view(self, room: Room) -> NodeView:
+    def _view(self, room: NodeCapacity) -> NodeView:
         node, replicas = room.node_id, room.replicas.total()
         return NodeView(
             node, self._types.get(node), room.usable, replicas, room.seq, node in self._draining

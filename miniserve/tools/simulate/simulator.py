@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.policy.autoscaling.autoscaler import Autoscaler
-from miniserve.policy.autoscaling.signals import TICK_S, Fleet, Sample
-from miniserve.policy.rollout import called_for
+from miniserve.policy.autoscaling.signals import TICK_S, ReplicaCapacity, Sample
+from miniserve.policy.rollout import replicas_for_backlog
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE
 from miniserve.tools.simulate.nodes import Nodes, NodeUsage, Place
@@ -70,7 +70,7 @@ class Simulation:
         self._slots = config.max_ongoing_requests
         self._startup_s = startup_s
         self._nodes = nodes
-        self._most = config.scaling.max_replicas if config.scaling else config.first_count
+        self._most = config.scaling.max_replicas if config.scaling else config.initial_count
         self._autoscaler = autoscaler or (Autoscaler(config.scaling) if config.scaling else None)
         self._result = Result(config.scaling.target_wait_s if config.scaling else 1.0, [])
         self._now = self._sampled_at = 0.0
@@ -102,8 +102,8 @@ class Simulation:
                 "be simulated. Check that its durations are seconds, or allow more replicas."
             )
         if self._nodes:
-            self._nodes.prepare(self._config.first_count)
-        self._scale(self._config.first_count, "the first count")
+            self._nodes.prepare(self._config.initial_count)
+        self._scale(self._config.initial_count, "the first count")
         for replica in list(self._starting):
             self._become_ready(replica, 0.0)
         self._next_tick = TICK_S
@@ -191,7 +191,7 @@ class Simulation:
     def _decide(self) -> None:
         autoscaler, nodes, sample = self._autoscaler, self._nodes, self._take_sample()
         startup_s = self._startup_s if self._has_started else None
-        fleet = Fleet(self._target, len(self._ready), self._slots, startup_s)
+        fleet = ReplicaCapacity(self._target, len(self._ready), self._slots, startup_s)
         if autoscaler and (decision := autoscaler.decide(self._now, sample, fleet)):
             self._scale(decision.target, decision.reason)
         if nodes:
@@ -206,7 +206,7 @@ class Simulation:
         """Replicas that the queue calls for, beyond those already asked for."""
         if not sample.queued:
             return 0
-        return called_for(sample.in_flight, self._slots, self._target, self._most)
+        return replicas_for_backlog(sample.in_flight, self._slots, self._target, self._most)
 
     def _take_sample(self) -> Sample:
         now, sent, queued = self._now, self._sent, len(self._queue)

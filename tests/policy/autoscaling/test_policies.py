@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from miniserve.config import AutoscalingConfig
 from miniserve.policy.autoscaling.autoscaler import Autoscaler
-from miniserve.policy.autoscaling.signals import TICK_S, Fleet, Sample
+from miniserve.policy.autoscaling.signals import TICK_S, ReplicaCapacity, Sample
 from miniserve.policy.autoscaling.target import move
 
 properties = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -22,7 +22,7 @@ class Run:
     def __init__(self, count, *, tick_s=TICK_S, slots=5, startup_s=1.0, cpus=math.inf, **options):
         self.config = AutoscalingConfig.parse({"max_replicas": 100} | options)
         self.scaler = Autoscaler(self.config)
-        self.fleet = Fleet(count, count, slots, startup_s, cpus)
+        self.fleet = ReplicaCapacity(count, count, slots, startup_s, cpus)
         self.now, self.tick_s = 0.0, tick_s
         self.changes, self.reasons = [], []
 
