@@ -174,6 +174,7 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
         "status": status,
         "status_trigger": trigger,
         "message": message,
+        "progress": _progress(app, deployment) if status == "UPDATING" else None,
         "can_serve": is_asleep or any(replica.state == "running" for replica in replicas),
         "version": spec.version,
         "target_num_replicas": target,
@@ -189,28 +190,64 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
     }
 
 
+def _is_held(app: Application, deployment: Deployment) -> bool:
+    return deployment.spec.version not in {spec.version for spec in app.record.spec.deployments}
+
+
+def _is_rolling(app: Application, deployment: Deployment) -> bool:
+    if deployment.census.old:
+        return True
+    if app.record.phase == "running":
+        return False
+    return _is_held(app, deployment) or not deployment.is_settled
+
+
+def _rollout_steps(app: Application, deployment: Deployment, *, with_version: bool) -> list[str]:
+    census = deployment.census
+    ready = f"{census.ready} of {deployment.record.target} ready"
+    if _is_held(app, deployment):
+        steps = ["waiting for the deployments that it calls"]
+    elif with_version:
+        steps = [f"{ready} on {deployment.spec.version}"]
+    else:
+        steps = [ready]
+    if census.old:
+        steps.append(f"{census.old} still serving the version before")
+    if census.old and deployment.spec.config.max_surge_percent == 0:
+        steps.append("stop-first, as max_surge_percent is 0")
+    elif deployment.record.stop_first_from is not None:
+        steps.append("stop-first, as there is no room for an extra replica")
+    return steps
+
+
+def _shortage_remarks(deployment: Deployment) -> list[str]:
+    if not deployment.shortage:
+        return []
+    return [f"{deployment.census.unplaced} waiting for a node: {deployment.shortage}"]
+
+
+def _progress(app: Application, deployment: Deployment) -> str:
+    """An update's progress in one line, without version hashes or tracebacks."""
+    if deployment.retiring_since is not None:
+        return "draining"
+    steps = _rollout_steps(app, deployment, with_version=False)
+    return "; ".join(steps + _shortage_remarks(deployment))
+
+
 def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
     census, target, phase = deployment.census, deployment.record.target, app.record.phase
     health, autoscaler = deployment.health, deployment.scaling.autoscaler
     scalings = deployment.scaling.events
-    waiting = f"{census.unplaced} waiting for a node: {deployment.shortage}"
-    remarks = [waiting] if deployment.shortage else []
+    remarks = _shortage_remarks(deployment)
     if health.failures:
         remarks.append(f"{health.failures} failed starts in a row:\n{health.error}")
     if phase == "failed":
         return "DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", app.record.message
     if deployment.retiring_since is not None:
         return "UPDATING", "DELETING", "draining"
-    is_held = deployment.spec.version not in {one.version for one in app.record.spec.deployments}
-    if census.old or (phase != "running" and (is_held or not deployment.is_settled)):
-        progress = f"{census.ready} of {target} ready on {deployment.spec.version}"
-        parts = ["waiting for the deployments that it calls" if is_held else progress]
-        parts += [f"{census.old} still serving the version before"] if census.old else []
-        if census.old and deployment.spec.config.max_surge_percent == 0:
-            parts.append("stop-first, as max_surge_percent is 0")
-        elif deployment.record.stop_first_from is not None:
-            parts.append("stop-first, as there is no room for an extra replica")
-        return "UPDATING", "CONFIG_UPDATE_STARTED", "; ".join(parts + remarks)
+    if _is_rolling(app, deployment):
+        steps = _rollout_steps(app, deployment, with_version=True)
+        return "UPDATING", "CONFIG_UPDATE_STARTED", "; ".join(steps + remarks)
     if census.ready < target and (health.failures or health.is_recovering):
         trigger = "REPLICA_STARTUP_FAILED" if health.failures else "HEALTH_CHECK_FAILED"
         return (
