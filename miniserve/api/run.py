@@ -25,7 +25,7 @@ from miniserve.config import (
     ProxyLocation,
     ServeConfig,
 )
-from miniserve.config.base import name_hint
+from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, NotFoundError, UnreachableError

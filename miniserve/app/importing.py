@@ -17,7 +17,7 @@ from typing import Any
 import pydantic
 
 from miniserve.app.deployment import Application, Deployment
-from miniserve.config.base import name_hint
+from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import ConfigError
 from miniserve.spec import Source
 

@@ -111,7 +111,8 @@ def _split(text: str) -> list[str]:
 def _options(pairs: list[str], flag: str) -> dict[str, Any]:
     """Options by dotted path. One that belongs in a group may be given without the group."""
     from miniserve.config import ActorOptions, AutoscalingConfig, DeploymentConfig
-    from miniserve.config.base import Options, name_hint
+    from miniserve.config.base import Options
+    from miniserve.config.suggestions import name_hint
 
     groups: dict[str, type[Options]] = {
         "autoscaling_config.": AutoscalingConfig,

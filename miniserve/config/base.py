@@ -4,12 +4,13 @@ import difflib
 import logging
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import pydantic
 from pydantic_core import ErrorDetails, PydanticCustomError
 
+from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import ConfigError
 
 # The validation context for what another miniserve process wrote: a newer one may know more keys.
@@ -22,14 +23,6 @@ log = logging.getLogger("miniserve")
 
 class UnknownOptionError(ConfigError, TypeError):
     """Also a TypeError, as an unknown keyword is anywhere in Python."""
-
-
-def name_hint(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the likely spelling, or else all the names."""
-    names = sorted(known)
-    if close := difflib.get_close_matches(name, names, n=1, cutoff=0.6):
-        return f"Did you mean {close[0]!r}?"
-    return f"There are: {', '.join(names)}." if names else "There are none."
 
 
 def fault(key: str | int, message: str, *more_keys: str | int) -> PydanticCustomError:

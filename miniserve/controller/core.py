@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from miniserve.config import ProxyLocation
-from miniserve.config.base import name_hint
+from miniserve.config.suggestions import name_hint
 from miniserve.controller.cluster import Cluster, Node
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
 from miniserve.controller.rollout.application import Application, deployed

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from miniserve.config import ApplicationConfig, DeploymentConfig, options_that_restart
-from miniserve.config.base import name_hint
+from miniserve.config.suggestions import name_hint
 from miniserve.controller.core import UnknownNameError, listing
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError, MiniserveError
