@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from miniserve.config import ProxyLocation
-from miniserve.config.suggestions import name_hint
+from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.cluster import Cluster, Node
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
 from miniserve.controller.rollout.application import Application, deployed
@@ -86,7 +86,9 @@ class Controller:
 
     def app(self, name: str) -> Application:
         if name not in self.apps:
-            raise UnknownNameError(f"there is no application {name!r}. {listing(name, self.apps)}")
+            raise UnknownNameError(
+                f"there is no application {name!r}. {name_hint_with_list(name, self.apps)}"
+            )
         return self.apps[name]
 
     def _find(self, key: DeploymentKey) -> Deployment | None:
@@ -405,9 +407,3 @@ class Controller:
 
 def _is_replacing(app: Application) -> bool:
     return any(one.census.old or one.census.draining for one in app.deployments.values())
-
-
-def listing(name: str, known: Any) -> str:
-    """The names that exist, after the likely one if there is such."""
-    hint, names = name_hint(name, known), ", ".join(sorted(known))
-    return f"{hint} There are: {names}." if hint.endswith("?") else hint

@@ -6,8 +6,9 @@ import anyio
 from pydantic import Field
 
 from miniserve.config.base import Options
+from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.admin.endpoints import API, route
-from miniserve.controller.core import Controller, UnknownNameError, listing
+from miniserve.controller.core import Controller, UnknownNameError
 from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.traffic import TIMELINE_S
 from miniserve.wire.channel import Channel
@@ -115,4 +116,4 @@ class Activity:
 
 
 def _no_deployment(name: str, known: set[str]) -> UnknownNameError:
-    return UnknownNameError(f"there is no deployment {name!r}. {listing(name, known)}")
+    return UnknownNameError(f"there is no deployment {name!r}. {name_hint_with_list(name, known)}")

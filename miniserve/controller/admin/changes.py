@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from miniserve.config import ApplicationConfig, DeploymentConfig, options_that_restart
-from miniserve.config.suggestions import name_hint
-from miniserve.controller.core import UnknownNameError, listing
+from miniserve.config.suggestions import name_hint, name_hint_with_list
+from miniserve.controller.core import UnknownNameError
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.spec import AppSpec, DeploymentSpec, digest
@@ -148,7 +148,7 @@ def _shown(value: Any) -> str:
 def _find(spec: AppSpec, name: str) -> DeploymentSpec:
     if found := spec.find(name):
         return found
-    hint = listing(name, [one.name for one in spec.deployments])
+    hint = name_hint_with_list(name, [one.name for one in spec.deployments])
     raise UnknownNameError(f"application {spec.name} has no deployment {name!r}. {hint}")
 
 
