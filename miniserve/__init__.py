@@ -57,9 +57,9 @@ else:
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
                 return globals()[name]
-        from miniserve._unsupported import missing
+        from miniserve._unsupported import missing_name_error
 
-        raise missing(__name__, name)
+        raise missing_name_error(__name__, name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from miniserve._unsupported import missing
+from miniserve._unsupported import missing_name_error
 
 __all__ = [
     "BackPressureError",
@@ -68,4 +68,4 @@ class RequestCancelledError(MiniserveError):
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        raise missing(__name__, name)
+        raise missing_name_error(__name__, name)

@@ -122,7 +122,7 @@ def _options(pairs: list[str], flag: str) -> dict[str, Any]:
     paths = {
         key: prefix + key
         for prefix, group in groups.items()
-        for key in (*group.model_fields, *group.renamed, *group.absent)
+        for key in (*group.model_fields, *group.renamed, *group.unsupported)
     }
     options: dict[str, Any] = {}
     for pair in pairs:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from miniserve._unsupported import missing
+from miniserve._unsupported import UNSUPPORTED, missing_name_error
 from miniserve.config.base import Options, fault
 
 __all__ = ["AutoscalingConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation"]
@@ -76,10 +76,7 @@ class AutoscalingConfig(Options):
         "downscale_smoothing_factor": ("downscaling_factor",),
         "smoothing_factor": ("upscaling_factor", "downscaling_factor"),
     }
-    absent: ClassVar = {
-        "policy": "tune the target or the adaptive policy, and compare with `miniserve simulate`",
-        "aggregation_function": "load is always the mean over look_back_period_s",
-    }
+    unsupported = UNSUPPORTED["autoscaling_config"]
     _target_knobs: ClassVar = (
         "target_ongoing_requests",
         "upscale_delay_s",
@@ -146,11 +143,7 @@ class RuntimeEnv(Options):
     """The environment of an application's processes."""
 
     place = "inside runtime_env"
-    absent: ClassVar = {
-        "py_modules": "put the modules in the app's folder, or list them under pip",
-        **dict.fromkeys(("conda", "uv"), "list the packages under pip"),
-        **dict.fromkeys(("container", "image_uri"), "choose the image in the --cluster file"),
-    }
+    unsupported = UNSUPPORTED["runtime_env"]
 
     env_vars: dict[
         Annotated[str, Field(pattern=r"^[^=\x00]+$")],
@@ -176,9 +169,7 @@ class ActorOptions(Options):
     """What one replica reserves."""
 
     place = "inside ray_actor_options"
-    absent: ClassVar = dict.fromkeys(
-        ("label_selector", "fallback_strategy"), "give nodes a custom resource, and ask for that"
-    )
+    unsupported = UNSUPPORTED["ray_actor_options"]
 
     num_cpus: Amount | None = _option(None, "CPUs; unset, none, or 1 under --cluster.")
     num_gpus: Amount | None = _option(None, "GPUs: a fraction of one, or a whole number.")
@@ -209,9 +200,7 @@ class LoggingConfig(Options):
     """How replicas log."""
 
     place = "inside logging_config"
-    absent: ClassVar = {
-        "logs_dir": "logs are under MINISERVE_HOME; read them with `miniserve logs`"
-    }
+    unsupported = UNSUPPORTED["logging_config"]
 
     encoding: Literal["TEXT", "JSON"] = _option("TEXT", "Lines of text, or of JSON.")
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | int = _option(
@@ -229,22 +218,7 @@ class DeploymentConfig(Options):
         "max_concurrent_queries": ("max_ongoing_requests",),
         "_autoscaling_config": ("autoscaling_config",),
     }
-    absent: ClassVar = {
-        "route_prefix": "give it to serve.run, or to the application",
-        "version": "a version is a hash of the code, so leave it out",
-        "backpressure_config": "use max_queued_requests",
-        "request_router_config": "requests go to the replica with the fewest in flight",
-        "deployment_actors": "bind another deployment and call it through its handle",
-        **dict.fromkeys(
-            (
-                "placement_group_bundles",
-                "placement_group_strategy",
-                "placement_group_bundle_label_selector",
-                "gang_scheduling_config",
-            ),
-            "a replica is one process; reserve what it needs in ray_actor_options",
-        ),
-    }
+    unsupported = UNSUPPORTED["deployment"]
 
     name: Name | None = _option(None, "Unset, the name of the class or function.", restarts=True)
     num_replicas: int | Literal["auto"] | None = _option(
@@ -352,11 +326,7 @@ class HTTPOptions(Options):
     """The proxies. Options marked as restarting take effect when the instance starts."""
 
     place = "inside http_options"
-    absent: ClassVar = {
-        "middlewares": "add middleware to the app that @serve.ingress wraps",
-        "num_cpus": "proxies reserve nothing",
-        "location": "use proxy_location",
-    }
+    unsupported = UNSUPPORTED["http_options"]
 
     host: str = _option("127.0.0.1", "The address to listen on.", restarts=True)
     port: Int = _option(8000, "The port; 0 picks a free one.", restarts=True, ge=0, le=65535)
@@ -395,10 +365,7 @@ class ApplicationConfig(Options):
     """One entry under `applications` in a config file."""
 
     place = "on an application"
-    absent: ClassVar = {
-        "autoscaling_policy": "give each deployment an autoscaling_config",
-        "external_scaler_enabled": "`miniserve scale` and its route work on any application",
-    }
+    unsupported = UNSUPPORTED["application"]
 
     name: Name = _option("default", "Unique in the instance.")
     route_prefix: Annotated[str, AfterValidator(_prefix)] | None = _option(
@@ -428,12 +395,7 @@ class ServeConfig(Options):
     """A config file, and the body of the REST API's PUT."""
 
     place = "at the top of the file"
-    absent: ClassVar = {
-        "grpc_options": "serve over HTTP, or call through a handle",
-        "target_capacity": "set the replica counts themselves",
-        "controller_options": "the controller needs no tuning",
-        "tracing_config": "logs carry a request id; add tracing as ASGI middleware",
-    }
+    unsupported = UNSUPPORTED["config file"]
 
     proxy_location: ProxyLocation = _option(
         ProxyLocation.EveryNode, "EveryNode, HeadOnly or Disabled.", restarts=True
@@ -517,4 +479,4 @@ def options_that_restart(options: Options) -> dict[str, Any]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        raise missing(__name__, name)
+        raise missing_name_error(__name__, name)

@@ -50,7 +50,7 @@ class Options(pydantic.BaseModel):
 
     renamed: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Older spellings, with the names that they stand for."""
-    absent: ClassVar[Mapping[str, str]] = {}
+    unsupported: ClassVar[Mapping[str, str]] = {}
     """Ray Serve's options that miniserve lacks, with what to do instead."""
     place: ClassVar[str] = ""
     """Where this group is written, for a key that was put in the wrong one."""
@@ -93,8 +93,8 @@ class Options(pydantic.BaseModel):
 
     @classmethod
     def _unknown(cls, key: str) -> str:
-        if key in cls.absent:
-            return f"miniserve has no option {key!r}: {cls.absent[key]}."
+        if key in cls.unsupported:
+            return f"miniserve has no option {key!r}: {cls.unsupported[key]}."
         groups = [cls, *(group for group in Options.__subclasses__() if group.place)]
         homes = {name: group for group in reversed(groups) for name in group.model_fields}
         if key in homes:

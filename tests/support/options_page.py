@@ -55,7 +55,7 @@ def page():
             f"| `{old}` | `{'` and `'.join(names)}`; the old name works, with a warning |"
             for old, names in group.renamed.items()
         ]
-        others += [f"| `{key}` | Refused: {advice} |" for key, advice in group.absent.items()]
+        others += [f"| `{key}` | Refused: {advice} |" for key, advice in group.unsupported.items()]
         if others:
             parts.append("\n".join(["| Ray Serve's | In miniserve |", "|---|---|", *others, ""]))
     return "\n".join(parts)
