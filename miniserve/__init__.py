@@ -7,18 +7,12 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line starts without pydantic or asyncio.
 _HOMES = {
-    "api.run": (
-        "RunTarget",
-        "delete",
-        "get_app_handle",
-        "get_deployment_handle",
-        "run",
-        "run_many",
-        "shutdown",
-        "start",
-        "status",
-    ),
-    "app.deployment": ("Application", "Deployment", "deployment"),
+    "api.run": ("delete", "run", "run_many", "shutdown", "start"),
+    "api.describe": ("RunTarget",),
+    "api.handles": ("get_app_handle", "get_deployment_handle"),
+    "api.status": ("status",),
+    "api.deployment": ("deployment",),
+    "app.deployment": ("Application", "Deployment"),
     "api.ingress": ("ingress",),
     "_context": ("get_replica_context",),
     "api.batch": ("batch",),
@@ -31,20 +25,14 @@ if TYPE_CHECKING:
     from miniserve import config, exceptions, handle, metrics, testing
     from miniserve._context import get_replica_context
     from miniserve.api.batch import batch
+    from miniserve.api.deployment import deployment
+    from miniserve.api.describe import RunTarget
+    from miniserve.api.handles import get_app_handle, get_deployment_handle
     from miniserve.api.ingress import ingress
     from miniserve.api.multiplex import get_multiplexed_model_id, multiplexed
-    from miniserve.api.run import (
-        RunTarget,
-        delete,
-        get_app_handle,
-        get_deployment_handle,
-        run,
-        run_many,
-        shutdown,
-        start,
-        status,
-    )
-    from miniserve.app.deployment import Application, Deployment, deployment
+    from miniserve.api.run import delete, run, run_many, shutdown, start
+    from miniserve.api.status import status
+    from miniserve.app.deployment import Application, Deployment
     from miniserve.config import HTTPOptions
 else:
 

@@ -15,7 +15,7 @@ _HANDLES = ("miniserve.handle.DeploymentHandle", "miniserve.handle._StreamingHan
 
 class _Plugin(Plugin):
     def get_class_decorator_hook(self, fullname: str) -> Callable[[ClassDefContext], None] | None:
-        return _make_bindable if fullname == "miniserve.app.deployment.deployment" else None
+        return _make_bindable if fullname == "miniserve.api.deployment.deployment" else None
 
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         owner, _, name = fullname.rpartition(".")

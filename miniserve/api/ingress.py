@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
-from miniserve.app.deployment import ASGI_APP
+from miniserve.app.markers import ASGI_APP
 
 C = TypeVar("C", bound=type)
 

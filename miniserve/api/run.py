@@ -2,36 +2,28 @@
 
 import atexit
 import contextlib
-import enum
-import functools
 import logging
 import os
-import sys
-import sysconfig
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from miniserve import _context
 from miniserve._unsupported import refuse_keywords
-from miniserve.app import archive, graph, pickling
-from miniserve.app.deployment import Application, Deployment
+from miniserve.api.describe import RunTarget, _describe
+from miniserve.app.deployment import Application
 from miniserve.config import (
-    ApplicationConfig,
     HTTPOptions,
     LoggingConfig,
     ProxyLocation,
     ServeConfig,
 )
-from miniserve.config.suggestions import name_hint
-from miniserve.exceptions import ConfigError, MiniserveError
+from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, NotFoundError, UnreachableError
 from miniserve.instance.launch import WorkerProcess
 from miniserve.routing import current
-from miniserve.spec import AppSpec, Source
 
 T = TypeVar("T")
 
@@ -41,61 +33,6 @@ log = logging.getLogger("miniserve")
 
 _own: WorkerProcess | None = None
 """The instance that this process started. It ends when the process does."""
-
-
-@dataclass(frozen=True)
-class RunTarget:
-    """One application for `run_many`."""
-
-    target: Application[Any]
-    name: str = "default"
-    route_prefix: str | None = "/"
-    logging_config: LoggingConfig | dict[str, Any] | None = None
-
-
-class Status(enum.StrEnum):
-    """The status of an application, a deployment, a replica or a proxy. It equals its name."""
-
-    @staticmethod
-    def _generate_next_value_(name: str, *_: Any) -> str:
-        return name
-
-    DEPLOYING = enum.auto()
-    RUNNING = enum.auto()
-    DEPLOY_FAILED = enum.auto()
-    DELETING = enum.auto()
-    UPDATING = enum.auto()
-    HEALTHY = enum.auto()
-    UNHEALTHY = enum.auto()
-    UPSCALING = enum.auto()
-    DOWNSCALING = enum.auto()
-    STARTING = enum.auto()
-    RECOVERING = enum.auto()
-    STOPPING = enum.auto()
-    DRAINING = enum.auto()
-
-
-@dataclass(frozen=True)
-class DeploymentStatus:
-    status: Status
-    status_trigger: str
-    replica_states: dict[Status, int]
-    message: str
-
-
-@dataclass(frozen=True)
-class ApplicationStatus:
-    status: Status
-    message: str
-    last_deployed_time_s: float
-    deployments: dict[str, DeploymentStatus]
-
-
-@dataclass(frozen=True)
-class ServeStatus:
-    proxies: dict[str, Status] = field(default_factory=dict)
-    applications: dict[str, ApplicationStatus] = field(default_factory=dict)
-    target_capacity: None = None
 
 
 def start(
@@ -181,59 +118,6 @@ def shutdown() -> None:
         _own = None
 
 
-def status() -> ServeStatus:
-    """The state of every proxy and application. It is empty if no instance is running."""
-    if not (client := Client.find()):
-        return ServeStatus()
-    found = client.status()
-    applications = {}
-    for name, app in found["applications"].items():
-        deployments = {
-            key: DeploymentStatus(
-                Status(one["status"]),
-                one["status_trigger"],
-                dict(Counter(Status(replica["state"]) for replica in one["replicas"])),
-                one["message"],
-            )
-            for key, one in app["deployments"].items()
-        }
-        facts = Status(app["status"]), app["message"], app["last_deployed_time_s"]
-        applications[name] = ApplicationStatus(*facts, deployments)
-    proxies = {node: Status(proxy["status"]) for node, proxy in found["proxies"].items()}
-    return ServeStatus(proxies, applications)
-
-
-def get_app_handle(name: str) -> DeploymentHandle[Any]:
-    """A handle to the ingress of a running application."""
-    apps = Client.require().status()["applications"]
-    if name not in apps:
-        raise MiniserveError(f"There is no application {name!r}. {name_hint(name, apps)}")
-    return DeploymentHandle(apps[name]["ingress"], name)
-
-
-def get_deployment_handle(
-    deployment_name: str, app_name: str | None = None
-) -> DeploymentHandle[Any]:
-    """A handle to any deployment. Inside a replica, the application defaults to its own."""
-    if app_name is None:
-        if _context.replica is None:
-            raise MiniserveError("Outside a deployment, get_deployment_handle needs app_name.")
-        app_name = _context.replica.app_name
-    # Handlers ask on every request, which must not wait for the controller.
-    return (_remembered if _context.replica else _look_up)(deployment_name, app_name)
-
-
-def _look_up(deployment_name: str, app_name: str) -> DeploymentHandle[Any]:
-    names = Client.require().status()["applications"].get(app_name, {}).get("deployments", {})
-    if deployment_name not in names:
-        hint = name_hint(deployment_name, names)
-        raise KeyError(f"Application {app_name} has no deployment {deployment_name!r}. {hint}")
-    return DeploymentHandle(deployment_name, app_name)
-
-
-_remembered = functools.cache(_look_up)
-
-
 def _find() -> Client | None:
     if _context.is_importing:
         raise ConfigError(
@@ -252,58 +136,3 @@ def _launch(**settings: Any) -> Client:
     _own, owner = node, os.getpid()
     atexit.register(lambda: node.stop() if os.getpid() == owner else None)
     return Client.require()
-
-
-def _describe(run: RunTarget, blobs: list[bytes]) -> AppSpec:
-    if not isinstance(run.target, Application):
-        hint = f": write {run.target.name}.bind()" if isinstance(run.target, Deployment) else ""
-        raise TypeError(f"serve.run takes a bound application, not {run.target!r}{hint}.")
-    options = {
-        "name": run.name,
-        "route_prefix": run.route_prefix,
-        "logging_config": run.logging_config,
-    }
-    config = ApplicationConfig.parse(options | {"import_path": ""}, "serve.run")
-    deployments = graph.flatten(run.target, lambda callee: DeploymentHandle(callee, config.name))
-    source = Source(cwd=os.getcwd(), sys_path=[os.path.abspath(path) for path in sys.path])
-    is_unknown = False
-    if folder := _folder_of(deployments):
-        try:
-            blobs.append(archive.pack(folder))
-            source.folder, source.archive = folder, archive.blob_name(blobs[-1])
-        except ConfigError as error:
-            log.warning(
-                "No copy of the source is kept, so a rollback would use the files: %s", error
-            )
-            is_unknown = True
-
-    spec = graph.describe(deployments, config.name, source)
-    spec.route_prefix, spec.logging_config = config.route_prefix, config.logging_config
-    for bound, described in zip(deployments, spec.deployments, strict=True):
-        try:
-            data, has_code = pickling.dumps_noting_code((bound.target, bound.args, bound.kwargs))
-        except Exception as error:
-            raise TypeError(
-                f"Deployment {bound.name} or one of its arguments cannot be serialised: {error}. "
-                "Make such objects in the constructor, or define the class in a module of its own."
-            ) from None
-        blobs.append(data)
-        described.pickled = archive.blob_name(data)
-        described.pickled_code = os.urandom(8).hex() if has_code or is_unknown else ""
-    return spec
-
-
-def _folder_of(deployments: list[graph.Bound]) -> str | None:
-    """The import root of the user's own code, going by the ingress first."""
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    for bound in reversed(deployments):
-        name = bound.target.__module__
-        module = sys.modules.get(name)
-        file = getattr(module, "__file__", None)
-        if not file or file.startswith(installed) or name.startswith("miniserve."):
-            continue
-        parts = (getattr(module, "__package__", None) or "").split(".")
-        return os.path.abspath(
-            os.path.join(os.path.dirname(file), *[".."] * len([*filter(None, parts)]))
-        )
-    return None

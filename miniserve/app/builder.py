@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from miniserve import _context
 from miniserve.app import graph, importing
-from miniserve.app.errors import user_traceback
+from miniserve.app.tracebacks import user_traceback
 from miniserve.exceptions import ConfigError
 from miniserve.instance import child
 from miniserve.instance.child import Launch

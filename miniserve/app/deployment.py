@@ -1,7 +1,6 @@
 """`@serve.deployment`, and the applications that are bound from deployments."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import (
     TYPE_CHECKING,
@@ -9,22 +8,17 @@ from typing import (
     Generic,
     Literal,
     NoReturn,
-    Protocol,
     TypedDict,
     Unpack,
-    overload,
 )
 
 from typing_extensions import TypeVar
 
-from miniserve._unsupported import ADVICE, refusal
 from miniserve.config import AutoscalingConfig, DeploymentConfig, LoggingConfig
-from miniserve.exceptions import ConfigError
 
 T = TypeVar("T", covariant=True, default=Any)
 """What a replica serves: an instance of the class, or the function."""
 S = TypeVar("S")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class DeploymentOptions(TypedDict, total=False):
@@ -124,36 +118,3 @@ class DecoratedClass(type):
 
         def options(cls: type[S], **options: Unpack[DeploymentOptions]) -> Deployment[S]: ...
         def bind(cls: type[S], *args: Any, **kwargs: Any) -> Application[S]: ...
-
-
-class _Decorator(Protocol):
-    @overload
-    def __call__(self, cls: type[S], /) -> Deployment[S]: ...  # type: ignore[overload-overlap]
-    @overload
-    def __call__(self, function: F, /) -> Deployment[F]: ...
-
-
-@overload
-def deployment(cls: type[S], /, **options: Unpack[DeploymentOptions]) -> Deployment[S]: ...  # type: ignore[overload-overlap]
-@overload
-def deployment(function: F, /, **options: Unpack[DeploymentOptions]) -> Deployment[F]: ...
-@overload
-def deployment(**options: Unpack[DeploymentOptions]) -> _Decorator: ...
-def deployment(func_or_class: Any = None, /, **options: Any) -> Any:
-    """Make a class or a function a deployment. Use it with or without options."""
-    name = options.get("name") or getattr(func_or_class, "__name__", "")
-    config = DeploymentConfig.parse(options, f"deployment {name}".strip())
-
-    def decorate(target: Any) -> Deployment[Any]:
-        if not (inspect.isclass(target) or inspect.isfunction(target)):
-            raise TypeError(f"@serve.deployment goes on a class or a function, not on {target!r}.")
-        for hook in ADVICE:
-            if hook.startswith("record_") and hasattr(target, hook):
-                raise ConfigError(refusal(hook))
-        return Deployment(target, config)
-
-    return decorate if func_or_class is None else decorate(func_or_class)
-
-
-ASGI_APP = "_miniserve_asgi_app"
-"""The class attribute that holds the app, in a tuple so that a function does not bind."""

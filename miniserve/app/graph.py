@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from miniserve._unsupported import refusal
-from miniserve.app.deployment import ASGI_APP, Application
+from miniserve.app.deployment import Application
+from miniserve.app.markers import ASGI_APP
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.spec import AppSpec, DeploymentSpec, Source

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import anyio.to_thread
 
 from miniserve import _context
-from miniserve.app.errors import pack_error, user_traceback
+from miniserve.app.errors import pack_error
+from miniserve.app.tracebacks import user_traceback
 from miniserve.exceptions import (
     BackPressureError,
     DeploymentUnavailableError,

@@ -4,7 +4,7 @@ import inspect
 from types import MethodType
 from typing import Any
 
-from miniserve.app.deployment import ASGI_APP
+from miniserve.app.markers import ASGI_APP
 
 
 def asgi_app_of(instance: object) -> Any:

@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from miniserve import _context, metrics
 from miniserve.app import graph, importing, stored_pickles
-from miniserve.app.errors import user_traceback
+from miniserve.app.tracebacks import user_traceback
 from miniserve.handle import DeploymentHandle
 from miniserve.instance import child, client
 from miniserve.instance.child import Launch

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from miniserve import _context
-from miniserve.app.errors import user_traceback
+from miniserve.app.tracebacks import user_traceback
 from miniserve.exceptions import MiniserveError, RequestCancelledError
 
 _ENDED = object()

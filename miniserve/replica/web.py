@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from miniserve.app.importing import annotation, is_model
+from miniserve.app.annotations import annotation, is_model
 from miniserve.replica import encoding, user
 from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange

@@ -23,7 +23,7 @@ def test_the_usual_imports_work():
     from miniserve.metrics import Counter, Gauge, Histogram  # noqa: F401
 
     assert renamed is serve and all(getattr(serve, name) for name in serve.__all__)
-    assert serve.deployment.__module__ == "miniserve.app.deployment"
+    assert serve.deployment.__module__ == "miniserve.api.deployment"
 
 
 def test_the_typed_options_are_the_real_ones():
