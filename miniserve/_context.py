@@ -45,8 +45,6 @@ class ReplicaContext:
 
 request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039
 
-threads: dict[Any, set[Any]] = {}
-"""For each batch's task, the futures of what it has running in the threads of a replica's loop."""
 
 is_importing = False
 """True while a builder or a replica imports the user's module."""

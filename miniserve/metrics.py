@@ -154,7 +154,7 @@ def _announce() -> None:
         _context.announce_metrics()
 
 
-def _snapshot() -> list[dict[str, Any]]:
+def snapshot() -> list[dict[str, Any]]:
     """This process's metrics as plain values. In a replica, the samples name it."""
     global _has_news
     _has_news, own = False, {}

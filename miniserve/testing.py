@@ -52,7 +52,7 @@ class TestClient(Generic[_T]):
         route_prefix: str | None = "/",
         http_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if run._own and run._own.is_running:
+        if run.owns_running_instance():
             raise RuntimeError("This process is already serving. Close that first.")
         with ExitStack() as undo:
             home = undo.enter_context(tempfile.TemporaryDirectory(prefix="miniserve-test-"))

@@ -10,6 +10,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from concurrent.futures import Future
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,22 @@ _WINDOW = 256
 # One reader cannot hold up the rest, so it fails when it is this far behind.
 _MAX_BEHIND = 10_000
 _STOPS = (StopIteration, StopAsyncIteration)
+
+
+_thread_work: dict[asyncio.Task[Any] | None, set[Future[Any]]] = {}
+"""For the task of each running batch, the unfinished work that it has given to threads."""
+
+
+def track_batch_thread(work: Future[Any]) -> None:
+    """If the current task runs a batch, record that the batch has `work` running in a thread.
+
+    A replica calls this for all work on its loop's default executor, which `asyncio.to_thread`
+    uses. A thread cannot be cancelled, so a cancelled batch waits for the recorded work.
+    """
+    unfinished = _thread_work.get(asyncio.current_task())
+    if unfinished is not None:
+        unfinished.add(work)
+        work.add_done_callback(unfinished.discard)
 
 
 class END:
@@ -207,7 +224,7 @@ class _Queue:
 
     async def _run(self, batch: _Batch) -> None:
         calls = batch.calls = [call for call in batch.calls if call.is_open]
-        threads = _context.threads[batch.task] = set()
+        threads = _thread_work[batch.task] = set()
         try:
             _sizes().observe(len(calls), {"function": self.name})
             args = map(list, zip(*(call.args for call in calls), strict=True))
@@ -227,7 +244,7 @@ class _Queue:
                 with suppress(BaseException):
                     await asyncio.wrap_future(work)
         finally:
-            del _context.threads[batch.task]
+            del _thread_work[batch.task]
 
     async def _stream(self, batch: _Batch, chunks: Any) -> None:
         async with aclosing(chunks):

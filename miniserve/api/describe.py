@@ -66,7 +66,7 @@ def _describe(run: RunTarget, blobs: list[bytes]) -> AppSpec:
     return spec
 
 
-def _folder_of(deployments: list[graph.Bound]) -> str | None:
+def _folder_of(deployments: list[graph.BoundDeployment]) -> str | None:
     """The import root of the user's own code, going by the ingress first."""
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     for bound in reversed(deployments):

@@ -118,6 +118,11 @@ def shutdown() -> None:
         _own = None
 
 
+def owns_running_instance() -> bool:
+    """True if this process has started an instance, and that instance is still running."""
+    return _own is not None and _own.is_running
+
+
 def _find() -> Client | None:
     if _context.is_importing:
         raise ConfigError(

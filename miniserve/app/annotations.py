@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 
 
-def annotation(function: Any, parameter: str) -> Any:
+def parameter_type(function: Any, parameter: str) -> Any:
     """A parameter's type, evaluated if it is a string; None if that cannot be done."""
     written = inspect.signature(function).parameters[parameter].annotation
     holder = type("Holder", (), {"__annotations__": {parameter: written}})
@@ -18,6 +18,6 @@ def annotation(function: Any, parameter: str) -> Any:
         return None
 
 
-def is_model(kind: Any) -> bool:
+def is_pydantic_model(kind: Any) -> bool:
     is_class = inspect.isclass(kind) and typing.get_origin(kind) is None
     return is_class and issubclass(kind, pydantic.BaseModel)

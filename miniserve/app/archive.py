@@ -24,7 +24,7 @@ def blob_name(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def located(name: str, folders: Sequence[str]) -> str:
+def resolve_path(name: str, folders: Sequence[str]) -> str:
     """A path that a config gives, in the first of the folders to have it."""
     paths = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
     return os.path.abspath(next(filter(os.path.exists, paths), paths[0]))
@@ -42,7 +42,7 @@ def capture(
     source = {"folder": folders[0], "cwd": os.getcwd(), "pip": env.get("pip", [])}
     if isinstance(source["pip"], str):
         try:
-            listed = Path(located(source["pip"], folders))
+            listed = Path(resolve_path(source["pip"], folders))
             source["pip"] = listed.read_text("utf-8-sig").splitlines()
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"pip is neither a list nor a file to read: {error}") from None
@@ -50,7 +50,7 @@ def capture(
     owners = [os.path.join(folder, top) for folder in folders]
     owners = [path for path in owners if os.path.isdir(path) or os.path.isfile(f"{path}.py")]
     if env.get("working_dir"):
-        source |= {"folder": located(env["working_dir"], folders), "is_working_dir": True}
+        source |= {"folder": resolve_path(env["working_dir"], folders), "is_working_dir": True}
     elif owners and top:
         source["folder"] = os.path.dirname(owners[0])
     else:

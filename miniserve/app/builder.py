@@ -37,10 +37,10 @@ def _build(launch: Launch) -> Answer:
     _context.is_importing = True
     logging.getLogger("miniserve").handlers = [said := BufferingHandler(capacity=1000)]
     try:
-        importing.enter(task.source, launch.archive)
+        importing.set_up_paths(task.source, launch.archive)
         # However it was spelled, the same application is the same version.
-        task.source.import_path, _ = importing.find(task.source.import_path)
-        app = importing.load(task.source.import_path, task.source.args)
+        task.source.import_path, _ = importing.find_target(task.source.import_path)
+        app = importing.load_application(task.source.import_path, task.source.args)
         # No constructor runs here, so a name can stand in for each handle.
         deployments = graph.flatten(app, make_handle=str)
         spec = graph.describe(deployments, task.app, task.source)

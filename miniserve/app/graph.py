@@ -9,7 +9,7 @@ from typing import Any
 
 from miniserve._unsupported import refusal
 from miniserve.app.deployment import Application
-from miniserve.app.markers import ASGI_APP
+from miniserve.app.markers import get_asgi_app, largest_batch_size
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.spec import AppSpec, DeploymentSpec, Source
@@ -19,7 +19,7 @@ _LEAVES = (str, bytes, int, float, type, type(inspect), logging.Logger)
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundDeployment:
     name: str
     config: DeploymentConfig
     target: Any
@@ -28,14 +28,14 @@ class Bound:
     callees: list[str]
 
 
-def flatten(app: Application[Any], make_handle: Callable[[str], object]) -> list[Bound]:
+def flatten(app: Application[Any], make_handle: Callable[[str], object]) -> list[BoundDeployment]:
     """Callees before their callers. One bound object that is used twice is one deployment.
 
     `make_handle` is given a callee's name, and returns the argument that replaces it.
     """
-    found: dict[int, Bound] = {}
+    found: dict[int, BoundDeployment] = {}
 
-    def visit(node: Application[Any]) -> Bound:
+    def visit(node: Application[Any]) -> BoundDeployment:
         if id(node) in found:
             return found[id(node)]
         callees: list[str] = []
@@ -50,14 +50,16 @@ def flatten(app: Application[Any], make_handle: Callable[[str], object]) -> list
         while name in taken:
             name = f"{deployment.name}_{(suffix := suffix + 1)}"
         target = deployment.func_or_class
-        found[id(node)] = Bound(name, deployment._config, target, args, kwargs, sorted({*callees}))
+        found[id(node)] = BoundDeployment(
+            name, deployment._config, target, args, kwargs, sorted({*callees})
+        )
         return found[id(node)]
 
     visit(app)
     return list(found.values())
 
 
-def describe(deployments: list[Bound], app_name: str, source: Source) -> AppSpec:
+def describe(deployments: list[BoundDeployment], app_name: str, source: Source) -> AppSpec:
     """The plain spec, as the code gives it: without overrides and versions."""
     specs = [
         DeploymentSpec(
@@ -65,7 +67,7 @@ def describe(deployments: list[Bound], app_name: str, source: Source) -> AppSpec
             config=bound.config,
             source=source,
             callees=bound.callees,
-            largest_batch=_largest_batch(bound.target),
+            largest_batch=largest_batch_size(bound.target),
             can_reconfigure=hasattr(bound.target, "reconfigure"),
         )
         for bound in deployments
@@ -74,14 +76,8 @@ def describe(deployments: list[Bound], app_name: str, source: Source) -> AppSpec
         hook = getattr(bound.target, "reconfigure", None)
         if inspect.isfunction(hook) and "rank" in inspect.signature(hook).parameters:
             raise ConfigError(f"deployment {bound.name}: reconfigure: {refusal('rank')}")
-    (asgi_app,) = getattr(deployments[-1].target, ASGI_APP, (None,))
+    asgi_app = get_asgi_app(deployments[-1].target)
     return AppSpec(name=app_name, deployments=specs, docs_path=getattr(asgi_app, "docs_url", None))
-
-
-def _largest_batch(target: Any) -> int:
-    members = [target, *(value for _, value in inspect.getmembers_static(target))]
-    batched = [one for one in members if inspect.getattr_static(one, "_batching", False)]
-    return max((one.max_batch_size for one in batched), default=0)
 
 
 def _replace(value: Any, swap: Callable[[Any], Any], seen: dict[int, Any], depth: int = 0) -> Any:

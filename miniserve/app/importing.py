@@ -12,7 +12,7 @@ from typing import Any
 
 import pydantic
 
-from miniserve.app.annotations import annotation, is_model
+from miniserve.app.annotations import is_pydantic_model, parameter_type
 from miniserve.app.deployment import Application, Deployment
 from miniserve.app.snapshot_importer import _Snapshot
 from miniserve.config.suggestions import name_hint
@@ -20,7 +20,7 @@ from miniserve.exceptions import ConfigError
 from miniserve.spec import Source
 
 
-def enter(source: Source, archive: str | None) -> None:
+def set_up_paths(source: Source, archive: str | None) -> None:
     """Give this process the app's working folder and import path."""
     if source.is_working_dir and archive:
         folder = cwd = archive
@@ -34,7 +34,7 @@ def enter(source: Source, archive: str | None) -> None:
     sys.path[:] = dict.fromkeys([*filter(None, [folder]), *source.sys_path, *sys.path])
 
 
-def find(import_path: str) -> tuple[str, Any]:
+def find_target(import_path: str) -> tuple[str, Any]:
     """The path in full, as `module:attribute`, and what it names."""
     module_name, _, name = import_path.rpartition(":" if ":" in import_path else ".")
     if not module_name and ":" not in import_path:
@@ -56,9 +56,9 @@ def find(import_path: str) -> tuple[str, Any]:
         raise ConfigError(f"module {module.__name__} has no attribute {name!r}. {hint}") from None
 
 
-def load(import_path: str, args: dict[str, Any]) -> Application[Any]:
+def load_application(import_path: str, args: dict[str, Any]) -> Application[Any]:
     """Raises ConfigError if the path is wrong, and whatever the user's code raises."""
-    import_path, target = find(import_path)
+    import_path, target = find_target(import_path)
     if inspect.isfunction(target):
         target, subject = _build(target, args), f"what {import_path} returns"
     elif args and isinstance(target, Application):
@@ -99,8 +99,8 @@ def _build(builder: Any, args: dict[str, Any]) -> Any:
         return builder()
     if len(parameters) != 1:
         raise ConfigError(f"{builder.__name__} must take one parameter, for the args.")
-    model = annotation(builder, parameters[0])
-    if not is_model(model):
+    model = parameter_type(builder, parameters[0])
+    if not is_pydantic_model(model):
         return builder(args)
     try:
         parsed = model.model_validate(args)

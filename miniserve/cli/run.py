@@ -199,7 +199,7 @@ def _saves(chosen: target.Target) -> Iterator[bool]:
     import watchfiles
 
     given = [app.get("runtime_env", {}).get("working_dir") for app in chosen.config["applications"]]
-    copied = [archive.located(name, chosen.folders) for name in given if name]
+    copied = [archive.resolve_path(name, chosen.folders) for name in given if name]
     paths, endings = [*chosen.folders, *copied], [".py"]
     if chosen.file:
         paths.append(os.path.abspath(chosen.file.parent))

@@ -4,13 +4,13 @@ import inspect
 from types import MethodType
 from typing import Any
 
-from miniserve.app.markers import ASGI_APP
+from miniserve.app.markers import get_asgi_app
 
 
 def asgi_app_of(instance: object) -> Any:
     """In a replica: the instance's ASGI app, ready to serve, or None."""
     app: Any
-    (app,) = getattr(instance, ASGI_APP, (None,))
+    app = get_asgi_app(instance)
     if inspect.isfunction(app) and not inspect.signature(app).parameters:
         app = app()
     _bind_methods(getattr(app, "router", None), instance)

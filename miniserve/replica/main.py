@@ -71,10 +71,10 @@ def main(parent: socket.socket) -> NoReturn:
 
 def _import(launch: Launch, task: StartReplica) -> Recipe:
     source = task.spec.source
-    importing.enter(source, launch.archive)
+    importing.set_up_paths(source, launch.archive)
     _context.is_importing = True
     if source.import_path:
-        app = importing.load(source.import_path, source.args)
+        app = importing.load_application(source.import_path, source.args)
         deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, task.app))
         bound = {one.name: one for one in deployments}[task.spec.name]
         recipe = bound.target, bound.args, bound.kwargs
@@ -260,5 +260,5 @@ class Replica:
             )
 
     def _send_metrics(self) -> None:
-        if families := metrics._snapshot():
+        if families := metrics.snapshot():
             self._worker.send(ReplicaMetrics(replica_id=self._id, families=families))

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from miniserve import _context
+from miniserve.api.batch_queue import track_batch_thread
 from miniserve.app.tracebacks import user_traceback
 from miniserve.exceptions import MiniserveError, RequestCancelledError
 
@@ -26,9 +27,7 @@ class LoopThreads(ThreadPoolExecutor):
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         work = super().submit(function, *args, **kwargs)
-        if (threads := _context.threads.get(asyncio.current_task())) is not None:
-            threads.add(work)
-            work.add_done_callback(threads.discard)
+        track_batch_thread(work)
         return work
 
 

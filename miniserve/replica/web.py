@@ -11,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from miniserve.app.annotations import annotation, is_model
+from miniserve.app.annotations import is_pydantic_model, parameter_type
+from miniserve.app.markers import is_batched
 from miniserve.replica import encoding, user
 from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange
@@ -49,14 +50,14 @@ class PlainHandler:
         self._wants: list[type[pydantic.BaseModel] | None] = []
         """For each argument, the model of the body, or None for the request."""
         for parameter in inspect.signature(function).parameters.values() if function else ():
-            kind = annotation(function, parameter.name)
-            if hasattr(function, "_batching"):  # Each request gives one entry of the list.
+            kind = parameter_type(function, parameter.name)
+            if is_batched(function):  # Each request gives one entry of the list.
                 kind = next(iter(get_args(kind)), None)
             if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
                 break
-            if self._wants and kind is not Request and not is_model(kind):
+            if self._wants and kind is not Request and not is_pydantic_model(kind):
                 break
-            self._wants.append(kind if is_model(kind) else None)
+            self._wants.append(kind if is_pydantic_model(kind) else None)
 
     async def answer(self, exchange: Exchange) -> Any:
         function = self._function or self._target.method("__call__")

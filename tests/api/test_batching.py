@@ -51,7 +51,7 @@ async def test_a_full_batch_does_not_sit_out_the_wait_and_a_short_one_does():
     ]
     assert function.max_batch_size == 2
     assert inspect.iscoroutinefunction(function)
-    (sizes,) = [each for each in metrics._snapshot() if each["name"] == "miniserve_batch_size"]
+    (sizes,) = [each for each in metrics.snapshot() if each["name"] == "miniserve_batch_size"]
     assert any(name.endswith("_sum") and value >= 35 for name, _, value in sizes["samples"])
 
 

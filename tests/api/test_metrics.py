@@ -15,7 +15,7 @@ def no_metrics(monkeypatch):
 
 
 def samples():
-    return [sample for family in metrics._snapshot() for sample in family["samples"]]
+    return [sample for family in metrics.snapshot() for sample in family["samples"]]
 
 
 def test_each_kind_becomes_a_plain_family():
@@ -23,7 +23,7 @@ def test_each_kind_becomes_a_plain_family():
     Counter("hits_total").inc(2)
     Gauge("depth").set(-4)
     Histogram("size", boundaries=[1, 10]).observe(5)
-    hits, depth, size = msgpack.unpackb(msgpack.packb(metrics._snapshot()))
+    hits, depth, size = msgpack.unpackb(msgpack.packb(metrics.snapshot()))
     assert hits == {
         "name": "hits",
         "type": "counter",
@@ -94,6 +94,6 @@ def test_misuse_is_refused(misuse, error, words):
 def test_a_process_without_metrics_does_not_import_prometheus():
     code = (
         "import sys, miniserve.api.batch, miniserve.metrics as m;"
-        "print(m._snapshot(), 'prometheus_client' in sys.modules)"
+        "print(m.snapshot(), 'prometheus_client' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] False\n"
