@@ -11,8 +11,8 @@ import anyio
 
 from miniserve.instance import child
 from miniserve.instance.settings import NodeSettings
-from miniserve.proxy.connection import Connection
-from miniserve.proxy.edge import Edge
+from miniserve.proxy.http1 import Connection
+from miniserve.proxy.state import Edge
 from miniserve.wire.auth import server_context
 from miniserve.wire.channel import Channel
 from miniserve.wire.event_loop import run

@@ -14,7 +14,7 @@ from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, HTTP, JSON, TEXT
 from miniserve.wire.link import Frame, inline_or_blob
 
 if TYPE_CHECKING:
-    from miniserve.proxy.connection import Connection
+    from miniserve.proxy.http1 import Connection
 
 BUFFER_BYTES = 2**16
 """A body up to this size is read whole before it takes a slot. A larger one streams."""

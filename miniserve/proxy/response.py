@@ -6,7 +6,7 @@ from asyncio import TimerHandle
 from typing import TYPE_CHECKING, Any
 
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
-from miniserve.proxy import heads
+from miniserve.proxy import http1_response_head as heads
 from miniserve.routing.call import Call
 from miniserve.wire.frames import (
     CALLEE_UNAVAILABLE,
@@ -23,8 +23,8 @@ from miniserve.wire.frames import (
 from miniserve.wire.link import Frame
 
 if TYPE_CHECKING:
-    from miniserve.proxy.connection import Connection
-    from miniserve.proxy.edge import Mount
+    from miniserve.proxy.http1 import Connection
+    from miniserve.proxy.state import Mount
 
 _RETRY: Headers = (*TEXT, (b"retry-after", b"1"))
 # How long a body that the client has no more use for, as after HEAD, may run on.

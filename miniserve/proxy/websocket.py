@@ -10,7 +10,7 @@ from websockets.http11 import Request as Handshake
 from websockets.server import ServerProtocol
 
 from miniserve.exceptions import MiniserveError
-from miniserve.proxy import heads
+from miniserve.proxy import http1_response_head as heads
 from miniserve.proxy.request import Refusal, Request
 from miniserve.wire import frames
 from miniserve.wire.frames import CLOSE, DATA, DATA_OVERHEAD_BYTES, END

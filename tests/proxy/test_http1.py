@@ -11,9 +11,9 @@ import pytest
 import uvloop
 
 from miniserve.instance.settings import NodeSettings
-from miniserve.proxy.connection import Connection
-from miniserve.proxy.edge import Edge
+from miniserve.proxy.http1 import Connection
 from miniserve.proxy.request import Request
+from miniserve.proxy.state import Edge
 from tests.support.harness import wait_until
 from tests.support.raw_http import APP, Wire, ask, chunk, head, post
 

@@ -16,7 +16,7 @@ from miniserve.routing.router import Router
 from miniserve.wire.messages import Prefixes
 
 if TYPE_CHECKING:
-    from miniserve.proxy.connection import Connection
+    from miniserve.proxy.http1 import Connection
 
 _PERCENT = ord("%")
 

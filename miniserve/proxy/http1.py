@@ -8,9 +8,9 @@ from typing import cast
 
 import httptools
 
-from miniserve.proxy.edge import Edge
 from miniserve.proxy.forwarded import Peer
 from miniserve.proxy.request import Refusal, Request
+from miniserve.proxy.state import Edge
 
 # Closing with input unread resets the connection, and the client may then lose the response.
 # So input is read and dropped until there has been none for this long.
