@@ -10,6 +10,7 @@ import typer
 
 from miniserve.cli import flags
 from miniserve.exceptions import ConfigError
+from miniserve.tools.table import align_columns
 
 if TYPE_CHECKING:
     from miniserve.config import DeploymentConfig
@@ -225,12 +226,9 @@ def _table(reports: list[dict[str, Any]]) -> str:
     if "node_seconds" in reports[0]:
         columns |= {"node-s": "{node_seconds:,.0f}", "launches": "{node_launches:,}"}
     rows = [list(columns), *([cell.format(**r) for cell in columns.values()] for r in reports)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     names = ["settings", *(report["settings"] for report in reports)]
-    lines = [
-        "  ".join([*map(str.rjust, row, widths), name])
-        for row, name in zip(rows, names, strict=True)
-    ]
+    rows = [[*row, name] for row, name in zip(rows, names, strict=True)]
+    lines = [line.plain.rstrip() for line in align_columns(rows, left_aligned=[len(columns)])]
     if "cut off" in columns:
         lines.append("\ncut off: still running on a replica at its graceful_shutdown_timeout_s")
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from rich.text import Text
 from miniserve.cli.progress import app_url
 from miniserve.instance.client import Client, Json
 from miniserve.instance.terminal import escape_controls
+from miniserve.tools.table import align_columns
 
 _HEADINGS = ("DEPLOYMENT", "STATUS", "READY", "RUNNING", "QUEUED", "REQ/S", "ERR/S", "P50", "P99")
 _COLOURS = {
@@ -102,13 +103,9 @@ def _node(name: str, node: Json) -> list[Text]:
 
 
 def _table(headings: tuple[str, ...], rows: list[list[Text]], left: int) -> list[Text]:
-    """The first `left` columns align left. rich's own table has no room for notes between rows."""
-    rows = [[Text(heading, "dim") for heading in headings], *rows]
-    for index, column in enumerate(zip(*rows, strict=True)):
-        width = max(cell.cell_len for cell in column)
-        for cell in column:
-            cell.align("left" if index < left else "right", width)
-    return [Text("  ").join(row) for row in rows]
+    """The first `left` columns align left."""
+    heading_row = [Text(heading, "dim") for heading in headings]
+    return align_columns([heading_row, *rows], left_aligned=range(left))
 
 
 def _notes(text: str, indent: str, style: str) -> list[Text]:

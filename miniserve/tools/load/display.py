@@ -14,6 +14,7 @@ from yarl import URL
 from miniserve.exceptions import MiniserveError
 from miniserve.tools import plot
 from miniserve.tools.load.results import Results
+from miniserve.tools.table import align_columns
 
 
 def count_replicas(status: dict[str, Any], url: URL, *, every_app: bool = False) -> int | None:
@@ -92,12 +93,12 @@ def report(summary: dict[str, Any]) -> str:
         f"Statuses    {counts('statuses')}",
         f"Errors      {share}{counts('errors_by_kind')}",
         "",
-        " " * 10 + "".join(f"{name:>10}" for name in summary["latency_s"]),
     ]
+    rows = [["", *summary["latency_s"]]]
     for label, key in (("Latency", "latency_s"), ("First byte", "ttfb_s")):
-        lines.append(
-            f"{label:10}" + "".join(f"{_time(value):>10}" for value in summary[key].values())
-        )
+        rows.append([label, *map(_time, summary[key].values())])
+    table = align_columns(rows, left_aligned=[0], min_width=10, separator="")
+    lines += [line.plain for line in table]
     return "\n".join(lines)
 
 
