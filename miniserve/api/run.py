@@ -23,6 +23,7 @@ from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, NotFoundError, UnreachableError
 from miniserve.instance.launch import WorkerProcess
+from miniserve.instance.waiting import wait_for_deploy
 from miniserve.routing import current
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[Deplo
     result = client.send("POST", "run", body, began_at=began_at)
     for warning in result["warnings"]:
         log.warning("%s", warning)
-    client.wait_for(result)
+    wait_for_deploy(client, result)
     if blocking:
         with contextlib.suppress(KeyboardInterrupt):
             while Client.find():

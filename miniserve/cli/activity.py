@@ -13,6 +13,7 @@ from typer import Argument, Option
 from miniserve.cli import flags
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Client, Json
+from miniserve.instance.events import EventFeed
 from miniserve.instance.terminal import escape_controls
 
 _MAX_LIMIT = 10_000
@@ -48,11 +49,7 @@ def events(
     found = client.get("events", limit=tail, **wanted)
 
     def later() -> Iterator[Json]:
-        after = found[-1]["id"] if found else 0.5  # 0 would ask for the latest.
-        while True:
-            for event in client.get("events", after=after, wait_s=20, **wanted):
-                after = event["id"]
-                yield event
+        return EventFeed(client, found[-1]["id"] if found else 0, **wanted).follow()
 
     def line(event: Json) -> str:
         subject = "/".join(filter(None, [event["app"], event["deployment"]]))

@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 from miniserve.cli import flags, progress, target
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.instance.client import Client, Json
+from miniserve.instance.client import Client
+from miniserve.instance.deploy_result import DeployResult
+from miniserve.instance.waiting import is_being_deleted, wait_for_status
 
 App = Annotated[
     str | None, Argument(metavar="[APP]", help="The application, if there is more than one.")
@@ -126,7 +128,7 @@ def delete(
     client = Client.require(address)
     client.delete(app)
     if not no_wait:
-        client.watch(lambda now: now["applications"].get(app, {}).get("status") != "DELETING")
+        wait_for_status(client, lambda status: not is_being_deleted(status, app))
     progress.say(f"{app}: {'being ' if no_wait else ''}deleted")
 
 
@@ -137,12 +139,12 @@ def _only_app(client: Client) -> str:
     return names[0]
 
 
-def _see_through(client: Client, result: Json, no_wait: bool) -> None:
+def _see_through(client: Client, result: DeployResult, no_wait: bool) -> None:
     progress.show_changes(result)
     if no_wait:
         return
     try:
-        status, _ = progress.follow(client, result)
+        status = progress.follow(client, result)
     except KeyboardInterrupt:
         progress.say("\nThe change goes on. See `miniserve status`, or `miniserve rollback`.")
         raise

@@ -16,6 +16,7 @@ from miniserve.cli.run import stop_on_signals
 from miniserve.exceptions import ConfigError
 from miniserve.instance import home
 from miniserve.instance.client import Client, UnreachableError, split_address, url_of
+from miniserve.instance.events import EventFeed
 from miniserve.instance.launch import WorkerProcess
 
 
@@ -87,10 +88,8 @@ def start(
     if not detach:
         with _draining(node), contextlib.suppress(UnreachableError):
             after = max((event["id"] for event in client.get("events", limit=1)), default=0)
-            while True:
-                for event in client.get("events", after=after + 0.5, wait_s=20):
-                    progress.show_event(event)
-                    after = event["id"]
+            for event in EventFeed(client, after).follow():
+                progress.show_event(event)
 
 
 def worker(

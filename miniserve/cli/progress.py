@@ -5,7 +5,9 @@ import sys
 import time
 
 from miniserve.instance.client import Client, Json, url_of
+from miniserve.instance.deploy_result import DeployResult
 from miniserve.instance.terminal import escape_controls
+from miniserve.instance.waiting import wait_for_deploy
 
 _VERBS = {
     "add": "start",
@@ -34,7 +36,7 @@ def show_event(event: Json) -> None:
     print(event_line(event))
 
 
-def show_changes(result: Json, *, is_dry_run: bool = False) -> None:
+def show_changes(result: DeployResult, *, is_dry_run: bool = False) -> None:
     warn(*result["warnings"])
     will = "would" if is_dry_run else "will"
     for name, app in result["applications"].items():
@@ -52,8 +54,8 @@ def show_changes(result: Json, *, is_dry_run: bool = False) -> None:
         say(f"http_options: {will} update in place ({', '.join(result['http_options'])})")
 
 
-def follow(client: Client, result: Json) -> tuple[Json, int]:
-    """Print a deploy's progress until it ends. Returns the status, and the last event's id."""
+def follow(client: Client, result: DeployResult) -> Json:
+    """Print a deploy's progress until it ends. Returns the status then."""
     shown: dict[str, str] = {}
 
     def show_progress(status: Json) -> None:
@@ -67,7 +69,7 @@ def follow(client: Client, result: Json) -> tuple[Json, int]:
                     shown[key] = line
                     say(f"{time.strftime('%H:%M:%S')}  {key}  {line}")
 
-    return client.wait_for(result, show_event, show_progress)
+    return wait_for_deploy(client, result, show_event, show_progress)
 
 
 def app_url(client: Client, status: Json, name: str) -> str | None:

@@ -14,8 +14,10 @@ from miniserve.app import archive
 from miniserve.cli import flags, progress, target
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Client, Json, UnreachableError
+from miniserve.instance.events import EventFeed
 from miniserve.instance.launch import WorkerProcess
 from miniserve.instance.terminal import escape_controls
+from miniserve.instance.waiting import wait_for_deploy, wait_for_status
 
 
 def run(
@@ -112,7 +114,7 @@ class _Foreground:
         self._not_ours = set(client.status()["applications"])
         self._names: list[str] = []
         self._announced: list[str] | None = None
-        self._last_event = 0
+        self._events = EventFeed(client)
         self._last_line = 0.0
 
     def serve(self, chosen: target.Target) -> NoReturn:
@@ -143,7 +145,7 @@ class _Foreground:
         ours = set(self._names) - self._not_ours
         with contextlib.suppress(MiniserveError):
             self._delete(ours)
-            self._client.watch(lambda status: not ours & set(status["applications"]))
+            wait_for_status(self._client, lambda status: not ours & set(status["applications"]))
 
     def _delete(self, names: set[str]) -> None:
         for name in names & set(self._client.status()["applications"]):
@@ -158,8 +160,8 @@ class _Foreground:
         progress.warn(*result["warnings"])
         for name in self._not_ours.intersection(self._names) if self._announced is None else ():
             progress.warn(f"{name} was there before. It now runs this target, and will stay.")
-        self._last_event = max(self._last_event, result["last_event"])
-        status, _ = self._client.wait_for(result, self._show_event, on_status)
+        self._events.skip_to(result["last_event"])
+        status = wait_for_deploy(self._client, result, self._show_event, on_status)
         if self._announced != self._names:
             self._announced = self._names
             _announce(self._client, status, self._names)
@@ -167,12 +169,12 @@ class _Foreground:
             self._last_line = self._last_line or min(times, default=0)
 
     def _show_event(self, event: Json) -> None:
-        self._last_event = event["id"]
+        self._events.skip_to(event["id"])
         if not self._has_joined or event["app"] in (None, *self._names):
             progress.show_event(event)
 
     def _show_news(self, wait_s: float) -> None:
-        for event in self._client.get("events", after=self._last_event + 0.5, wait_s=wait_s):
+        for event in self._events.poll(wait_s):
             self._show_event(event)
         if not (self._has_joined and self._last_line):
             return

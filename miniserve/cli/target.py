@@ -26,7 +26,7 @@ class Target:
     def names(self) -> list[str]:
         return [app.get("name", "default") for app in self.config["applications"]]
 
-    def submit(self, client: Client, action: str = "deploy", **how: bool) -> Json:
+    def submit(self, client: Client, action: str = "deploy", **how: bool) -> Any:
         try:
             return self._upload_and_send(client, action, how)
         except ConfigError as error:
@@ -36,7 +36,7 @@ class Target:
 
             raise locate(self.file, error) from None
 
-    def _upload_and_send(self, client: Client, action: str, how: dict[str, bool]) -> Json:
+    def _upload_and_send(self, client: Client, action: str, how: dict[str, bool]) -> Any:
         """Upload each app's code from the first of `folders` to have it, then send the config."""
         began_at = time.monotonic()
         extra = [os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(":") if one]
@@ -48,8 +48,7 @@ class Target:
                 raise ConfigError(str(error), ["applications", index, "runtime_env"]) from None
             sources[app.get("name", "default")] = source | {"sys_path": extra}
         body = {"config": self.config, "sources": sources, **how}
-        result: Json = client.send("POST", action, body, BUILD_TIMEOUT_S, began_at)
-        return result
+        return client.send("POST", action, body, BUILD_TIMEOUT_S, began_at)
 
 
 def read(target: str, pairs: Sequence[str] | None, app_dir: str | None, **app: Any) -> Target:

@@ -5,13 +5,13 @@ import json
 import os
 import ssl
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
 from miniserve.instance import home
+from miniserve.instance.deploy_result import DeployResult
 
 Json = dict[str, Any]
 
@@ -134,60 +134,16 @@ class Client:
         name: str = self.send("POST", "blobs", data, BUILD_TIMEOUT_S)["name"]
         return name
 
-    def alter(self, app: str, action: str, **body: Any) -> Json:
-        result: Json = self.send("POST", f"applications/{quote(app, safe='')}/{action}", body)
+    def alter(self, app: str, action: str, **body: Any) -> DeployResult:
+        result: DeployResult = self.send(
+            "POST", f"applications/{quote(app, safe='')}/{action}", body
+        )
         return result
 
     def delete(self, app: str) -> None:
         if not app:  # Its path would be the one that deletes every application.
             raise NotFoundError(f"there is no application {app!r}.")
         self.send("DELETE", f"applications/{quote(app, safe='')}")
-
-    def watch(
-        self,
-        is_done: Callable[[Json], bool],
-        after: int = 0,
-        on_event: Callable[[Json], None] = lambda event: None,
-    ) -> tuple[Json, int]:
-        """Pass on events until the status `is_done`. Returns it, and the last event's id."""
-        status, wait_s = None, 0.0
-        while True:
-            # Just above `after`, since 0 asks for the latest events and not for the first.
-            for event in self.get("events", after=after + 0.5, wait_s=wait_s):
-                on_event(event)
-                after = event["id"]
-            if status:  # The events that led to it have now been passed on too.
-                return status, after
-            latest = self.status()
-            status, wait_s = (latest, 0) if is_done(latest) else (None, 0.25)
-
-    def wait_for(
-        self,
-        result: Json,
-        on_event: Callable[[Json], None] = lambda event: None,
-        on_status: Callable[[Json], None] = lambda status: None,
-    ) -> tuple[Json, int]:
-        """Until a deploy's rollouts have ended. Raises DeployFailedError if any failed."""
-
-        def has_ended(status: Json) -> bool:
-            on_status(status)
-            apps = status["applications"]
-            ends = (
-                _ending(apps.get(name), asked) for name, asked in result["applications"].items()
-            )
-            return None not in ends and not any(
-                apps.get(name, {}).get("status") == "DELETING" for name in result["removed"]
-            )
-
-        status, after = self.watch(has_ended, result["last_event"], on_event)
-        failures = [
-            f"application {name}: {failure}"
-            for name, asked in result["applications"].items()
-            if (failure := _ending(status["applications"].get(name), asked))
-        ]
-        if failures:
-            raise DeployFailedError("\n".join(failures))
-        return status, after
 
     def wait_until_down(self) -> None:
         try:
@@ -202,20 +158,6 @@ class Client:
 
 own: Client | None = None
 """In a replica: its instance, which may be on another machine."""
-
-
-def _ending(app: Json | None, asked: Json) -> str | None:
-    """None while the deploy goes on, empty if it succeeded, and otherwise what went wrong."""
-    if app is None or app["status"] == "DELETING":
-        return "it was deleted during the deploy."
-    if asked["deploy"] is None:  # Nothing changed, though its replicas may still be coming back.
-        return None if app["status"] == "DEPLOYING" else ""
-    deploy = next((one for one in app["deploys"] if one["number"] == asked["deploy"]), None)
-    if deploy is None or deploy["outcome"] == "superseded":
-        return "a later deploy replaced this one."
-    if app["status"] == "DEPLOYING" and deploy is app["deploys"][-1]:
-        return None
-    return "" if deploy["outcome"] == "succeeded" else str(deploy["message"])
 
 
 def split_address(address: str) -> tuple[str, int]:

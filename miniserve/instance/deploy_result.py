@@ -1,0 +1,34 @@
+"""The admin API's answer to a deploy, scale, restart or rollback.
+
+The controller sends it once the change is stored, which is before the rollout has ended.
+"""
+
+from typing import Literal, TypedDict
+
+Action = Literal["add", "remove", "restart", "update"]
+"""What happens to a deployment. An update is made in place, and restarts nothing."""
+
+
+class DeploymentChange(TypedDict):
+    deployment: str
+    action: Action
+    detail: str
+    """What differs, in words. It may be empty."""
+
+
+class AppResult(TypedDict):
+    version: str
+    changes: list[DeploymentChange]
+    deploy: int | None
+    """The number of the deploy that is rolling out. None if there is none, or in a dry run."""
+
+
+class DeployResult(TypedDict):
+    applications: dict[str, AppResult]
+    removed: list[str]
+    """The applications that are pruned."""
+    http_options: list[str]
+    """Each HTTP option that changes, in words."""
+    warnings: list[str]
+    last_event: int
+    """The id of the last event before the change. The events after it describe the rollout."""
