@@ -17,7 +17,7 @@ from uvicorn.server import ServerState
 from miniserve.controller.admin.activity import Activity
 from miniserve.controller.admin.applications import Admin
 from miniserve.controller.admin.dashboard import Dashboard
-from miniserve.controller.admin.guard import GuardedHttp
+from miniserve.controller.admin.http_protocol import GuardedHttp
 from miniserve.controller.admin.prometheus import Prometheus
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox

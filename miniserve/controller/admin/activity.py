@@ -7,7 +7,7 @@ from pydantic import Field
 
 from miniserve.config.base import Options
 from miniserve.config.suggestions import name_hint_with_list
-from miniserve.controller.admin.endpoints import API, route
+from miniserve.controller.admin.routing import API, route
 from miniserve.controller.core import Controller, UnknownNameError
 from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.traffic import TIMELINE_S

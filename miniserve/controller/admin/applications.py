@@ -12,9 +12,10 @@ from miniserve import __version__
 from miniserve.app.archive import MAX_WORKING_DIR_BYTES
 from miniserve.config import Int, ServeConfig
 from miniserve.config.base import Options
-from miniserve.controller.admin import changes, endpoints
+from miniserve.controller.admin import asgi, changes
+from miniserve.controller.admin.body import read_body
 from miniserve.controller.admin.deploys import Deploys
-from miniserve.controller.admin.endpoints import API, read_body, route
+from miniserve.controller.admin.routing import API, route
 from miniserve.controller.admin.status import instance_status
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
@@ -76,7 +77,7 @@ class Admin:
 
     def asgi(self, *others: object) -> ASGIApp:
         """`others` are objects with more routes."""
-        return endpoints.asgi(self._cluster.settings, [self, *others])
+        return asgi.asgi(self._cluster.settings, [self, *others])
 
     @route("GET", "/-/healthz", is_open=True)
     async def healthz(self) -> Response:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from starlette.responses import Response
 
-from miniserve.controller.admin.endpoints import route
+from miniserve.controller.admin.routing import route
 
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "

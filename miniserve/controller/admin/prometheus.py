@@ -9,7 +9,7 @@ from typing import Any
 import anyio.to_thread
 from starlette.responses import Response
 
-from miniserve.controller.admin.endpoints import route
+from miniserve.controller.admin.routing import route
 from miniserve.controller.admin.status import REPLICA_STATES, replica_state
 from miniserve.controller.core import Controller
 from miniserve.controller.rollout.deployment import Deployment

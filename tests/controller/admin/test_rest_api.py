@@ -7,7 +7,7 @@ import stat
 import pytest
 from fastapi.openapi.models import OpenAPI
 
-from miniserve.controller.admin.endpoints import MAX_BODY_BYTES
+from miniserve.controller.admin.body import MAX_BODY_BYTES
 from tests.support.harness import ROOT, fetch, wait_until
 
 APPS = "/api/serve/applications/"

@@ -3,28 +3,20 @@
 import inspect
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp
 
-from miniserve import __version__
 from miniserve.config.base import Options
-from miniserve.controller.admin.guard import Guard
+from miniserve.controller.admin.body import _json
 from miniserve.controller.core import UnknownNameError
 from miniserve.controller.store import StoreError
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
-from miniserve.instance.settings import NodeSettings
 
 API = "/api/serve"
-MAX_BODY_BYTES = 4 * 2**20
-MAX_NESTING = 60
 
 _STATUSES = {UnknownNameError: 404, ConfigError: 400, DeployFailedError: 400, StoreError: 507}
 
@@ -44,25 +36,6 @@ def route(method: str, path: str, *, is_open: bool = False) -> Callable[[F], F]:
         return function
 
     return mark
-
-
-def asgi(settings: NodeSettings, owners: Iterable[object]) -> ASGIApp:
-    """The routes of these objects, matched in the order in which they are written."""
-    operations: list[_Operation] = []
-    for owner in (*owners, _Document(operations)):
-        operations += [
-            replace(member.operation, function=getattr(owner, name))
-            for name, member in vars(type(owner)).items()
-            if hasattr(member, "operation")
-        ]
-    # A name may hold a slash, which arrives decoded.
-    routes = [
-        Route(one.path.replace("}", ":path}"), one.answer, methods=[one.method])
-        for one in operations
-    ]
-    return Guard(
-        Starlette(routes=routes), settings, {one.path for one in operations if one.is_open}
-    )
 
 
 @dataclass(frozen=True)
@@ -123,26 +96,6 @@ class _Operation:
         return entry
 
 
-@dataclass(frozen=True)
-class _Document:
-    operations: list[_Operation]
-
-    @route("GET", "/openapi.json")
-    async def openapi(self) -> Any:
-        """This document."""
-        paths: dict[str, dict[str, Any]] = {}
-        schemas: dict[str, Any] = {}
-        for one in self.operations:
-            paths.setdefault(one.path, {})[one.method.lower()] = one.describe(schemas)
-        bearer = {"token": {"type": "http", "scheme": "bearer"}}
-        return {
-            "openapi": "3.1.0",
-            "info": {"title": "miniserve admin API", "version": __version__},
-            "paths": paths,
-            "components": {"schemas": schemas, "securitySchemes": bearer},
-        }
-
-
 def _refusal(error: MiniserveError) -> Response:
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 409)
     # For the command line, which finds the line in its file by the path.
@@ -150,43 +103,3 @@ def _refusal(error: MiniserveError) -> Response:
         {"miniserve-config-path": json.dumps(error.path)} if isinstance(error, ConfigError) else {}
     )
     return PlainTextResponse(str(error).encode(errors="backslashreplace"), status, path)
-
-
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = HTTPException(413, f"The body is above the limit of {limit} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
-
-
-async def _json(request: Request) -> Any:
-    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in values:
-                raise ValueError(f"the key {key!r} is given twice")
-            values[key] = value
-        return values
-
-    body = await read_body(request, MAX_BODY_BYTES)
-    try:
-        value = json.loads(body or b"{}", object_pairs_hook=refuse_repeats)
-        json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair cannot be stored.
-    except ValueError as error:
-        raise ConfigError(f"the body is not valid JSON: {error}.") from None
-    except RecursionError:
-        value = None
-    level = [value]
-    for _ in range(MAX_NESTING):
-        nested = (one for one in level if isinstance(one, dict | list))
-        level = [
-            item for one in nested for item in (one.values() if isinstance(one, dict) else one)
-        ]
-    if level or (value is None and body.strip() != b"null"):
-        raise ConfigError(f"the body is nested more than {MAX_NESTING} levels deep.")
-    return value
