@@ -14,11 +14,8 @@ import uvicorn
 import uvloop
 from uvicorn.server import ServerState
 
-from miniserve.controller.admin.activity import Activity
-from miniserve.controller.admin.applications import Admin
-from miniserve.controller.admin.dashboard import Dashboard
-from miniserve.controller.admin.http_protocol import GuardedHttp
-from miniserve.controller.admin.prometheus import Prometheus
+from miniserve.controller.admin.asgi import create_admin_app
+from miniserve.controller.admin.http_protocol import LimitedHttpProtocol
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.store import Store
@@ -64,17 +61,16 @@ async def _serve(
     def read_clock() -> None:
         controller.cluster.now = epoch + time.monotonic()
 
-    views = Activity(controller, mailbox), Prometheus(controller), Dashboard()
     config = uvicorn.Config(
-        Admin(controller, mailbox).asgi(*views),
-        http=GuardedHttp,
+        create_admin_app(controller, mailbox),
+        http=LimitedHttpProtocol,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
     )
-    accept_http = partial(GuardedHttp, config, ServerState(), {})
+    accept_http = partial(LimitedHttpProtocol, config, ServerState(), {})
     loop = asyncio.get_running_loop()
     await Channel(lambda channel, message: None, child.on_worker_lost).adopt(parent)
     # Kept, and never closed: that would unlink the path, which the next controller listens on too.

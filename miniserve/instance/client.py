@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 ELAPSED_HEADER = "miniserve-elapsed-s"
 """How long ago a deploy began, so that changes made during its upload count as later ones."""
+CONFIG_PATH_HEADER = "miniserve-config-path"
 
 _TIMEOUT_S = 60
 BUILD_TIMEOUT_S = 3700
@@ -110,7 +111,7 @@ class Client:
             raise UnreachableError(f"no answer from miniserve at {self.url}: {error}") from error
         finally:
             connection.close()
-        if (where := response.getheader("miniserve-config-path")) is not None:
+        if (where := response.getheader(CONFIG_PATH_HEADER)) is not None:
             raise ConfigError(text, json.loads(where))
         if response.status == 404:
             raise NotFoundError(text)

@@ -43,20 +43,20 @@ class Window(Options):
     seconds: float = Field(TIMELINE_S, gt=0)
 
 
-class Activity:
+class ActivityRoutes:
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster
         self._mailbox = mailbox
 
     @route("GET", API + "/events")
-    async def events(self, given: EventFilter) -> Any:
+    async def events(self, query: EventFilter) -> Any:
         """Scaling, update, health and node decisions, oldest first."""
-        self._check_names(given)
-        with anyio.move_on_after(given.wait_s):
-            while not self._events(given):
+        self._check_names(query)
+        with anyio.move_on_after(query.wait_s):
+            while not self._events(query):
                 await self._mailbox.next_step()
-        return [event.model_dump() for event in given.cut(self._events(given))]
+        return [event.model_dump() for event in query.cut(self._events(query))]
 
     def _events(self, wanted: Filter) -> list[Any]:
         events = self._cluster.events
@@ -69,23 +69,23 @@ class Activity:
         ]
 
     @route("GET", API + "/logs")
-    async def logs(self, given: LogFilter) -> Any:
+    async def logs(self, query: LogFilter) -> Any:
         """Output from every node, oldest first, that of dead replicas included."""
-        self._check_names(given)
+        self._check_names(query)
         lines: list[dict[str, Any]] = []
 
         async def read(node_id: str, line: Channel) -> None:
             try:
-                found = await line.ask(ReadLogs(**given.model_dump()), _NODE_ANSWER_S)
+                found = await line.ask(ReadLogs(**query.model_dump()), _NODE_ANSWER_S)
             except OSError:
                 return
             lines.extend(one | {"node_id": node_id} for one in found)
 
         async with anyio.create_task_group() as tasks:
             for node_id, node in self._cluster.nodes.items():
-                if node.line and given.node in (None, node_id):
+                if node.line and query.node in (None, node_id):
                     tasks.start_soon(read, node_id, cast(Channel, node.line))
-        return given.cut(sorted(lines, key=lambda line: line["time"]))
+        return query.cut(sorted(lines, key=lambda line: line["time"]))
 
     @route("GET", API + "/errors")
     async def errors(self) -> Any:
@@ -93,13 +93,13 @@ class Activity:
         return list(self._controller.errors)
 
     @route("GET", API + "/timeline")
-    async def timeline(self, given: Window) -> Any:
+    async def timeline(self, query: Window) -> Any:
         """One deployment's load, replicas, rate and latency, by the second."""
-        deployments, now = self._controller.app(given.app).deployments, self._cluster.now
-        if given.deployment not in deployments:
-            raise _no_deployment(given.deployment, set(deployments))
-        points = deployments[given.deployment].traffic.timeline
-        recent = [point._asdict() for point in points if point.time > now - given.seconds]
+        deployments, now = self._controller.app(query.app).deployments, self._cluster.now
+        if query.deployment not in deployments:
+            raise _no_deployment(query.deployment, set(deployments))
+        points = deployments[query.deployment].traffic.timeline
+        recent = [point._asdict() for point in points if point.time > now - query.seconds]
         return {"now": now, "points": recent}
 
     def _check_names(self, wanted: Filter) -> None:

@@ -6,13 +6,12 @@ from typing import Any
 import pydantic
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.types import ASGIApp
 
 from miniserve import __version__
 from miniserve.app.archive import MAX_WORKING_DIR_BYTES
 from miniserve.config import Int, ServeConfig
 from miniserve.config.base import Options
-from miniserve.controller.admin import asgi, changes
+from miniserve.controller.admin import changes
 from miniserve.controller.admin.body import read_body
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.routing import API, route
@@ -66,7 +65,7 @@ def _elapsed_s(request: Request) -> float:
     return elapsed_s
 
 
-class Admin:
+class ApplicationRoutes:
     """Handlers read the controller directly, as they share its loop. Changes go by its mailbox."""
 
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
@@ -74,10 +73,6 @@ class Admin:
         self._cluster = controller.cluster
         self._mailbox = mailbox
         self._deploys = Deploys(controller, mailbox)
-
-    def asgi(self, *others: object) -> ASGIApp:
-        """`others` are objects with more routes."""
-        return asgi.asgi(self._cluster.settings, [self, *others])
 
     @route("GET", "/-/healthz", is_open=True)
     async def healthz(self) -> Response:
@@ -95,12 +90,12 @@ class Admin:
         return instance_status(self._controller)
 
     @route("PUT", API + "/applications/")
-    async def replace(self, given: ServeConfig) -> Response:
+    async def replace(self, body: ServeConfig) -> Response:
         """Serve this config, and delete the applications that it leaves out.
 
         It answers once the change is stored, before it is running.
         """
-        await self._deploys.deploy(given, {}, prune=True, dry_run=False)
+        await self._deploys.deploy(body, {}, prune=True, dry_run=False)
         return Response()
 
     @route("DELETE", API + "/applications/")
@@ -123,23 +118,23 @@ class Admin:
         return {"name": await self._mailbox.ask(lambda: self._cluster.store.put_blob(data))}
 
     @route("POST", API + "/deploy")
-    async def deploy(self, given: Deploy, request: Request) -> Any:
+    async def deploy(self, body: Deploy, request: Request) -> Any:
         """Apply a config and leave other applications alone. It answers with what changes."""
-        config = ServeConfig.parse(given.config)
+        config = ServeConfig.parse(body.config)
         return await self._deploys.deploy(
             config,
-            given.sources,
+            body.sources,
             request.is_disconnected,
-            prune=given.prune,
-            dry_run=given.dry_run,
+            prune=body.prune,
+            dry_run=body.dry_run,
             elapsed_s=_elapsed_s(request),
         )
 
     @route("POST", API + "/build")
-    async def build(self, given: Deploy) -> Any:
+    async def build(self, body: Deploy) -> Any:
         """The config with every deployment's options as its code sets them. Nothing is deployed."""
-        config = ServeConfig.parse(given.config)
-        specs, _ = await self._deploys.build(config, given.sources)
+        config = ServeConfig.parse(body.config)
+        specs, _ = await self._deploys.build(config, body.sources)
         built = config.model_dump(mode="json")
         for app, spec in zip(built["applications"], specs, strict=True):
             app["import_path"] = spec.deployments[-1].source.import_path
@@ -150,9 +145,9 @@ class Admin:
         return built
 
     @route("POST", API + "/run")
-    async def run(self, given: Run, request: Request) -> Any:
+    async def run(self, body: Run, request: Request) -> Any:
         """Deploy applications that `serve.run` has described."""
-        return await self._deploys.deploy_specs(given.applications, _elapsed_s(request))
+        return await self._deploys.deploy_specs(body.applications, _elapsed_s(request))
 
     @route("GET", API + "/config")
     async def config(self) -> Any:
@@ -165,9 +160,9 @@ class Admin:
         }
 
     @route("POST", APP + "/deployments/{deployment}/scale")
-    async def scale(self, app: str, deployment: str, given: Scale) -> Any:
+    async def scale(self, app: str, deployment: str, body: Scale) -> Any:
         """Fix the replica count, or move the autoscaling bounds."""
-        counts = given.model_dump(exclude_none=True)
+        counts = body.model_dump(exclude_none=True)
         if not counts or ("num_replicas" in counts and len(counts) > 1):
             raise ConfigError("give either num_replicas, or min_replicas and max_replicas.")
         return await self._deploys.alter(
@@ -175,17 +170,17 @@ class Admin:
         )
 
     @route("POST", APP + "/restart")
-    async def restart(self, app: str, given: Restart) -> Any:
+    async def restart(self, app: str, body: Restart) -> Any:
         """Replace the replicas with new ones of the same code, as a rolling update."""
         return await self._deploys.alter(
-            "restart", app, lambda it: changes.restarted(it.spec, given.deployment)
+            "restart", app, lambda it: changes.restarted(it.spec, body.deployment)
         )
 
     @route("POST", APP + "/rollback")
-    async def rollback(self, app: str, given: Rollback) -> Any:
+    async def rollback(self, app: str, body: Rollback) -> Any:
         """Return to an earlier deploy: by default, the last good one of another version."""
         return await self._deploys.alter(
-            "rollback", app, lambda record: changes.earlier(record, given.to)
+            "rollback", app, lambda record: changes.earlier(record, body.to)
         )
 
     @route("DELETE", APP)

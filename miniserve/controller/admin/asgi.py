@@ -1,32 +1,32 @@
-"""Assembles the admin port's ASGI application."""
-
-from collections.abc import Iterable
-from dataclasses import replace
+"""Assembles the admin port's ASGI application from its groups of routes."""
 
 from starlette.applications import Starlette
-from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from miniserve.controller.admin.guard import Guard
-from miniserve.controller.admin.openapi import _Document
-from miniserve.controller.admin.routing import _Operation
-from miniserve.instance.settings import NodeSettings
+from miniserve.controller.admin.access import AccessMiddleware
+from miniserve.controller.admin.activity import ActivityRoutes
+from miniserve.controller.admin.applications import ApplicationRoutes
+from miniserve.controller.admin.dashboard import DashboardRoutes
+from miniserve.controller.admin.openapi import OpenApiRoutes
+from miniserve.controller.admin.prometheus import Prometheus
+from miniserve.controller.admin.routing import Operation, operations_of
+from miniserve.controller.core import Controller
+from miniserve.controller.mailbox import Mailbox
 
 
-def asgi(settings: NodeSettings, owners: Iterable[object]) -> ASGIApp:
-    """The routes of these objects, matched in the order in which they are written."""
-    operations: list[_Operation] = []
-    for owner in (*owners, _Document(operations)):
-        operations += [
-            replace(member.operation, function=getattr(owner, name))
-            for name, member in vars(type(owner)).items()
-            if hasattr(member, "operation")
-        ]
-    # A name may hold a slash, which arrives decoded.
-    routes = [
-        Route(one.path.replace("}", ":path}"), one.answer, methods=[one.method])
-        for one in operations
+def create_admin_app(controller: Controller, mailbox: Mailbox) -> ASGIApp:
+    """Requests are matched against the routes in the order in which those are written."""
+    groups = [
+        ApplicationRoutes(controller, mailbox),
+        ActivityRoutes(controller, mailbox),
+        Prometheus(controller),
+        DashboardRoutes(),
     ]
-    return Guard(
-        Starlette(routes=routes), settings, {one.path for one in operations if one.is_open}
-    )
+    operations: list[Operation] = []
+    for group in groups:
+        operations += operations_of(group)
+    operations += operations_of(OpenApiRoutes(operations))
+
+    app = Starlette(routes=[operation.starlette_route() for operation in operations])
+    open_paths = {operation.path for operation in operations if operation.is_open}
+    return AccessMiddleware(app, controller.cluster.settings, open_paths)

@@ -1,4 +1,4 @@
-"""Reads the body of an admin request."""
+"""Reads the body of an admin request, within limits on its size and on the depth of its JSON."""
 
 import json
 from typing import Any
@@ -9,45 +9,57 @@ from starlette.requests import Request
 from miniserve.exceptions import ConfigError
 
 MAX_BODY_BYTES = 4 * 2**20
-
+"""The limit for a JSON body. An upload of code has its own."""
 MAX_NESTING = 60
+"""Code that validates and stores a value recurses into it, so its depth is limited."""
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = HTTPException(413, f"The body is above the limit of {limit} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    too_large = HTTPException(413, f"The body is above the limit of {max_bytes} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > limit:
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
             raise too_large
     return bytes(body)
 
 
-async def _json(request: Request) -> Any:
-    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in values:
-                raise ValueError(f"the key {key!r} is given twice")
-            values[key] = value
-        return values
-
+async def read_json(request: Request) -> Any:
+    """Parse the body as JSON. An empty body counts as an empty object."""
     body = await read_body(request, MAX_BODY_BYTES)
+    too_deep = ConfigError(f"the body is nested more than {MAX_NESTING} levels deep.")
     try:
-        value = json.loads(body or b"{}", object_pairs_hook=refuse_repeats)
-        json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair cannot be stored.
+        value = json.loads(body or b"{}", object_pairs_hook=_object_with_unique_keys)
+        # JSON allows half a surrogate pair, which cannot be stored. Encoding it raises ValueError.
+        json.dumps(value, ensure_ascii=False).encode()
     except ValueError as error:
         raise ConfigError(f"the body is not valid JSON: {error}.") from None
     except RecursionError:
-        value = None
+        raise too_deep from None
+    if _is_too_deep(value):
+        raise too_deep
+    return value
+
+
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"the key {key!r} is given twice")
+        values[key] = value
+    return values
+
+
+def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
-        nested = (one for one in level if isinstance(one, dict | list))
-        level = [
-            item for one in nested for item in (one.values() if isinstance(one, dict) else one)
-        ]
-    if level or (value is None and body.strip() != b"null"):
-        raise ConfigError(f"the body is nested more than {MAX_NESTING} levels deep.")
-    return value
+        children: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                children.extend(item.values())
+            elif isinstance(item, list):
+                children.extend(item)
+        level = children
+    return bool(level)

@@ -15,7 +15,7 @@ _HEADERS = {
 }
 
 
-class Dashboard:
+class DashboardRoutes:
     @route("GET", "/", is_open=True)
     async def page(self) -> Response:
         """The dashboard."""

@@ -1,105 +1,127 @@
-"""From methods marked with `route` to the admin port's ASGI app, and to its OpenAPI document."""
+"""Turns methods marked with `@route` into HTTP handlers.
 
-import inspect
+A marked method receives the path's parameters by name, and any of these that it declares:
+
+| Parameter | Value |
+|---|---|
+| `query` | The query string, parsed as the Options class that annotates the parameter |
+| `body` | The JSON body, parsed in the same way |
+| `request` | Starlette's Request |
+
+The method returns a Response or a JSON value. A MiniserveError becomes a plain-text refusal.
+The method's docstring is its description in the OpenAPI document.
+"""
+
 import json
-import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
 
 from miniserve.config.base import Options
-from miniserve.controller.admin.body import _json
+from miniserve.controller.admin.body import read_json
 from miniserve.controller.core import UnknownNameError
 from miniserve.controller.store import StoreError
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
+from miniserve.instance.client import CONFIG_PATH_HEADER
 
 API = "/api/serve"
 
-_STATUSES = {UnknownNameError: 404, ConfigError: 400, DeployFailedError: 400, StoreError: 507}
+_STATUS_BY_ERROR = {
+    UnknownNameError: 404,
+    ConfigError: 400,
+    DeployFailedError: 400,
+    StoreError: 507,
+}
+_STATUS_OF_OTHER_ERRORS = 409
+_STATUS_CLIENT_DISCONNECTED = 499
 
-F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
-
-
-def route(method: str, path: str, *, is_open: bool = False) -> Callable[[F], F]:
-    """Serve a method. It returns JSON values or a Response, and its docstring goes to OpenAPI.
-
-    It is passed the path's parameters, `request` if it names that, and `given` as the Options
-    that it is annotated with: the query of a GET, and otherwise the body. An open route needs no
-    token, so it must tell nothing about the instance, and its path has no parameters.
-    """
-
-    def mark(function: F) -> F:
-        vars(function)["operation"] = _Operation(method, path, is_open, function)
-        return function
-
-    return mark
+Handler = Callable[..., Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
 
 
 @dataclass(frozen=True)
-class _Operation:
+class Operation:
+    """An HTTP method and a path, with the function that handles them."""
+
     method: str
     path: str
     is_open: bool
-    function: Callable[..., Awaitable[Any]]
+    """True if the operation needs no token."""
+    handler: Handler
 
     @property
-    def takes(self) -> type[Options] | None:
-        model: type[Options] | None = self.function.__annotations__.get("given")
-        return model
+    def query_model(self) -> type[Options] | None:
+        return self.handler.__annotations__.get("query")
 
-    async def answer(self, request: Request) -> Response:
-        arguments = dict(request.path_params)
-        if "request" in self.function.__annotations__:
-            arguments["request"] = request
+    @property
+    def body_model(self) -> type[Options] | None:
+        return self.handler.__annotations__.get("body")
+
+    def starlette_route(self) -> Route:
+        # A name may contain a slash, which arrives decoded. Only a `path` parameter matches that.
+        pattern = self.path.replace("}", ":path}")
+        return Route(pattern, self._respond, methods=[self.method])
+
+    async def _respond(self, request: Request) -> Response:
         try:
-            if self.takes:
-                given = dict(request.query_params) if self.method == "GET" else await _json(request)
-                arguments["given"] = self.takes.parse(given)
-            result = await self.function(**arguments)
+            arguments = await self._arguments(request)
+            result = await self.handler(**arguments)
         except MiniserveError as error:
             return _refusal(error)
         except ClientDisconnect:
-            return Response(status_code=499)
+            return Response(status_code=_STATUS_CLIENT_DISCONNECTED)
         if isinstance(result, Response):
             return result
         return Response(json.dumps(result), media_type="application/json")
 
-    def describe(self, schemas: dict[str, Any]) -> dict[str, Any]:
-        """Its entry in the OpenAPI document. What that refers to is added to `schemas`."""
-        summary, _, details = (inspect.getdoc(self.function) or "").partition("\n\n")
-        parameters = [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in re.findall(r"{(\w+)}", self.path)
-        ]
-        entry: dict[str, Any] = {
-            "operationId": self.function.__name__,
-            "summary": summary,
-            "description": details,
-            "security": [] if self.is_open else [{"token": []}],
-            "parameters": parameters,
-            "responses": {
-                "200": {"description": "Done, or accepted and stored."},
-                "default": {"description": "Refused, with the cause as text. Nothing has changed."},
-            },
-        }
-        if self.takes:
-            schema = self.takes.model_json_schema(ref_template="#/components/schemas/{model}")
-            schemas |= schema.pop("$defs", {})
-            if self.method == "GET":
-                fields = schema["properties"].items()
-                parameters += [{"name": key, "in": "query", "schema": kind} for key, kind in fields]
-            else:
-                entry["requestBody"] = {"content": {"application/json": {"schema": schema}}}
-        return entry
+    async def _arguments(self, request: Request) -> dict[str, Any]:
+        arguments = dict(request.path_params)
+        if "request" in self.handler.__annotations__:
+            arguments["request"] = request
+        if self.query_model:
+            arguments["query"] = self.query_model.parse(dict(request.query_params))
+        if self.body_model:
+            arguments["body"] = self.body_model.parse(await read_json(request))
+        return arguments
+
+
+def route(method: str, path: str, *, is_open: bool = False) -> Callable[[H], H]:
+    """Mark a method as the handler of a route.
+
+    An open route needs no token, so it must reveal nothing about the instance. Its path is
+    compared literally, and so cannot have parameters.
+    """
+
+    def mark(handler: H) -> H:
+        vars(handler)["operation"] = Operation(method, path, is_open, handler)
+        return handler
+
+    return mark
+
+
+def operations_of(owner: object) -> list[Operation]:
+    """Return an object's marked methods, bound to it, in the order in which they are written."""
+    return [
+        replace(member.operation, handler=getattr(owner, name))
+        for name, member in vars(type(owner)).items()
+        if hasattr(member, "operation")
+    ]
 
 
 def _refusal(error: MiniserveError) -> Response:
-    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 409)
-    # For the command line, which finds the line in its file by the path.
-    path = (
-        {"miniserve-config-path": json.dumps(error.path)} if isinstance(error, ConfigError) else {}
-    )
-    return PlainTextResponse(str(error).encode(errors="backslashreplace"), status, path)
+    headers = {}
+    if isinstance(error, ConfigError):
+        headers[CONFIG_PATH_HEADER] = json.dumps(error.path)
+    text = str(error).encode(errors="backslashreplace")
+    return PlainTextResponse(text, _status_of(error), headers)
+
+
+def _status_of(error: MiniserveError) -> int:
+    for error_type, status in _STATUS_BY_ERROR.items():
+        if isinstance(error, error_type):
+            return status
+    return _STATUS_OF_OTHER_ERRORS
