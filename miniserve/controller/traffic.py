@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from miniserve.controller.routers import SILENCE_S
 from miniserve.policy.autoscaling.signals import Sample
-from miniserve.wire.frames import LATENCY_BUCKETS
-from miniserve.wire.messages import DeploymentLoad
+from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentLoad
 
 TIMELINE_S = 900
 _RECENT_S = 10

@@ -10,8 +10,9 @@ import orjson
 
 from miniserve.proxy import forwarded
 from miniserve.proxy.response import Responder
-from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, HTTP, JSON, TEXT
+from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, HTTP
 from miniserve.wire.link import Frame, inline_or_blob
+from miniserve.wire.responses import JSON, TEXT
 
 if TYPE_CHECKING:
     from miniserve.proxy.http1 import Connection

@@ -9,18 +9,17 @@ from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedE
 from miniserve.proxy import http1_response_head as heads
 from miniserve.routing.call import Call
 from miniserve.wire.frames import (
-    CALLEE_UNAVAILABLE,
     CREDIT,
     DATA,
     DATA_OVERHEAD_BYTES,
     END,
     HEAD,
-    TEXT,
     WHOLE,
     WINDOW_BYTES,
     Headers,
 )
 from miniserve.wire.link import Frame
+from miniserve.wire.responses import CALLEE_UNAVAILABLE, TEXT
 
 if TYPE_CHECKING:
     from miniserve.proxy.http1 import Connection

@@ -11,7 +11,8 @@ from typing import Any
 import orjson
 import pydantic
 
-from miniserve.wire.frames import JSON, TEXT, Headers
+from miniserve.wire.frames import Headers
+from miniserve.wire.responses import JSON, TEXT
 
 BYTES: Headers = ((b"content-type", b"application/octet-stream"),)
 JSON_LINES: Headers = ((b"content-type", b"application/x-ndjson"),)

@@ -17,8 +17,9 @@ from miniserve.replica import encoding, user
 from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange
 from miniserve.replica.request import QuickRequest
-from miniserve.wire.frames import CALLEE_UNAVAILABLE, CHUNK_BYTES, JSON, TEXT
+from miniserve.wire.frames import CHUNK_BYTES
 from miniserve.wire.link import inline_or_blob
+from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
 
 
 def answer_overloads(app: ASGIApp) -> None:

@@ -5,8 +5,7 @@ from collections import Counter
 from itertools import pairwise
 
 from miniserve.routing.call import Call
-from miniserve.wire.frames import LATENCY_BUCKETS
-from miniserve.wire.messages import DeploymentKey, DeploymentLoad
+from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad
 
 
 class Meter:

@@ -29,17 +29,9 @@ MODELS = 15  # the multiplexed models that are loaded
 BYE = 16  # the replica is exiting, and has begun none of the calls that it has not ended
 
 Headers = tuple[tuple[bytes, bytes], ...]
-TEXT: Headers = ((b"content-type", b"text/plain; charset=utf-8"),)
-JSON: Headers = ((b"content-type", b"application/json"),)
-CALLEE_UNAVAILABLE = "A deployment that this one calls is overloaded or unavailable."
-"""The body of the 503 that a nested call's refusal becomes, whichever side writes it."""
 
 WINDOW_BYTES = 2**21
 """How far the sender of a stream may run ahead of its reader."""
 CHUNK_BYTES = 2**18
 DATA_OVERHEAD_BYTES = 128
 """Charged for each DATA frame, so that the window also bounds a flood of tiny ones."""
-
-# Routers count latencies and queue waits into these buckets: ten a decade, from 1 ms to 120 s.
-_STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
-LATENCY_BUCKETS = (*(step * 10**power / 10**5 for power in range(5) for step in _STEPS), 100, 120)

@@ -11,6 +11,10 @@ DeploymentKey = tuple[str, str]
 FAILED_CONFIG = "failed:"
 """The `config_id` of a replica whose `reconfigure` raised."""
 
+# Routers count latencies and queue waits into these buckets: ten a decade, from 1 ms to 120 s.
+_STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
+LATENCY_BUCKETS = (*(step * 10**power / 10**5 for power in range(5) for step in _STEPS), 100, 120)
+
 
 class Message(Record):
     """On the wire it is its class's name and its fields."""

@@ -14,7 +14,7 @@ from miniserve.controller.admin.status import REPLICA_STATES, replica_state
 from miniserve.controller.core import Controller
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.traffic import Histogram, is_error
-from miniserve.wire.frames import LATENCY_BUCKETS
+from miniserve.wire.messages import LATENCY_BUCKETS
 
 Sample = tuple[str, dict[str, str], float]
 Family = dict[str, Any]
