@@ -1,76 +1,129 @@
-"""One deployment's load at one router, integrated over time so that no request is missed."""
+"""Measuring one deployment's load at one router, for the reports to the controller.
+
+A span is the time between two reports. The number of calls in flight is integrated over it, so
+that even a call that begins and ends between two reports counts toward the load.
+"""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from itertools import pairwise
 
 from miniserve.routing.call import Call
-from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad
+from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad, RevisionLoad
+
+
+class _ServedCalls:
+    """The calls that ended at replicas of one version in the current span."""
+
+    def __init__(self) -> None:
+        self.statuses: list[int] = []
+        self.service_times: list[float] = []
 
 
 class Meter:
+    """Records each call as it arrives and ends, and sums them up once for each report.
+
+    Every request passes through here, so recording only appends to lists.
+    """
+
     def __init__(self) -> None:
         self.in_flight = 0
-        self._changed = 0.0
+        self._changed_at = 0.0
+        """When `in_flight` last changed. `_area` is complete up to this time."""
         self._begin_span()
 
     def _begin_span(self) -> None:
         self._area = 0.0
         self._peak = self.in_flight
-        self._arrivals = self._completed = 0
-        self._service_s = 0.0
-        self._statuses: list[int] = []
+        self._arrivals = 0
         self._latencies: list[float] = []
         self._waits: list[float] = []
+        self._served: defaultdict[str, _ServedCalls] = defaultdict(_ServedCalls)
+        """By version."""
+        self._unserved_statuses: list[int] = []
 
-    def arrive(self, now: float) -> None:
-        self._area += self.in_flight * (now - self._changed)
-        self._changed = now
+    def record_arrival(self, now: float) -> None:
+        self._area += self.in_flight * (now - self._changed_at)
+        self._changed_at = now
         self._arrivals += 1
         self.in_flight += 1
         if self.in_flight > self._peak:
             self._peak = self.in_flight
 
-    def leave(self, call: Call, now: float) -> None:
-        self._area += self.in_flight * (now - self._changed)
-        self._changed = now
+    def record_end(self, call: Call, version: str | None, now: float) -> None:
+        """Record a call that ended at a replica of `version`, or in the queue if that is None."""
+        self._area += self.in_flight * (now - self._changed_at)
+        self._changed_at = now
         self.in_flight -= 1
-        self._statuses.append(call.status)
         self._latencies.append(now - call.arrived)
-        self._waits.append((call.sent or now) - call.arrived)
-        if call.sent:
-            self._completed += 1
-            self._service_s += now - call.sent
+        if version is None:
+            self._waits.append(now - call.arrived)
+            self._unserved_statuses.append(call.status)
+        else:
+            self._waits.append(call.sent - call.arrived)
+            served = self._served[version]
+            served.statuses.append(call.status)
+            served.service_times.append(now - call.sent)
 
-    def read(
-        self, key: DeploymentKey, now: float, queued: int, oldest_s: float
+    def end_span(
+        self,
+        key: DeploymentKey,
+        now: float,
+        queued: int,
+        running_by_version: Mapping[str, int],
+        oldest_s: float,
     ) -> DeploymentLoad | None:
-        """End the span. None if nothing was in flight at any time in it."""
+        """Sum up the span and begin the next. Returns None if no call was in flight during it."""
         if not self._peak:
             return None
+        revisions = [
+            self._revision_load(version, running_by_version.get(version, 0))
+            for version in sorted({*self._served, *running_by_version})
+        ]
+        statuses = _count_statuses(self._unserved_statuses)
+        for revision in revisions:
+            statuses.update(revision.statuses)
         load = DeploymentLoad(
             key=key,
-            area=self._area + self.in_flight * (now - self._changed),
+            area=self._area + self.in_flight * (now - self._changed_at),
             peak=self._peak,
             running=self.in_flight - queued,
             queued=queued,
             arrivals=self._arrivals,
-            completed=self._completed,
-            service_s=self._service_s,
+            completed=len(self._latencies) - len(self._unserved_statuses),
+            service_s=sum(revision.service_s for revision in revisions),
             oldest_s=oldest_s,
-            statuses={str(status): count for status, count in Counter(self._statuses).items()},
-            latencies=_bucketed(self._latencies),
+            statuses=statuses,
+            latencies=_histogram(self._latencies),
             latency_s=sum(self._latencies),
-            waits=_bucketed(self._waits),
+            waits=_histogram(self._waits),
             wait_s=sum(self._waits),
+            revisions=revisions,
         )
-        self._changed = now
+        self._changed_at = now
         self._begin_span()
         return load
 
+    def _revision_load(self, version: str, running: int) -> RevisionLoad:
+        served = self._served[version]
+        return RevisionLoad(
+            version=version,
+            running=running,
+            statuses=_count_statuses(served.statuses),
+            service_times=_histogram(served.service_times),
+            service_s=sum(served.service_times),
+        )
 
-def _bucketed(seconds: list[float]) -> list[int]:
+
+def _count_statuses(statuses: list[int]) -> Counter[str]:
+    """Count each status. The keys are text, as JSON requires."""
+    return Counter({str(status): count for status, count in Counter(statuses).items()})
+
+
+def _histogram(durations: list[float]) -> list[int]:
+    """Count the durations into LATENCY_BUCKETS. Sorts the list in place."""
     # Sorting in C, four times a second, is cheaper than finding a bucket for each request.
-    seconds.sort()
-    edges = [0, *(bisect_right(seconds, bound) for bound in LATENCY_BUCKETS), len(seconds)]
-    return [high - low for low, high in pairwise(edges)]
+    durations.sort()
+    bucket_ends = [bisect_right(durations, bound) for bound in LATENCY_BUCKETS]
+    return [end - start for start, end in pairwise([0, *bucket_ends, len(durations)])]

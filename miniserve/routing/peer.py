@@ -29,6 +29,7 @@ class Peer(Member):
     ) -> None:
         super().__init__(is_local)
         self.replica_id = replica_id
+        self.version = ""
         self.calls: dict[int, Call] = {}
         self.is_connecting = True
         """On its first attempt, so its slots are about to be usable."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -41,7 +41,7 @@ class DeploymentQueue:
         call.id = next(self._ids)
         call.queue = self
         call.arrived = now = monotonic()
-        self._meter.arrive(now)
+        self._meter.record_arrival(now)
         if self.pool.room and not self._waiting:
             self._send(call, self.pool.choose(call.model), now)
         elif error := self._refusal(call):
@@ -75,10 +75,14 @@ class DeploymentQueue:
 
     def load(self, now: float) -> DeploymentLoad | None:
         if not self._meter.in_flight:
-            return self._meter.read(self.key, now, 0, 0)
+            return self._meter.end_span(self.key, now, 0, {}, 0)
         firsts = (next(iter(peer.calls.values())) for peer in self._peers.values() if peer.calls)
         oldest_s = now - min((call.sent for call in firsts), default=now)
-        return self._meter.read(self.key, now, len(self._waiting), oldest_s)
+        running_by_version: Counter[str] = Counter()
+        for peer in self._peers.values():
+            if peer.calls:
+                running_by_version[peer.version] += len(peer.calls)
+        return self._meter.end_span(self.key, now, len(self._waiting), running_by_version, oldest_s)
 
     # What the controller says.
 
@@ -90,6 +94,7 @@ class DeploymentQueue:
                 self._peers.pop(endpoint.replica_id).close()  # A new instance has reused the id.
             if endpoint.replica_id not in self._peers:
                 self._peers[endpoint.replica_id] = self._router.reach(self, endpoint)
+            self._peers[endpoint.replica_id].version = endpoint.version
         serving = [self._peers[endpoint.replica_id] for endpoint in route.replicas]
         self.pool.reset(serving, route.max_ongoing_requests)
         for replica_id in self._peers.keys() - self._listed():
@@ -122,7 +127,8 @@ class DeploymentQueue:
         del peer.calls[call.id]
         call.peer = None
         self.pool.count(peer, -1)
-        self._leave(call)
+        call.queue = None
+        self._meter.record_end(call, peer.version, monotonic())
 
     def take_back(self, call: Call, peer: Peer) -> None:
         """The replica has not begun this call, so it returns to its place in the queue."""
@@ -189,4 +195,4 @@ class DeploymentQueue:
 
     def _leave(self, call: Call) -> None:
         call.queue = None
-        self._meter.leave(call, monotonic())
+        self._meter.record_end(call, None, monotonic())

@@ -159,6 +159,23 @@ class Subscribe(Message):
     key: DeploymentKey
 
 
+class RevisionLoad(Record):
+    """The part of a DeploymentLoad that reached replicas of one version.
+
+    Calls that failed or were cancelled in the router's queue are not counted, nor is queueing time.
+    """
+
+    version: str = ""
+    running: int = 0
+    """Calls that these replicas hold at the end of the report's span."""
+    statuses: dict[str, int] = {}
+    """Calls that ended in the span, by HTTP status."""
+    service_times: list[int] = []
+    """A histogram of those calls' time at the replica. See LATENCY_BUCKETS."""
+    service_s: float = 0
+    """The sum of those times."""
+
+
 class DeploymentLoad(Record):
     """One deployment's traffic at one router, since that router's report before."""
 
@@ -178,6 +195,8 @@ class DeploymentLoad(Record):
     latency_s: float = 0
     waits: list[int] = []
     wait_s: float = 0
+    revisions: list[RevisionLoad] = []
+    """One for each version that held a call in the span. An older router sends none."""
 
 
 class RouterReport(Message):
@@ -196,6 +215,8 @@ class Endpoint(Record):
     socket: str
     host: str
     port: int
+    version: str = ""
+    """The version that the replica runs. An older controller sends none."""
 
 
 class Route(Message):
