@@ -10,7 +10,8 @@ from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Repl
 from miniserve.controller.routers import Line, Routers
 from miniserve.controller.store import Store
 from miniserve.instance.settings import NodeSettings
-from miniserve.policy.placement import NodeCapacity, Resources
+from miniserve.policy.placement import NodeCapacity
+from miniserve.policy.resources import Resources
 from miniserve.spec import full_name
 from miniserve.wire.messages import Message, StopReplica
 

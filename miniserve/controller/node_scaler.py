@@ -16,7 +16,7 @@ from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.instance import home
 from miniserve.policy.node_scaling import Demand, NodeActions, NodeScaler, NodeView
-from miniserve.policy.placement import reserved
+from miniserve.policy.resources import reserved
 from miniserve.policy.rollout import replicas_for_backlog
 from miniserve.providers import Join, create_provider
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from miniserve.config import ClusterConfig
 from miniserve.policy.nodes import Backlog, Node, NodeType, fits, throttle
-from miniserve.policy.placement import Resources
+from miniserve.policy.resources import Resources
 
 FIRST_BACKOFF_S = 5.0
 MAX_BACKOFF_S = 300.0

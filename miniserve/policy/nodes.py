@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from operator import methodcaller
 
-from miniserve.policy.placement import Resources
+from miniserve.policy.resources import Resources
 
 __all__ = ["LaunchPlan", "Node", "NodeType", "nodes_to_launch"]
 

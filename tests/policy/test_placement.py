@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from miniserve.config import ActorOptions, ClusterConfig
 from miniserve.policy.node_scaling import Demand, NodeScaler
-from miniserve.policy.placement import NodeCapacity, place, reserved, shortage
+from miniserve.policy.placement import NodeCapacity, place, shortage
+from miniserve.policy.resources import reserved
 
 ROUNDING = Fraction(1, 10**6)
 EXTREMES = [5e-324, 1e-7, 6e-7, 0.1, 1 / 3, 0.5, 1, 1.0000001, 1.5, 2, 4, 1e17, 1e308]

@@ -7,7 +7,8 @@ from itertools import pairwise
 from miniserve.config import ActorOptions, ClusterConfig, DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.policy.node_scaling import Demand, NodeScaler, NodeView
-from miniserve.policy.placement import NodeCapacity, Resources, place, shortage
+from miniserve.policy.placement import NodeCapacity, place, shortage
+from miniserve.policy.resources import Resources
 from miniserve.spec import HEAD_NODE
 
 _DEPLOYMENT = "simulated"
