@@ -18,7 +18,8 @@ from miniserve.instance import home
 from miniserve.policy.node_scaling import Demand, NodeActions, NodeScaler, NodeView
 from miniserve.policy.resources import reserved
 from miniserve.policy.rollout import replicas_for_backlog
-from miniserve.providers import Join, create_provider
+from miniserve.providers import create_provider
+from miniserve.providers.joining import Join
 
 _DECIDE_S = 0.25
 _LIST_S = 5

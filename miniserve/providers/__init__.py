@@ -1,25 +1,10 @@
 """Where nodes come from."""
 
-import json
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from miniserve.config import ClusterConfig
 from miniserve.exceptions import ConfigError
-
-
-@dataclass(frozen=True)
-class Join:
-    """What a new worker needs to find the head."""
-
-    address: str
-    token: str = field(repr=False)
-    folder: Path
-    """Private to the instance. The head holds a lock on `alive` in it for as long as it runs."""
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    tls_ca: str | None = None
+from miniserve.providers.joining import Join
 
 
 class Provider(Protocol):
@@ -48,8 +33,3 @@ def create_provider(config: ClusterConfig, join: Join) -> Provider:
             "Install miniserve with its `kubernetes` extra."
         ) from None
     return KubernetesProvider(config)
-
-
-def resources_flag(resources: dict[str, float]) -> str:
-    """A node offers what its type says, and not the CPUs and GPUs that it finds on its machine."""
-    return "--resources=" + json.dumps({"CPU": 0, "GPU": 0} | resources)

@@ -9,7 +9,7 @@ import anyio
 import psutil
 
 from miniserve.config import ClusterConfig
-from miniserve.providers import Join, resources_flag
+from miniserve.providers.joining import Join, resources_flag
 
 STOP_GRACE_S = 20.0
 """Less than the controller gives a provider, or a stuck worker would never be killed."""

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from miniserve.config import ClusterConfig
-from miniserve.providers import resources_flag
+from miniserve.providers.joining import resources_flag
 
 Object = dict[str, Any]
 
