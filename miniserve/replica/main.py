@@ -23,7 +23,8 @@ from miniserve.replica import logs, methods, web
 from miniserve.replica.asgi import Lifespan
 from miniserve.replica.ingress import asgi_app_of
 from miniserve.replica.slots import Slots
-from miniserve.replica.user import LoopThreads, UserObject
+from miniserve.replica.threads import LoopThreads
+from miniserve.replica.user import UserObject
 from miniserve.routing import current
 from miniserve.routing.router import Router
 from miniserve.spec import ReplicaConfig

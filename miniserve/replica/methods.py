@@ -4,7 +4,7 @@ import inspect
 from contextlib import aclosing
 from typing import Any
 
-from miniserve.replica import user
+from miniserve.replica import threads, user
 from miniserve.replica.exchange import Exchange
 from miniserve.routing import payloads
 from miniserve.wire.link import MAX_FRAME_BYTES
@@ -19,14 +19,14 @@ async def answer(target: user.UserObject, exchange: Exchange) -> payloads.Payloa
     args = [value for place, value in arguments.items() if isinstance(place, int)]
     kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
 
-    value = await user.call(method, *args, **kwargs)
+    value = await threads.call(method, *args, **kwargs)
     if not streams:
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             raise TypeError(f"{name} is a generator: call it with handle.options(stream=True).")
         return _packed(value, name)
-    if not user.is_stream(value):
+    if not threads.is_stream(value):
         raise TypeError(f"{name} is not a generator, so it cannot be called with stream=True.")
-    async with aclosing(user.items_of(value)) as items:
+    async with aclosing(threads.items_of(value)) as items:
         async for item in items:
             packed = _packed(item, name)
             await exchange.emit(packed, payloads.size_of(packed))

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from miniserve.app.annotations import is_pydantic_model, parameter_type
 from miniserve.app.markers import is_batched
-from miniserve.replica import encoding, user
+from miniserve.replica import encoding, threads, user
 from miniserve.replica.asgi import Conversation, as_bytes
 from miniserve.replica.exchange import OVERLOADS, Exchange
 from miniserve.replica.request import QuickRequest
@@ -69,7 +69,7 @@ class PlainHandler:
                 scope = conversation.scope({})
                 request = QuickRequest(scope, conversation.receive, conversation.send)
                 args = [request] if self._wants == [None] else await self._arguments(request)
-            value = await (function(*args) if self._is_async else user.call(function, *args))
+            value = await (function(*args) if self._is_async else threads.call(function, *args))
         except HTTPException as error:
             body = encoding.encode({"detail": error.detail})[1]
             value = Response(body, error.status_code, error.headers, "application/json")
@@ -85,7 +85,7 @@ class PlainHandler:
                 value = await value
             if isinstance(value, Response):
                 return await value(conversation.scope({}), conversation.receive, conversation.send)
-            if user.is_stream(value):
+            if threads.is_stream(value):
                 return await _stream(value, conversation)
         headers, body = encoding.encode(value)
         if len(body) <= CHUNK_BYTES:
@@ -122,7 +122,7 @@ def _validated(model: type[pydantic.BaseModel], body: bytes) -> pydantic.BaseMod
 async def _stream(stream: Any, conversation: Conversation) -> None:
     """The first item decides the content type. Items that are neither text nor bytes are lines."""
     has_started = False
-    async with aclosing(user.items_of(stream)) as items:
+    async with aclosing(threads.items_of(stream)) as items:
         async for item in items:
             headers, data = encoding.encode(item)
             if headers is JSON:
