@@ -21,7 +21,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from miniserve.instance.launch import python_command
+from miniserve.instance.entry_points import python_command
 
 LENGTH = struct.Struct(">I")
 

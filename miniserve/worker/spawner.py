@@ -15,7 +15,7 @@ from typing import NoReturn
 import anyio
 
 from miniserve.instance.child import Launch
-from miniserve.instance.launch import python_command
+from miniserve.instance.entry_points import python_command
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Message
 from miniserve.worker import forkserver
