@@ -23,7 +23,7 @@ from miniserve.wire.auth import LinkRefusedError
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Answer, Build, DrainProxy, Message, ReadLogs
 from miniserve.worker.environments import Environments
-from miniserve.worker.logs import Logs
+from miniserve.worker.logs.store import Logs
 from miniserve.worker.replicas import ReplicaProcess
 from miniserve.worker.spawner import Child, Spawner
 

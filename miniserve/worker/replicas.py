@@ -26,7 +26,7 @@ from miniserve.wire.messages import (
 from miniserve.wire.messages import StopReplica as Stop
 from miniserve.worker import machine
 from miniserve.worker.environments import Environments
-from miniserve.worker.logs import ProcessLog
+from miniserve.worker.logs.capture import ProcessLog
 from miniserve.worker.spawner import Child, Spawner
 
 _UNHEALTHY_AFTER = 3

@@ -19,7 +19,7 @@ from miniserve.instance.entry_points import python_command
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Message
 from miniserve.worker import forkserver
-from miniserve.worker.logs import ProcessLog
+from miniserve.worker.logs.capture import ProcessLog
 
 log = logging.getLogger("miniserve")
 

@@ -16,7 +16,7 @@ from typer.main import get_command
 
 from miniserve import cli
 from miniserve.wire.messages import ReadLogs
-from miniserve.worker.logs import Logs
+from miniserve.worker.logs.store import Logs
 from tests.support.harness import FREE_PORTS, MINISERVE, is_alive, wait_until
 
 SHOP = """

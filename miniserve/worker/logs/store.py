@@ -3,33 +3,26 @@
 A file's lines are the time in epoch seconds, a space, and the text.
 """
 
-import asyncio
 import contextlib
 import heapq
-import io
 import os
 import queue
-import re
-import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from miniserve.exceptions import ConfigError
-from miniserve.instance.terminal import escape_controls
 from miniserve.wire.messages import ReadLogs
+from miniserve.worker.logs.capture import ProcessLog
+from miniserve.worker.logs.echo import _print_all
+from miniserve.worker.logs.reading import _last_lines
 
 ROTATE_BYTES = 10 * 2**20
 """A process keeps one file of this size, and the one before."""
 KEPT_FILES = 500
-_MAX_LINE_BYTES = 2**16
-# A full disk can leave a torn line, which must not hide the others.
-_LINE = re.compile(r"^(\d+\.\d{6}) (.*)\n", re.MULTILINE)
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Logs:
@@ -119,92 +112,3 @@ class Logs:
 def _file_part(name: str) -> str:
     quoted = quote(name, safe="")
     return quoted if len(quoted) <= 80 else f"{quoted[:50]}~{quoted[-29:]}"
-
-
-def _last_lines(path: Path, wanted: ReadLogs, until: float) -> list[tuple[float, str]]:
-    """Whole lines from the file's end, going back only as far as the question needs."""
-    if path.stat().st_mtime + 1 < wanted.after:  # File times are coarser than the stamps.
-        return []
-    with path.open("rb") as file:
-        size, span = file.seek(0, os.SEEK_END), 2**16
-        while True:
-            start = file.seek(max(0, size - span))
-            text = file.read(size - start).decode(errors="replace")
-            whole = text.partition("\n")[2] if start else text
-            lines = [(float(stamp), line) for stamp, line in _LINE.findall(whole)]
-            newer = [line for line in lines if wanted.after < line[0] <= until]
-            if wanted.after:
-                is_enough = bool(lines) and lines[0][0] <= wanted.after
-            else:
-                is_enough = len(newer) >= wanted.limit
-            if is_enough or not start:
-                return newer
-            span *= 4
-
-
-def _print_all(texts: queue.Queue[str]) -> None:
-    while True:
-        data = texts.get().encode()
-        with contextlib.suppress(OSError):
-            while data:
-                data = data[os.write(sys.stderr.fileno(), data) :]
-        texts.task_done()
-
-
-class ProcessLog:
-    """One process's stdout and stderr."""
-
-    def __init__(self, logs: Logs, name: str, path: Path) -> None:
-        self.path = path
-        self.tail: deque[str] = deque(maxlen=15)
-        self._logs = logs
-        self._name = name
-        self._pipe: int | None = None
-        self._unfinished = b""
-
-    def open(self) -> io.FileIO:
-        """The end that the process writes to."""
-        self._pipe, theirs = os.pipe()
-        os.set_blocking(self._pipe, False)
-        asyncio.get_running_loop().add_reader(self._pipe, self._read)
-        return io.FileIO(theirs, "w")
-
-    def close(self) -> None:
-        for _ in range(16):  # A survivor of the process's group might write for ever.
-            if not self._read():
-                break
-        self._stop_reading()
-
-    def write(self, text: str, *, echo: bool = True) -> None:
-        lines = escape_controls(_COLOUR.sub("", text.replace("\r\n", "\n"))).split("\n")
-        self.tail.extend(lines)
-        self._logs.write(self.path, lines)
-        if echo:
-            self._logs.echo(self._name, lines)
-
-    def _read(self) -> bool:
-        try:
-            data = b"" if self._pipe is None else os.read(self._pipe, 2**16)
-        except BlockingIOError:
-            return False
-        whole, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
-        if newline:
-            self.write(whole.decode(errors="replace").removesuffix("\r"))
-        if len(self._unfinished) > _MAX_LINE_BYTES:
-            self._write_unfinished()
-        if not data:
-            self._stop_reading()
-        return bool(data)
-
-    def _write_unfinished(self) -> None:
-        # A progress bar redraws one line, and only its last state is worth keeping.
-        text, self._unfinished = self._unfinished.rstrip(b"\r").rpartition(b"\r")[2], b""
-        if text:
-            self.write(text.decode(errors="replace"))
-
-    def _stop_reading(self) -> None:
-        self._write_unfinished()
-        if self._pipe is not None:
-            asyncio.get_running_loop().remove_reader(self._pipe)
-            os.close(self._pipe)
-            self._pipe = None
