@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
 from miniserve.routing.pool import Member
-from miniserve.wire.auth import Credentials, LinkRefusedError
+from miniserve.wire.auth import Credentials
 from miniserve.wire.frames import BYE, END, FAILED, METHOD, MODELS, OFFER, REFUSED
 from miniserve.wire.link import Address, Frame, Link, connect
+from miniserve.wire.reconnect import stay_connected
 
 if TYPE_CHECKING:
     from miniserve.routing.queue import DeploymentQueue
+
+# A replica that has just died is unreachable until its route is withdrawn. That needs no warning.
+_WARN_AFTER_S = 0.75
 
 log = logging.getLogger("miniserve")
 
@@ -35,6 +39,7 @@ class Peer(Member):
         """On its first attempt, so its slots are about to be usable."""
         self.link: Link
         self._queue = queue
+        self._has_warned = False
         self._lost = asyncio.Event()
         self._tasks = {task := asyncio.create_task(self._stay_connected(address, credentials))}
         task.add_done_callback(self._tasks.discard)  # Its traceback would keep this one alive.
@@ -44,23 +49,21 @@ class Peer(Member):
             task.cancel()
 
     async def _stay_connected(self, address: Address, credentials: Credentials) -> None:
-        delay_s = 0.05
-        while True:
+        async def connect_once() -> Link:
             self._lost.clear()
-            try:
-                self.link = await connect(address, credentials, self._receive, self._lose)
-            except (OSError, LinkRefusedError) as error:
-                # A replica that has just died is expected. One that stays unreachable is news.
-                if delay_s == 0.8:
-                    log.warning("Cannot reach replica %s: %r", self.replica_id, error)
-                self._queue.reachable(self, False)
-            else:
-                delay_s = 0.05
-                await self._use_link()
-            await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, 1)
+            return await connect(address, credentials, self._receive, self._lose)
 
-    async def _use_link(self) -> None:
+        await stay_connected(connect_once, self._use_link, self._on_connect_failure)
+
+    def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
+        if outage_s > _WARN_AFTER_S and not self._has_warned:
+            self._has_warned = True
+            log.warning("Cannot reach replica %s: %r", self.replica_id, error)
+        self._queue.reachable(self, False)
+
+    async def _use_link(self, link: Link) -> None:
+        self.link = link
+        self._has_warned = False
         try:
             self._queue.reachable(self, self.link.is_open)
             await self._lost.wait()

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable
 from time import monotonic
-from typing import NoReturn
 
 from miniserve.exceptions import DeploymentUnavailableError
 from miniserve.policy.autoscaling.signals import TICK_S
@@ -23,6 +22,7 @@ from miniserve.wire.messages import (
     RouterReport,
     Subscribe,
 )
+from miniserve.wire.reconnect import stay_connected
 
 # Without a controller no replica will be started, so calls that have none stop waiting.
 _CONTROLLER_PATIENCE_S = 30
@@ -68,39 +68,36 @@ class Router:
         address = endpoint.socket if is_local else (endpoint.host or head, endpoint.port)
         return Peer(queue, endpoint.replica_id, address, self._credentials, is_local)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         if not self._hello.is_proxy:
             await self._is_needed.wait()  # Most replicas never call another.
         try:
-            while True:
-                channel = await self._connect()
-                self._controller, self._acked = channel, 0
-                channel.send(self._hello)
-                for key in self._queues:
-                    channel.send(Subscribe(key=key))
-                try:
-                    await channel.closed.wait()
-                finally:
-                    self._controller = None
-                    channel.close()
-                await asyncio.sleep(0.02)
+            await stay_connected(self._connect, self._use_channel, self._on_connect_failure)
         finally:
             for queue in self._queues.values():
                 queue.close()
 
     async def _connect(self) -> Channel:
-        began = monotonic()
-        while True:
-            try:
-                return await Channel(self._receive).connect(self._address, self._credentials)
-            except (OSError, LinkRefusedError) as error:
-                waited_s = monotonic() - began
-                # The head's worker keeps its socket listening for as long as the instance lives.
-                is_gone = isinstance(self._address, str) and isinstance(error, _NOBODY_THERE)
-                self.is_stale = is_gone or isinstance(error, LinkRefusedError)
-                if self.is_stale or waited_s > _CONTROLLER_PATIENCE_S:
-                    self._give_up(f"miniserve is not running, or cannot be reached: {error}")
-                await asyncio.sleep(min(0.05 + waited_s / 4, 1))
+        return await Channel(self._receive).connect(self._address, self._credentials)
+
+    async def _use_channel(self, channel: Channel) -> None:
+        self._controller = channel
+        self._acked = 0
+        channel.send(self._hello)
+        for key in self._queues:
+            channel.send(Subscribe(key=key))
+        try:
+            await channel.closed.wait()
+        finally:
+            self._controller = None
+            channel.close()
+
+    def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
+        # The head's worker keeps its socket listening for as long as the instance lives.
+        is_gone = isinstance(self._address, str) and isinstance(error, _NOBODY_THERE)
+        self.is_stale = is_gone or isinstance(error, LinkRefusedError)
+        if self.is_stale or outage_s > _CONTROLLER_PATIENCE_S:
+            self._give_up(f"miniserve is not running, or cannot be reached: {error}")
 
     def _give_up(self, reason: str) -> None:
         for queue in self._queues.values():

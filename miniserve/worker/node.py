@@ -22,6 +22,7 @@ from miniserve.wire import messages
 from miniserve.wire.auth import LinkRefusedError
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Answer, Build, DrainProxy, Message, ReadLogs
+from miniserve.wire.reconnect import stay_connected
 from miniserve.worker.environments import Environments
 from miniserve.worker.logs.store import Logs
 from miniserve.worker.replicas import ReplicaProcess
@@ -139,22 +140,21 @@ class Worker:
     # The link to the controller.
 
     async def _stay_connected(self) -> None:
-        settings, lost_at = self._settings, time.monotonic()
-        while not self._released.is_set():
-            channel = Channel(self._obey)
-            try:
-                await channel.connect(settings.controller_address, settings.credentials)
-            except (LinkRefusedError, OSError) as error:
-                away_s = time.monotonic() - lost_at
-                is_final = isinstance(error, LinkRefusedError) or away_s > _JOIN_TIMEOUT_S
-                if settings.join and not self._has_joined and is_final:
-                    self._fail(f"cannot join {settings.join[0]}:{settings.join[1]}: {error!s}")
-                elif self._is_leaving and away_s > 3:
-                    self._released.set()
-                await anyio.sleep(min(0.05 + away_s / 4, 1))
-            else:
-                await self._report_to(channel)
-                lost_at = time.monotonic()
+        await stay_connected(
+            self._connect, self._report_to, self._on_connect_failure, self._released.is_set
+        )
+
+    async def _connect(self) -> Channel:
+        settings = self._settings
+        return await Channel(self._obey).connect(settings.controller_address, settings.credentials)
+
+    def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
+        join = self._settings.join
+        is_final = isinstance(error, LinkRefusedError) or outage_s > _JOIN_TIMEOUT_S
+        if join and not self._has_joined and is_final:
+            self._fail(f"cannot join {join[0]}:{join[1]}: {error!s}")
+        elif self._is_leaving and outage_s > 3:
+            self._released.set()
 
     async def _report_to(self, channel: Channel) -> None:
         settings = self._settings
