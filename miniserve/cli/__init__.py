@@ -11,11 +11,11 @@ from miniserve.instance.terminal import escape_controls
 
 # By panel of the help: each command, and the module that has the function of its name.
 _COMMANDS = {
-    "Serve": {"run": "run", "start": "nodes", "worker": "nodes", "shutdown": "nodes"},
-    "Change": dict.fromkeys(("deploy", "scale", "restart", "rollback", "delete"), "change"),
-    "Look": {"status": "status", "events": "activity", "logs": "activity", "dashboard": "status"},
-    "Write files": {"build": "files", "config": "files", "manifests": "manifests"},
-    "Measure": {"load": "load", "simulate": "simulate"},
+    "Serve": ("run", "start", "worker", "shutdown"),
+    "Change": ("deploy", "scale", "restart", "rollback", "delete"),
+    "Look": ("status", "events", "logs", "dashboard"),
+    "Write files": ("build", "config", "manifests"),
+    "Measure": ("load", "simulate"),
 }
 _ABSENT_FLAGS = ("--grpc-", "--metrics-export-port", "--non-blocking")
 
@@ -64,9 +64,7 @@ def _dispatch(arguments: list[str]) -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(lambda: None)
-    known = [
-        (name, module, panel) for panel in _COMMANDS for name, module in _COMMANDS[panel].items()
-    ]
+    known = [(name, name, panel) for panel in _COMMANDS for name in _COMMANDS[panel]]
     # Only the chosen command is imported, which keeps every command quick to start.
     for name, module, panel in [one for one in known if [one[0]] == arguments[:1]] or known:
         function = getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated, NoReturn
@@ -11,7 +10,10 @@ from typing import Annotated, NoReturn
 from typer import Option
 
 from miniserve.app import archive
-from miniserve.cli import flags, progress, target
+from miniserve.cli.foreground import stop_on_signals
+from miniserve.cli.inputs import flags
+from miniserve.cli.inputs import submission as target
+from miniserve.cli.output import progress
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Client, Json, UnreachableError
 from miniserve.instance.events import EventFeed
@@ -90,14 +92,6 @@ def run(
             node.stop()
         elif foreground:
             foreground.leave()
-
-
-def stop_on_signals() -> None:
-    """Even where the shell has SIGINT ignored, as it does for a job in the background."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A closed terminal, unless under nohup.
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 class _SavedAgain(Exception):

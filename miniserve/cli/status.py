@@ -5,11 +5,10 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Annotated
-from urllib.parse import quote
 
 from typer import Option
 
-from miniserve.cli import flags
+from miniserve.cli.inputs import flags
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Client, Json
 
@@ -48,7 +47,7 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from miniserve.cli.status_table import render
+    from miniserve.cli.output.status_table import render
 
     if not sys.stdout.isatty():
         end = "\n\n" if watch else "\n"
@@ -58,22 +57,3 @@ def status(
             repeat(lambda latest: live.update(render(client, latest), refresh=True))
     else:
         repeat(lambda latest: Console().print(render(client, latest)))
-
-
-def dashboard(
-    no_open: Annotated[bool, Option("--no-open", help="Only print the URL.")] = False,
-    address: flags.Address = None,
-) -> None:
-    """Open live charts of the instance in a browser. The URL holds the token, so keep it private.
-
-    Example: miniserve dashboard
-    """
-    import webbrowser
-
-    client = Client.require(address)
-    client.get("events", limit=1)  # A wrong address or token is explained better here than there.
-    # A browser sends a fragment to no server, so the token stays out of logs.
-    url = f"{client.url}/#token={quote(client.token, safe='')}"
-    print(url)
-    if not no_open and not webbrowser.open(url):
-        print("No browser was found. Open that URL in one.", file=sys.stderr)

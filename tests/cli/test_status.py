@@ -273,7 +273,6 @@ def test_every_help_has_an_example_that_the_command_accepts(command, capsys, mon
     with pytest.raises(SystemExit, match="0"):
         cli._dispatch([command, "--help"])
     example = re.search(rf"Example: miniserve {command}\b([^|\n]*)", capsys.readouterr().out)
-    [module] = [panel[command] for panel in cli._COMMANDS.values() if command in panel]
     app = Typer()
-    app.command()(getattr(sys.modules[f"miniserve.cli.{module}"], command))
+    app.command()(getattr(sys.modules[f"miniserve.cli.{command}"], command))
     get_command(app).make_context(command, shlex.split(example[1]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from miniserve.cli.progress import app_url
+from miniserve.cli.output.progress import app_url
 from miniserve.instance.client import Client, Json
 from miniserve.instance.terminal import escape_controls
 from miniserve.tools.table import align_columns

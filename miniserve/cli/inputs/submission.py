@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from miniserve.app import archive
-from miniserve.cli import flags
+from miniserve.cli.inputs import flags
 from miniserve.exceptions import ConfigError
 from miniserve.instance.client import BUILD_TIMEOUT_S, Client, Json
 

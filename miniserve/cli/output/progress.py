@@ -78,3 +78,24 @@ def app_url(client: Client, status: Json, name: str) -> str | None:
         return None
     host = http["host"] if client.socket else client.host
     return url_of(host, http["port"], bool(http["ssl_certfile"])) + str(prefix)
+
+
+def _see_through(client: Client, result: DeployResult, no_wait: bool) -> None:
+    show_changes(result)
+    if no_wait:
+        return
+    try:
+        status = follow(client, result)
+    except KeyboardInterrupt:
+        say("\nThe change goes on. See `miniserve status`, or `miniserve rollback`.")
+        raise
+    for name in result["applications"]:
+        app, url = status["applications"][name], app_url(client, status, name)
+        if app["status"] == "UNHEALTHY":
+            warn(f"{name} is unhealthy. {app['message']}")
+        say(f"{name}: version {app['version']} is running{f' at {url}' if url else ''}")
+        if app["watched_for_s"]:
+            say(
+                f"{name}: it is watched for {app['watched_for_s']:.0f} s more, and is rolled back "
+                "if two of its replicas fail."
+            )

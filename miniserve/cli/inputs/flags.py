@@ -126,3 +126,8 @@ def resources(text: str | None) -> dict[str, float]:
         ):
             raise ConfigError(f"--resources: write {name!r} as 'CPU' or 'GPU'.")
     return amounts
+
+
+App = Annotated[
+    str | None, Argument(metavar="[APP]", help="The application, if there is more than one.")
+]
