@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MINISERVE = [sys.executable, "-P", "-m", "miniserve"]
 FREE_PORTS = ["--port", "0", "--admin-port", "0"]
 
