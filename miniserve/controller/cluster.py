@@ -2,17 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from miniserve.config import HTTPOptions
-from miniserve.controller.records import Event, InstanceRecord, NodeRecord, Replica
-from miniserve.controller.routers import Line, Routers
+from miniserve.controller.control_channel import Line
+from miniserve.controller.nodes import Node
+from miniserve.controller.records import Event, InstanceRecord, NodeRecord
+from miniserve.controller.routers import Routers
 from miniserve.controller.store import Store
 from miniserve.instance.settings import NodeSettings
 from miniserve.policy.placement import NodeCapacity
 from miniserve.policy.resources import Resources
-from miniserve.spec import full_name
 from miniserve.wire.messages import Message, StopReplica
 
 KEPT_EVENTS = 1000
@@ -21,35 +21,6 @@ _UNOWNED_DRAIN_S = 20
 
 Note = Callable[..., Event]
 """`Cluster.note`, with its subject filled in."""
-
-
-@dataclass(eq=False)
-class Node:
-    record: NodeRecord
-    heard_at: float
-    line: Line | None = None
-    leaving_since: float | None = None
-    """Set when its worker has been told to end."""
-    replicas: dict[str, Replica] = field(default_factory=dict)
-    strays: set[str] = field(default_factory=set)
-    """Replicas given up while it was cut off. Until they exit, its free room is unknown."""
-    abandoned: dict[str, Replica] = field(default_factory=dict)
-    """Stopping replicas that no deployment owns. Each keeps its reservation until it exits."""
-    cpu: dict[str, float] = field(default_factory=dict)
-    room: NodeCapacity = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.room = NodeCapacity(self.record.id, self.record.resources, self.record.seq)
-
-    def add(self, replica: Replica) -> None:
-        self.room.take(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
-        self.replicas[replica.id] = replica
-
-    def remove(self, replica: Replica) -> None:
-        """Release the replica's reservation, if it has one here."""
-        if self.replicas.pop(replica.id, None) or self.abandoned.pop(replica.id, None):
-            name = full_name(replica.app, replica.deployment)
-            self.room.release(name, replica.demand, replica.gpus)
 
 
 class Cluster:
@@ -139,11 +110,3 @@ class Cluster:
         if len(self.events) > KEPT_EVENTS:
             self.store.delete(self.events.popleft())
         return event
-
-
-def headline(error: str) -> str:
-    """An error in one line: the exception at the end of a traceback, or else the first line."""
-    lines = error.splitlines() or [""]
-    frames = [index for index, line in enumerate(lines) if line.startswith("  File ")]
-    after = [line for line in lines[frames[-1] :] if not line.startswith(" ")] if frames else []
-    return (after or lines)[0][:300]

@@ -6,11 +6,14 @@ from typing import Any, TypeVar
 
 from miniserve.config import ProxyLocation
 from miniserve.config.suggestions import name_hint_with_list
-from miniserve.controller.cluster import Cluster, Node
+from miniserve.controller.cluster import Cluster
+from miniserve.controller.control_channel import Line
+from miniserve.controller.nodes import Node
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
-from miniserve.controller.rollout.application import Application, deployed
+from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
-from miniserve.controller.routers import Line, RouterLine
+from miniserve.controller.rollout.history import deployed
+from miniserve.controller.routers import RouterLine
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.settings import NodeSettings

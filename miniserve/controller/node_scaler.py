@@ -10,9 +10,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from miniserve.config import ClusterConfig
-from miniserve.controller.cluster import Node
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
+from miniserve.controller.nodes import Node
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.instance import home
 from miniserve.policy.node_scaling import Demand, NodeActions, NodeScaler, NodeView

@@ -3,19 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from miniserve.controller.control_channel import Line
 from miniserve.wire.messages import DeploymentKey, Message, Prefixes, Route, RouterHello
 
 SILENCE_S = 5
 """A router that owes an answer for this long counts as dead, until it catches up."""
-
-
-class Line(Protocol):
-    """The other end of a channel, as the controller's logic sees it."""
-
-    def send(self, message: Message) -> None: ...
-    def close(self) -> None: ...
 
 
 @dataclass(eq=False)

@@ -12,8 +12,9 @@ from starlette.responses import Response
 from miniserve.controller.admin.routing import route
 from miniserve.controller.admin.status import REPLICA_STATES, replica_state
 from miniserve.controller.core import Controller
+from miniserve.controller.histogram import Histogram
 from miniserve.controller.rollout.deployment import Deployment
-from miniserve.controller.traffic import Histogram, is_error
+from miniserve.controller.traffic import is_error
 from miniserve.wire.messages import LATENCY_BUCKETS
 
 Sample = tuple[str, dict[str, str], float]

@@ -6,8 +6,9 @@ from typing import Any
 from miniserve import __version__
 from miniserve.config import ProxyLocation
 from miniserve.config.base import Options
-from miniserve.controller.cluster import Cluster, Node
+from miniserve.controller.cluster import Cluster
 from miniserve.controller.core import Controller
+from miniserve.controller.nodes import Node
 from miniserve.controller.records import Deploy, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment

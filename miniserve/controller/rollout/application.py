@@ -5,36 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from miniserve.controller.cluster import Cluster, headline
-from miniserve.controller.records import AppRecord, Deploy, DeploymentRecord, Replica
+from miniserve.controller.cluster import Cluster
+from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.faults import headline
 from miniserve.spec import AppSpec, DeploymentSpec
 
-KEPT_DEPLOYS = 20
 _CASUALTIES_THAT_FAIL = 2
-
-
-def deployed(record: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
-    """The record that a deploy of `spec` leads to. The present one is left as it is."""
-    is_new = record is None or record.phase == "deleting"
-    record = AppRecord(spec=spec) if record is None or is_new else record.model_copy()
-    history = list(record.history)
-    number = history[-1].number + 1 if history else 1
-    if history and history[-1].outcome == "deploying":
-        last = history.pop()
-        is_new_code = not record.good or record.good.version != spec.version
-        if is_new_code and (last.spec.version, last.spec.identity) == (spec.version, spec.identity):
-            number = last.number  # Scaling a version that is on its way does not replace it.
-        else:
-            history.append(last.model_copy(update={"outcome": "superseded"}))
-    history.append(Deploy(number=number, spec=spec, time=now))
-    if len(history) > KEPT_DEPLOYS:
-        # Changes of a count go first, so that they cannot push out the versions to return to.
-        older = range(len(history) - 2)
-        repeats = [at for at in older if history[at].spec.version == history[at + 1].spec.version]
-        del history[repeats[0] if repeats else 0]
-    record.spec, record.phase, record.message, record.history = spec, "deploying", "", history
-    return record
 
 
 class Application:

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from miniserve.controller.cluster import Cluster, headline
+from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import DeploymentRecord, Replica
+from miniserve.controller.rollout.faults import headline
 from miniserve.controller.rollout.health import Health
 from miniserve.controller.rollout.reconfiguring import Reconfiguring
 from miniserve.controller.rollout.replicas import ReplicaSet
-from miniserve.controller.rollout.scaling import Scaling
+from miniserve.controller.rollout.target import Scaling
 from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement, rollout
 from miniserve.spec import DeploymentSpec, digest

@@ -1,7 +1,8 @@
 """How one deployment's replicas have been failing, and when the next may be started."""
 
-from miniserve.controller.cluster import Cluster, Note, headline
+from miniserve.controller.cluster import Cluster, Note
 from miniserve.controller.records import Replica
+from miniserve.controller.rollout.faults import headline
 from miniserve.policy.rollout import retry_delay
 
 # So many deaths this soon after becoming ready are a loop, and further starts back off.
