@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from miniserve.config import HTTPOptions
-from miniserve.controller.control_channel import Line
-from miniserve.controller.nodes import Node
+from miniserve.controller.control_channel import ControlChannel
+from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import Event, InstanceRecord, NodeRecord
 from miniserve.controller.routers import Routers
 from miniserve.controller.store import Store
@@ -19,8 +19,8 @@ KEPT_EVENTS = 1000
 _ROUTERS_RETURN_S = 1.5
 _UNOWNED_DRAIN_S = 20
 
-Note = Callable[..., Event]
-"""`Cluster.note`, with its subject filled in."""
+RecordEvent = Callable[..., Event]
+"""`Cluster.record_event`, with its subject filled in."""
 
 
 class Cluster:
@@ -32,7 +32,7 @@ class Cluster:
         """Something has changed that a pass should act on."""
         self.is_closing = False
         self.record = next(iter(store.load(InstanceRecord)), InstanceRecord())
-        self.nodes = {record.id: Node(record, now) for record in store.load(NodeRecord)}
+        self.nodes = {record.id: ClusterNode(record, now) for record in store.load(NodeRecord)}
         self.routers = Routers(self.send)
         self.events = deque(sorted(store.load(Event), key=lambda event: event.id))
         self.can_supply: Callable[[Resources], bool] = lambda demand: False
@@ -42,7 +42,7 @@ class Cluster:
         )
         if self.record.http_options_set_in == settings.folder:
             self.set_http_options(self.record.http_options)
-        self._outbox: list[tuple[Line, Message]] = []
+        self._outbox: list[tuple[ControlChannel, Message]] = []
 
     @property
     def has_routers_back(self) -> bool:
@@ -54,14 +54,14 @@ class Cluster:
         self.store.put(self.record)
         self.http_options = self.settings.http_options.with_overrides(options.model_dump())
 
-    def send(self, line: Line | None, message: Message) -> None:
+    def send(self, channel: ControlChannel | None, message: Message) -> None:
         """It leaves after the commit, so a new controller knows of every command's subject."""
-        if line is not None:
-            self._outbox.append((line, message))
+        if channel is not None:
+            self._outbox.append((channel, message))
 
-    def stop_unowned(self, node: Node, replica_id: str) -> None:
+    def stop_unowned(self, node: ClusterNode, replica_id: str) -> None:
         """Stop a replica that no deployment owns."""
-        self.send(node.line, StopReplica(replica_id=replica_id, timeout_s=_UNOWNED_DRAIN_S))
+        self.send(node.channel, StopReplica(replica_id=replica_id, timeout_s=_UNOWNED_DRAIN_S))
 
     def abandon_replicas(self, app: str) -> None:
         """Stop every replica of an application, without running any of its logic."""
@@ -77,8 +77,8 @@ class Cluster:
     def flush(self) -> None:
         self.store.commit()
         outbox, self._outbox = self._outbox, []
-        for line, message in outbox:
-            line.send(message)
+        for channel, message in outbox:
+            channel.send(message)
 
     def next_age(self) -> int:
         self.record.sequence += 1
@@ -91,7 +91,7 @@ class Cluster:
         return f"{deployment}-{self.record.replica_number}"
 
     def open_rooms(self) -> list[NodeCapacity]:
-        reachable = (node for node in self.nodes.values() if node.line)
+        reachable = (node for node in self.nodes.values() if node.channel)
         return [node.room for node in reachable if not (node.record.is_draining or node.strays)]
 
     def spare_cpus(self) -> float:
@@ -102,7 +102,7 @@ class Cluster:
             cpus += max(0, kind.max_nodes - joined) * kind.resources.get("CPU", 0)
         return cpus
 
-    def note(self, kind: Any, message: str, **details: Any) -> Event:
+    def record_event(self, kind: Any, message: str, **details: Any) -> Event:
         number = self.events[-1].id + 1 if self.events else 1
         event = Event(id=number, time=self.now, kind=kind, message=message, **details)
         self.events.append(event)

@@ -5,7 +5,7 @@ from typing import Protocol
 from miniserve.wire.messages import Message
 
 
-class Line(Protocol):
+class ControlChannel(Protocol):
     """The other end of a channel, as the controller's logic sees it."""
 
     def send(self, message: Message) -> None: ...

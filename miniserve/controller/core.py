@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from miniserve.config import ProxyLocation
 from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.cluster import Cluster
-from miniserve.controller.control_channel import Line
-from miniserve.controller.nodes import Node
+from miniserve.controller.control_channel import ControlChannel
+from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.history import deployed
-from miniserve.controller.routers import RouterLine
+from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.settings import NodeSettings
@@ -66,7 +66,7 @@ class Controller:
         self.is_recovering = True
         self.is_finished = False
         """It is closing, and no replica is left."""
-        self._nodes_by_line: dict[Line, Node] = {}
+        self._nodes_by_channel: dict[ControlChannel, ClusterNode] = {}
         self._ticked_at = self._stepped_at = now
         self._awake_since = now
         """What was sent while this process was paused has yet to be read, so waits start again."""
@@ -117,7 +117,7 @@ class Controller:
             name = record.spec.name
             self.apps.setdefault(name, Application(cluster, record)).begin(record)
             news = "deleting" if name in remove else f"deploying {record.spec.version}"
-            cluster.note("deploy", news, app=name)
+            cluster.record_event("deploy", news, app=name)
         cluster.store.keep_only_blobs(self._blobs_in_use())
 
     def close(self) -> None:
@@ -127,38 +127,43 @@ class Controller:
     def _blobs_in_use(self) -> set[str | None]:
         specs = [deployment.spec for deployment in self.deployments()]
         for record in (app.record for app in self.apps.values()):
-            kept = [record.spec, record.good, record.before, *(one.spec for one in record.history)]
+            kept = [
+                record.spec,
+                record.stable,
+                record.previous,
+                *(one.spec for one in record.history),
+            ]
             specs += [spec for app in kept if app for spec in app.deployments]
         return {name for spec in specs for name in (spec.source.archive, spec.pickled)}
 
     # What comes over links.
 
-    def receive(self, line: Line, message: Message) -> None:
+    def receive(self, channel: ControlChannel, message: Message) -> None:
         cluster = self.cluster
-        if node := self._nodes_by_line.get(line):
+        if node := self._nodes_by_channel.get(channel):
             node.heard_at = cluster.now
-            self._hear_node(node, line, message)
-        elif router := cluster.routers.by_line.get(line):
+            self._hear_node(node, channel, message)
+        elif router := cluster.routers.by_channel.get(channel):
             if isinstance(message, RouterReport):
                 self._hear_router(router, message)
             elif isinstance(message, messages.Subscribe):
                 cluster.routers.subscribe(router, message.key)
         elif isinstance(message, NodeHello):
-            self._admit(line, message)
+            self._admit(channel, message)
         elif isinstance(message, messages.RouterHello):
-            cluster.routers.join(line, message)
+            cluster.routers.join(channel, message)
 
-    def disconnected(self, line: Line) -> None:
+    def disconnected(self, channel: ControlChannel) -> None:
         self.cluster.is_dirty = True
-        if node := self._nodes_by_line.pop(line, None):
-            node.line = None
-        elif router := self.cluster.routers.by_line.get(line):
+        if node := self._nodes_by_channel.pop(channel, None):
+            node.channel = None
+        elif router := self.cluster.routers.by_channel.get(channel):
             self.cluster.routers.leave(router)
             for deployment in filter(None, map(self._find, router.keys)):
                 with self.apps[deployment.record.app].contained():
                     deployment.traffic.forget(router)
 
-    def _hear_router(self, router: RouterLine, report: RouterReport) -> None:
+    def _hear_router(self, router: ConnectedRouter, report: RouterReport) -> None:
         cluster = self.cluster
         cluster.is_dirty |= cluster.routers.confirm(router, report.acked)
         busy = {load.key for load in report.loads}
@@ -171,7 +176,7 @@ class Controller:
                         cluster.is_dirty = True
         router.busy_keys = busy
 
-    def _hear_node(self, node: Node, line: Line, message: Message) -> None:
+    def _hear_node(self, node: ClusterNode, channel: ControlChannel, message: Message) -> None:
         match message:
             case messages.Heartbeat():
                 node.cpu = message.cpu
@@ -180,7 +185,7 @@ class Controller:
             case messages.NodeLeaving():
                 self._let_leave(node)
             case messages.FetchBlob():
-                line.send(self._blob(message))
+                channel.send(self._blob(message))
             case messages.ReplicaMetrics() if message.replica_id in node.replicas:
                 self._keep_metrics(message)
             case messages.HandlerError() if replica := node.replicas.get(message.replica_id):
@@ -205,7 +210,7 @@ class Controller:
         missing = None if data is not None else f"the code {wanted.digest} was never uploaded."
         return messages.Answer(ref=wanted.ref, value=data, error=missing)
 
-    def _hear_replica(self, node: Node, report: ReplicaReport) -> None:
+    def _hear_replica(self, node: ClusterNode, report: ReplicaReport) -> None:
         if replica := node.replicas.get(report.replica_id):
             with self.apps[replica.app].contained():
                 self._owner(replica).hear(replica, report)
@@ -222,12 +227,12 @@ class Controller:
             if report.state in ("starting", "ready"):
                 self.cluster.stop_unowned(node, report.replica_id)
 
-    def _lose(self, node: Node, replica: Replica) -> None:
+    def _lose(self, node: ClusterNode, replica: Replica) -> None:
         with self.apps[replica.app].contained():
             self._owner(replica).lose(replica, None)
         self._ensure_removed(node, replica)
 
-    def _ensure_removed(self, node: Node, replica: Replica) -> None:
+    def _ensure_removed(self, node: ClusterNode, replica: Replica) -> None:
         """Release a replica that is gone, even if its deployment raised on the news."""
         if replica.id not in node.replicas:
             return
@@ -236,13 +241,13 @@ class Controller:
         node.remove(replica)
         self.cluster.store.delete(replica)
 
-    def _admit(self, line: Line, hello: NodeHello) -> None:
+    def _admit(self, channel: ControlChannel, hello: NodeHello) -> None:
         cluster, name = self.cluster, hello.node_id
         node = cluster.nodes.get(name)
         if node and node.record.incarnation != hello.incarnation:
-            if node.line:
+            if node.channel:
                 taken = f"a node with the id {name!r} has already joined. Choose another --node-id."
-                line.send(messages.Welcome(refusal=taken))
+                channel.send(messages.Welcome(refusal=taken))
                 return
             self._drop(node, "its worker was restarted" if name != HEAD_NODE else None)
             node = None
@@ -252,14 +257,14 @@ class Controller:
             )
             age = 0 if name == HEAD_NODE else cluster.next_age()
             record = NodeRecord(id=name, seq=age, type=hello.node_type, **facts)
-            node = cluster.nodes[name] = Node(record, cluster.now)
+            node = cluster.nodes[name] = ClusterNode(record, cluster.now)
             cluster.store.put(record)
             if name != HEAD_NODE:
-                cluster.note("node", f"node {name} joined")
+                cluster.record_event("node", f"node {name} joined")
         self._hang_up(node)
-        node.line, node.heard_at, self._nodes_by_line[line] = line, cluster.now, node
+        node.channel, node.heard_at, self._nodes_by_channel[channel] = channel, cluster.now, node
         cluster.is_dirty = True
-        line.send(
+        channel.send(
             messages.Welcome(has_proxy=cluster.settings.proxy_location == ProxyLocation.EveryNode)
         )
 
@@ -276,7 +281,7 @@ class Controller:
         if hello.is_leaving:
             self._let_leave(node)
 
-    def _let_leave(self, node: Node) -> None:
+    def _let_leave(self, node: ClusterNode) -> None:
         cluster, settings = self.cluster, self.cluster.settings
         # Nodes that outlive the head keep serving, and are found again when it returns.
         others_stay = settings.lasting and len(cluster.nodes) > 1
@@ -287,26 +292,26 @@ class Controller:
             node.leaving_since = cluster.now
             self.drain(node, "it was told to end")
 
-    def drain(self, node: Node, reason: str | None = None) -> None:
+    def drain(self, node: ClusterNode, reason: str | None = None) -> None:
         if reason and not node.record.is_draining:
-            self.cluster.note("node", f"node {node.record.id} is draining: {reason}")
+            self.cluster.record_event("node", f"node {node.record.id} is draining: {reason}")
         node.record.is_draining = self.cluster.is_dirty = True
         self.cluster.store.put(node.record)
 
-    def _drop(self, node: Node, reason: str | None) -> None:
+    def _drop(self, node: ClusterNode, reason: str | None) -> None:
         if reason:
             lost = f", with {len(node.replicas)} replicas" if node.replicas else ""
-            self.cluster.note("node", f"node {node.record.id} is gone{lost}: {reason}")
+            self.cluster.record_event("node", f"node {node.record.id} is gone{lost}: {reason}")
         for replica in list(node.replicas.values()):
             self._lose(node, replica)
         self._hang_up(node)
         del self.cluster.nodes[node.record.id]
         self.cluster.store.delete(node.record)
 
-    def _hang_up(self, node: Node) -> None:
-        if node.line:
-            del self._nodes_by_line[node.line]
-            node.line.close()
+    def _hang_up(self, node: ClusterNode) -> None:
+        if node.channel:
+            del self._nodes_by_channel[node.channel]
+            node.channel.close()
 
     # The pass.
 
@@ -318,7 +323,9 @@ class Controller:
             self._awake_since = now
         self._stepped_at = now
         if self.is_recovering:
-            has_all = HEAD_NODE in cluster.nodes and all(one.line for one in cluster.nodes.values())
+            has_all = HEAD_NODE in cluster.nodes and all(
+                one.channel for one in cluster.nodes.values()
+            )
             self.is_recovering = not has_all and now - self._awake_since < RECOVERY_S
             if self.is_recovering:
                 return TICK_S
@@ -338,9 +345,9 @@ class Controller:
         cluster = self.cluster
         self._ticked_at = cluster.now
         for node in list(cluster.nodes.values()):
-            if node.record.id == HEAD_NODE and node.line:
+            if node.record.id == HEAD_NODE and node.channel:
                 node.heard_at = cluster.now  # When idle it sends no heartbeat.
-            elif not node.line and node.leaving_since is not None:
+            elif not node.channel and node.leaving_since is not None:
                 self._drop(node, "it has left")
             elif cluster.now - max(node.heard_at, self._awake_since) > NODE_SILENCE_S:
                 self._drop(node, f"no heartbeat for {NODE_SILENCE_S} s")
@@ -371,7 +378,7 @@ class Controller:
             if app.is_gone:
                 del self.apps[app.name]
                 cluster.store.delete(app.record)
-                cluster.note("deploy", "deleted", app=app.name)
+                cluster.record_event("deploy", "deleted", app=app.name)
         for node in cluster.nodes.values():
             if node.leaving_since is not None:
                 self._see_off(node, node.leaving_since)
@@ -387,7 +394,7 @@ class Controller:
             has_abandoned = any(node.abandoned for node in cluster.nodes.values())
             self.is_finished = not (has_owned or has_abandoned)
 
-    def _see_off(self, node: Node, since: float) -> None:
+    def _see_off(self, node: ClusterNode, since: float) -> None:
         """Its replicas wait for their successors, unless none is coming or the time is up."""
         for replica in [one for one in node.replicas.values() if one.state == "running"]:
             with self.apps[replica.app].contained():
@@ -398,13 +405,13 @@ class Controller:
                 if is_stuck or self.cluster.now - since > MIGRATION_S:
                     owner.replicas.stop(replica, owner.spec.config.graceful_shutdown_timeout_s)
         if not node.replicas and not node.abandoned:
-            self.cluster.send(node.line, messages.Shutdown())
+            self.cluster.send(node.channel, messages.Shutdown())
 
     def dismiss_nodes(self) -> None:
         """The last act of a controller that has finished closing. The head goes last."""
         for node in sorted(self.cluster.nodes.values(), key=lambda node: -node.record.seq):
             self.cluster.store.delete(node.record)
-            self.cluster.send(node.line, messages.Shutdown())
+            self.cluster.send(node.channel, messages.Shutdown())
         self.cluster.flush()
 
 

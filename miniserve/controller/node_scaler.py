@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from miniserve.config import ClusterConfig
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
-from miniserve.controller.nodes import Node
+from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.instance import home
 from miniserve.policy.node_scaling import Demand, NodeActions, NodeScaler, NodeView
@@ -70,7 +70,7 @@ class Scaler:
         views = [_view(node) for node in cluster.nodes.values()]
         actions = self._policy.decide(cluster.now, demand, views)
         for event in actions.events:
-            cluster.note("node", event)
+            cluster.record_event("node", event)
         for node in filter(None, map(cluster.nodes.get, actions.drain)):
             self._controller.drain(node)
         if actions.launch:
@@ -130,7 +130,7 @@ async def _attempt(action: Callable[[], Awaitable[None]]) -> str | None:
     return None
 
 
-def _view(node: Node) -> NodeView:
+def _view(node: ClusterNode) -> NodeView:
     record = node.record
     replicas = len(node.replicas) + len(node.abandoned)
     return NodeView(

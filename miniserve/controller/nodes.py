@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from miniserve.controller.control_channel import Line
+from miniserve.controller.control_channel import ControlChannel
 from miniserve.controller.records import NodeRecord, Replica
 from miniserve.policy.placement import NodeCapacity
 from miniserve.spec import full_name
 
 
 @dataclass(eq=False)
-class Node:
+class ClusterNode:
     record: NodeRecord
     heard_at: float
-    line: Line | None = None
+    channel: ControlChannel | None = None
     leaving_since: float | None = None
     """Set when its worker has been told to end."""
     replicas: dict[str, Replica] = field(default_factory=dict)

@@ -4,13 +4,15 @@ or to the specs inside them, needs a new FORMAT and a migration in `store.py`.
 
 from typing import ClassVar, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, Record, full_name
 
 
 class Stored(Record):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     table: ClassVar[str]
 
     @property
@@ -101,7 +103,7 @@ class DeploymentRecord(Stored):
     target: int
     needs_trial: bool = False
     """It is being updated, and no replica of the new version has become ready yet."""
-    casualties: int = 0
+    crashes: int = Field(default=0, validation_alias="casualties", serialization_alias="casualties")
     """Replicas of this version that died or turned unhealthy."""
     startup_s: float | None = None
     stop_first_from: int | None = None
@@ -126,9 +128,13 @@ class AppRecord(Stored):
     spec: AppSpec
     """What it should be running."""
     phase: Literal["deploying", "rolling_back", "running", "failed", "deleting"] = "deploying"
-    good: AppSpec | None = None
+    stable: AppSpec | None = Field(
+        default=None, validation_alias="good", serialization_alias="good"
+    )
     """The last spec whose rollout ended."""
-    before: AppSpec | None = None
+    previous: AppSpec | None = Field(
+        default=None, validation_alias="before", serialization_alias="before"
+    )
     """The one before that, for as long as its successor is watched."""
     watch_until: float = 0
     message: str = ""

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from miniserve.controller.control_channel import Line
+from miniserve.controller.control_channel import ControlChannel
 from miniserve.wire.messages import DeploymentKey, Message, Prefixes, Route, RouterHello
 
 SILENCE_S = 5
@@ -12,8 +12,8 @@ SILENCE_S = 5
 
 
 @dataclass(eq=False)
-class RouterLine:
-    line: Line
+class ConnectedRouter:
+    channel: ControlChannel
     hello: RouterHello
     keys: set[DeploymentKey] = field(default_factory=set)
     busy_keys: set[DeploymentKey] = field(default_factory=set)
@@ -22,35 +22,35 @@ class RouterLine:
 
 
 class Routers:
-    def __init__(self, send: Callable[[Line, Message], None]) -> None:
-        self.by_line: dict[Line, RouterLine] = {}
+    def __init__(self, send: Callable[[ControlChannel, Message], None]) -> None:
+        self.by_channel: dict[ControlChannel, ConnectedRouter] = {}
         self.seq = self.prefixes_seq = 0
         self._send = send
-        self._subscribers: defaultdict[DeploymentKey, set[RouterLine]] = defaultdict(set)
-        self._newcomers: list[tuple[RouterLine, DeploymentKey | None]] = []
+        self._subscribers: defaultdict[DeploymentKey, set[ConnectedRouter]] = defaultdict(set)
+        self._newcomers: list[tuple[ConnectedRouter, DeploymentKey | None]] = []
         self._routes: dict[DeploymentKey, Route] = {}
         self._prefixes: Prefixes | None = None
-        self._behind: set[RouterLine] = set()
+        self._behind: set[ConnectedRouter] = set()
 
-    def join(self, line: Line, hello: RouterHello) -> None:
-        router = self.by_line[line] = RouterLine(line, hello)
+    def join(self, channel: ControlChannel, hello: RouterHello) -> None:
+        router = self.by_channel[channel] = ConnectedRouter(channel, hello)
         if hello.is_proxy:
             self._newcomers.append((router, None))
 
-    def subscribe(self, router: RouterLine, key: DeploymentKey) -> None:
+    def subscribe(self, router: ConnectedRouter, key: DeploymentKey) -> None:
         router.keys.add(key)
         self._subscribers[key].add(router)
         self._newcomers.append((router, key))
 
-    def leave(self, router: RouterLine) -> None:
-        del self.by_line[router.line]
+    def leave(self, router: ConnectedRouter) -> None:
+        del self.by_channel[router.channel]
         self._behind.discard(router)
         for key in router.keys:
             self._subscribers[key].discard(router)
             if not self._subscribers[key]:
                 del self._subscribers[key]
 
-    def confirm(self, router: RouterLine, seq: int) -> bool:
+    def confirm(self, router: ConnectedRouter, seq: int) -> bool:
         """Whether that is news."""
         owed = len(router.unconfirmed)
         while router.unconfirmed and router.unconfirmed[0][0] <= seq:
@@ -76,23 +76,25 @@ class Routers:
     def publish_prefixes(self, prefixes: Prefixes, now: float) -> None:
         if prefixes != self._prefixes:
             self._prefixes = prefixes
-            self._tell([one for one in self.by_line.values() if one.hello.is_proxy], prefixes, now)
+            self._tell(
+                [one for one in self.by_channel.values() if one.hello.is_proxy], prefixes, now
+            )
             self.prefixes_seq = self.seq
 
     def greet_newcomers(self, now: float) -> None:
         for router, key in self._newcomers:
             news = self._prefixes if key is None else self._routes.get(key) or _missing(key)
-            if news and router.line in self.by_line:
+            if news and router.channel in self.by_channel:
                 self._tell([router], news, now)
         self._newcomers.clear()
 
-    def _tell(self, routers: list[RouterLine], news: Route | Prefixes, now: float) -> None:
+    def _tell(self, routers: list[ConnectedRouter], news: Route | Prefixes, now: float) -> None:
         self.seq += 1
         numbered = news.model_copy(update={"seq": self.seq})
         for router in routers:
             router.unconfirmed.append((self.seq, now))
             self._behind.add(router)
-            self._send(router.line, numbered)
+            self._send(router.channel, numbered)
 
 
 def _missing(key: DeploymentKey) -> Route:

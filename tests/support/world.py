@@ -42,7 +42,7 @@ def user_part(config_id):
 
 
 class Wire:
-    """One connection. The controller holds it as a Line."""
+    """One connection. The controller holds it as a ControlChannel."""
 
     def __init__(self):
         self.down, self.up = deque(), deque()

@@ -83,8 +83,8 @@ class ActivityRoutes:
 
         async with anyio.create_task_group() as tasks:
             for node_id, node in self._cluster.nodes.items():
-                if node.line and query.node in (None, node_id):
-                    tasks.start_soon(read, node_id, cast(Channel, node.line))
+                if node.channel and query.node in (None, node_id):
+                    tasks.start_soon(read, node_id, cast(Channel, node.channel))
         return query.cut(sorted(lines, key=lambda line: line["time"]))
 
     @route("GET", API + "/errors")

@@ -86,7 +86,7 @@ def check_prefixes(specs: Sequence[AppSpec], others: Mapping[str, AppRecord]) ->
     owners = {
         spec.route_prefix: name
         for name, record in others.items()
-        for spec in (record.spec, record.good, record.before)
+        for spec in (record.spec, record.stable, record.previous)
         if spec and record.phase != "deleting"
     }
     for index, spec in enumerate(specs):

@@ -141,10 +141,10 @@ class Deploys:
         source = source or await self._capture(app)
         source = source.model_copy(update=given | {"env_vars": app.runtime_env.env_vars})
         with anyio.move_on_after(10):
-            while not getattr(self._cluster.nodes.get(HEAD_NODE), "line", None):
+            while not getattr(self._cluster.nodes.get(HEAD_NODE), "channel", None):
                 await anyio.sleep(0.02)
         try:
-            head = cast(Channel, self._cluster.nodes[HEAD_NODE].line)
+            head = cast(Channel, self._cluster.nodes[HEAD_NODE].channel)
             answer = await head.ask(Build(app=app.name, source=source), _BUILD_TIMEOUT_S)
         except (OSError, KeyError, AttributeError):
             raise MiniserveError("the head's worker did not answer.") from None

@@ -52,7 +52,7 @@ class Prometheus:
             for name, (kind, text) in _OWN.items()
         }
         samples: dict[str, Any] = {name: family["samples"] for name, family in own.items()}
-        samples["nodes"].append(("miniserve_nodes", {}, sum(bool(node.line) for node in nodes)))
+        samples["nodes"].append(("miniserve_nodes", {}, sum(bool(node.channel) for node in nodes)))
         found = self._controller.map_deployments(lambda one: (one.key, list(self._samples(one))))
         for (app, deployment), its_samples in found:
             where = {"application": app, "deployment": deployment}

@@ -8,7 +8,7 @@ from miniserve.config import ProxyLocation
 from miniserve.config.base import Options
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.core import Controller
-from miniserve.controller.nodes import Node
+from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import Deploy, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
@@ -68,7 +68,7 @@ def _in_force(options: Options) -> Json:
 
 def _proxies(cluster: Cluster) -> Json:
     pids: dict[str, list[int]] = {}
-    for router in cluster.routers.by_line.values():
+    for router in cluster.routers.by_channel.values():
         if router.hello.is_proxy:
             pids.setdefault(router.hello.node_id, []).append(router.hello.pid)
     location, found = cluster.settings.proxy_location, {}
@@ -85,10 +85,14 @@ def _proxies(cluster: Cluster) -> Json:
     return found
 
 
-def _node(node: Node) -> Json:
+def _node(node: ClusterNode) -> Json:
     record = node.record
     return {
-        "status": "UNREACHABLE" if not node.line else "DRAINING" if record.is_draining else "ALIVE",
+        "status": "UNREACHABLE"
+        if not node.channel
+        else "DRAINING"
+        if record.is_draining
+        else "ALIVE",
         "type": record.type,
         "host": record.host,
         "pid": record.pid,
@@ -136,7 +140,7 @@ def _app_details(controller: Controller, app: Application) -> Json:
         one.has_served or one.is_settled for one in app.deployments.values()
     )
     steady = "UNHEALTHY" if sick else "DEPLOYING" if is_restoring else "RUNNING"
-    watched_s = record.watch_until - controller.cluster.now if record.before else 0
+    watched_s = record.watch_until - controller.cluster.now if record.previous else 0
     return {
         "status": _APP_STATUS.get(record.phase, steady),
         "message": "\n".join(filter(None, [record.message, *sick])),
@@ -270,7 +274,7 @@ def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
 
 def replica_state(controller: Controller, replica: Replica) -> str:
     if replica.state == "running":
-        return "RUNNING" if controller.cluster.nodes[replica.node_id].line else "RECOVERING"
+        return "RUNNING" if controller.cluster.nodes[replica.node_id].channel else "RECOVERING"
     return "STOPPING" if replica.state in ("leaving", "draining") else "STARTING"
 
 

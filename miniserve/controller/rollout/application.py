@@ -36,7 +36,7 @@ class Application:
         if record.phase == "deleting":
             return None
         is_waiting = record.phase == "deploying" and self._settled_at is None
-        return record.good if is_waiting and record.good else record.spec
+        return record.stable if is_waiting and record.stable else record.spec
 
     @property
     def is_gone(self) -> bool:
@@ -48,7 +48,7 @@ class Application:
         record, deployments = self.record, self.deployments.values()
         if record.phase == "failed":
             return all(one.has_retired for one in deployments)
-        is_steady = record.phase == "running" and not record.before
+        is_steady = record.phase == "running" and not record.previous
         return is_steady and all(one.is_at_rest for one in deployments)
 
     def begin(self, record: AppRecord) -> None:
@@ -90,7 +90,7 @@ class Application:
         earlier = self._rollback_target()
         self._exception = None
         self._can_roll_back = True
-        self._cluster.note("health", f"the controller raised:\n{exception}", app=self.name)
+        self._cluster.record_event("health", f"the controller raised:\n{exception}", app=self.name)
         cause = f"The controller raised {headline(exception)}"
         if earlier:
             self._fail(cause, earlier)
@@ -100,7 +100,7 @@ class Application:
         if record.phase in ("failed", "deleting") or self._cluster.is_closing:
             return
         record.message = f"{cause}\nThe application is stopped. Its events have the traceback."
-        record.good = record.before = None
+        record.stable = record.previous = None
         self._conclude("failed")
         self._enter("failed", f"failed: {cause}")
 
@@ -109,9 +109,9 @@ class Application:
         if self._cluster.is_closing or not self._can_roll_back:
             return None
         if self.record.phase == "deploying":
-            return self.record.good
+            return self.record.stable
         if self.record.phase == "running" and self._cluster.now <= self.record.watch_until:
-            return self.record.before
+            return self.record.previous
         return None
 
     def _abandon(self) -> None:
@@ -167,7 +167,7 @@ class Application:
         return {spec.name: spec for spec in self.record.spec.deployments}
 
     def _assign(self, spec: DeploymentSpec, wanted: dict[str, DeploymentSpec]) -> None:
-        good = self.record.good
+        good = self.record.stable
         is_update = self.record.phase == "deploying" and good is not None
         # A new caller may need its new callees, so they go first. Going back does not wait.
         is_held = is_update and not all(self._has_settled(wanted[one]) for one in spec.callees)
@@ -195,7 +195,7 @@ class Application:
         """Callers stop first, so that their last requests still find their callees."""
         name, cluster = deployment.spec.name, self._cluster
         is_needed = self.record.phase == "deploying" and not cluster.is_closing
-        is_needed = is_needed and bool(self.record.good and self.record.good.find(name))
+        is_needed = is_needed and bool(self.record.stable and self.record.stable.find(name))
         has_callers = any(
             name in replica.callees
             for other in self.deployments.values()
@@ -230,23 +230,23 @@ class Application:
         if record.phase == "rolling_back":
             self._enter("running", f"{record.spec.version} is serving again")
             return
-        if record.good and record.good.version != record.spec.version:
+        if record.stable and record.stable.version != record.spec.version:
             window_s = max(spec.config.rollback_window_s for spec in wanted.values())
-            record.before, record.watch_until = record.good, cluster.now + window_s
-        record.good = record.spec
+            record.previous, record.watch_until = record.stable, cluster.now + window_s
+        record.stable = record.spec
         self._conclude("succeeded")
         self._enter("running", f"{record.spec.version} is running")
 
     def _check(self) -> None:
         record = self.record
-        if record.before and self._cluster.now > record.watch_until:
-            record.before = None
+        if record.previous and self._cluster.now > record.watch_until:
+            record.previous = None
             self._cluster.store.put(record)
         for deployment in self.deployments.values():
             if deployment.spec is not record.spec.find(deployment.spec.name):
                 continue
             if record.phase == "deploying" and (fault := self._rollout_fault(deployment)):
-                self._fail(f"Deployment {deployment.spec.name}: {fault}", record.good)
+                self._fail(f"Deployment {deployment.spec.name}: {fault}", record.stable)
                 return
             if deployment.reconfiguring.error:  # With nothing to go back to, it starts afresh.
                 deployment.reconfiguring.replace_failed()
@@ -255,9 +255,9 @@ class Application:
                 news = f"{record.spec.version} has not come back either: {headline(fault)}"
                 record.message += f"\nVersion {news}"
                 self._enter("running", news)
-        for earlier in (record.good if record.phase == "deploying" else None, record.before):
+        for earlier in (record.stable if record.phase == "deploying" else None, record.previous):
             if earlier and (hurt := self._hurt_since(earlier)):
-                count = sum(deployment.record.casualties for deployment in hurt)
+                count = sum(deployment.record.crashes for deployment in hurt)
                 last = hurt[-1].health.error
                 fault = f"{count} new replicas died or turned unhealthy. The last:\n{last}"
                 self._fail(f"Deployment {hurt[-1].spec.name}: {fault}", earlier)
@@ -281,8 +281,8 @@ class Application:
         """The changed deployments that have lost replicas, if they have lost too many."""
         versions = {spec.version for spec in earlier.deployments}
         changed = [one for one in self.deployments.values() if one.spec.version not in versions]
-        hurt = [one for one in changed if one.record.casualties and one.retiring_since is None]
-        return hurt if sum(one.record.casualties for one in hurt) >= _CASUALTIES_THAT_FAIL else []
+        hurt = [one for one in changed if one.record.crashes and one.retiring_since is None]
+        return hurt if sum(one.record.crashes for one in hurt) >= _CASUALTIES_THAT_FAIL else []
 
     def _fail(self, cause: str, earlier: AppSpec | None) -> None:
         record = self.record
@@ -293,9 +293,9 @@ class Application:
             self._enter("failed", f"failed: {headline(cause)}")
             return
         record.message = f"The update failed and was rolled back to {earlier.version}. {cause}"
-        record.spec = record.good = earlier
+        record.spec = record.stable = earlier
         self._conclude("rolled_back")
-        record.before = None if earlier is record.before else record.before
+        record.previous = None if earlier is record.previous else record.previous
         self._enter("rolling_back", f"rolling back to {earlier.version}: {headline(cause)}")
 
     def _conclude(self, outcome: Literal["succeeded", "rolled_back", "failed"]) -> None:
@@ -311,5 +311,5 @@ class Application:
     def _enter(self, phase: Literal["running", "rolling_back", "failed"], news: str) -> None:
         self.record.phase = phase
         self._cluster.store.put(self.record)
-        self._cluster.note("deploy", news, app=self.name)
+        self._cluster.record_event("deploy", news, app=self.name)
         self._cluster.is_dirty = True

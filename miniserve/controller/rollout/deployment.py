@@ -51,7 +51,7 @@ class Deployment:
         """It has been settled at some time under this controller."""
         self.progressed_at = cluster.now
         self._cluster = cluster
-        self._note = partial(cluster.note, app=record.app, deployment=record.spec.name)
+        self._note = partial(cluster.record_event, app=record.app, deployment=record.spec.name)
         self.scaling = Scaling(cluster, record, self._note)
         self.health = Health(cluster, self._note)
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
@@ -104,7 +104,7 @@ class Deployment:
         if not was_retiring and digest(spec.model_dump()) == digest(before.model_dump()):
             return
         if spec.version != before.version:
-            record.needs_trial, record.casualties = is_update, 0
+            record.needs_trial, record.crashes = is_update, 0
         self.scaling.adopt(before.config, is_afresh=was_retiring)
         self.health = Health(self._cluster, self._note)
         self.reconfiguring = Reconfiguring(self.replicas, spec)
@@ -163,7 +163,7 @@ class Deployment:
 
     def _count_casualty(self, replica: Replica, what: str, error: str) -> None:
         if replica.version == self.spec.version:
-            self.record.casualties += 1
+            self.record.crashes += 1
             self._cluster.store.put(self.record)
         self.health.lost(replica, what, error, self.record.target)
         self._stand_in_for(replica)

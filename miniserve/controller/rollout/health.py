@@ -1,6 +1,6 @@
 """How one deployment's replicas have been failing, and when the next may be started."""
 
-from miniserve.controller.cluster import Cluster, Note
+from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import Replica
 from miniserve.controller.rollout.faults import headline
 from miniserve.policy.rollout import retry_delay
@@ -10,7 +10,7 @@ _CRASH_LOOP, _YOUNG_S = 5, 5
 
 
 class Health:
-    def __init__(self, cluster: Cluster, note: Note) -> None:
+    def __init__(self, cluster: Cluster, note: RecordEvent) -> None:
         self.failures = 0
         """Failed starts in a row."""
         self.error = ""

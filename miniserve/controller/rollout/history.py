@@ -14,7 +14,7 @@ def deployed(record: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
     number = history[-1].number + 1 if history else 1
     if history and history[-1].outcome == "deploying":
         last = history.pop()
-        is_new_code = not record.good or record.good.version != spec.version
+        is_new_code = not record.stable or record.stable.version != spec.version
         if is_new_code and (last.spec.version, last.spec.identity) == (spec.version, spec.identity):
             number = last.number  # Scaling a version that is on its way does not replace it.
         else:

@@ -159,7 +159,7 @@ class ReplicaSet:
         self._cluster.is_dirty = True
 
     def command(self, replica: Replica, message: Message) -> None:
-        self._cluster.send(self._cluster.nodes[replica.node_id].line, message)
+        self._cluster.send(self._cluster.nodes[replica.node_id].channel, message)
 
     def first_to_stop(self, replicas: list[Replica], count: int) -> list[Replica]:
         if not count:

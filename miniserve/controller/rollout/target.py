@@ -3,7 +3,7 @@
 from collections import deque
 
 from miniserve.config import DeploymentConfig
-from miniserve.controller.cluster import Cluster, Note
+from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Event
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.policy.autoscaling.autoscaler import Autoscaler
@@ -11,7 +11,7 @@ from miniserve.policy.autoscaling.signals import ReplicaCapacity, Sample
 
 
 class Scaling:
-    def __init__(self, cluster: Cluster, record: DeploymentRecord, note: Note) -> None:
+    def __init__(self, cluster: Cluster, record: DeploymentRecord, note: RecordEvent) -> None:
         scaling = record.spec.config.scaling
         self.autoscaler = Autoscaler(scaling) if scaling else None
         self.events: deque[Event] = deque(maxlen=10)
