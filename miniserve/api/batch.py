@@ -1,4 +1,8 @@
-"""`@serve.batch`: calls that arrive close together run as one call, on lists."""
+"""`@serve.batch`, which runs calls that arrive close together as one call on lists.
+
+This module has the decorator, its types and the validation of its options. `batch_queue.py` forms
+and runs the batches.
+"""
 
 import functools
 import inspect
@@ -7,6 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any, Concatenate, Protocol, Self, TypeVar, overload
 
 from miniserve.api.batch_queue import END, Batching
+from miniserve.app.markers import BATCHING
 from miniserve.exceptions import ConfigError
 
 __all__ = ["batch"]
@@ -24,21 +29,30 @@ class Batched(Protocol[T_contra, R_co]):
 
     def __call__(self, item: T_contra = ..., /, *args: Any, **kwargs: Any) -> R_co: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Self: ...
-    def set_max_batch_size(self, size: int, /) -> None: ...
-    def set_batch_wait_timeout_s(self, seconds: float, /) -> None: ...
+
+    def set_max_batch_size(self, size: int, /) -> None:
+        """Change `max_batch_size` in this process, for example from `reconfigure`."""
+
+    def set_batch_wait_timeout_s(self, seconds: float, /) -> None:
+        """Change `batch_wait_timeout_s` in this process, for batches that are opened later."""
 
 
+# What the undecorated code returns: a list of results, or a stream of lists of chunks.
 _Results = Awaitable[Iterable[R | BaseException]]
 _Chunks = AsyncIterator[
     Iterable[R | BaseException | type[StopIteration] | type[StopAsyncIteration]]
 ]
+# The undecorated code: its first parameter, after any `self`, is a list of items.
 _Function = Callable[Concatenate[list[T], ...], R]
 _Method = Callable[Concatenate[Any, list[T], ...], R]
+# The decorated code.
 _Call = Batched[T, Coroutine[Any, Any, R]]
 _Stream = Batched[T, AsyncGenerator[R, None]]
 
 
 class _Decorator(Protocol):
+    """What `batch(...)` returns when it is given only options."""
+
     @overload
     def __call__(self, function: _Function[T, _Results[R]], /) -> _Call[T, R]: ...
     @overload
@@ -74,18 +88,29 @@ def batch(
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], float] | None = None,
 ) -> Any:
-    """Gather single calls of an async function, method or generator into calls on lists.
+    """Combine single calls of an async function, method or generator into calls on lists.
 
-    Each parameter arrives as a list, and the function returns, or yields, a list with one entry
-    for each caller. An exception as an entry is raised in that caller alone, and `StopIteration`
-    ends that caller's stream. A batch is cancelled when all of its callers have been.
+        @serve.batch(max_batch_size=32)
+        async def lengths(self, texts: list[str]) -> list[int]:
+            return [len(text) for text in texts]
 
-    A batch starts when it holds `max_batch_size` calls, or its oldest has waited
-    `batch_wait_timeout_s`. `batch_size_fn` weighs a list of first arguments in place of `len`.
+        length = await self.lengths("one text")
+
+    Each parameter arrives as a list, and the function returns a list with one entry for each
+    caller. A generator yields such a list at each step, with `StopIteration` for a caller whose
+    stream has ended. An exception that the function raises goes to every caller, and an exception
+    that it gives as an entry goes to that caller alone.
+
+    A batch starts when it holds `max_batch_size` calls, or when its oldest call has waited for
+    `batch_wait_timeout_s`. At most `max_concurrent_batches` run at once. A batch is cancelled when
+    all of its callers are. `batch_size_fn` replaces `len` as the size of a batch: it is given the
+    list of first arguments, and can count tokens, for example.
+
+    Raises ConfigError if an option is out of range, and TypeError if the function is not async.
     """
-    size = _count("max_batch_size", max_batch_size)
-    at_once = _count("max_concurrent_batches", max_concurrent_batches)
-    wait_s = _wait(batch_wait_timeout_s)
+    max_size = _validate_count("max_batch_size", max_batch_size)
+    at_once = _validate_count("max_concurrent_batches", max_concurrent_batches)
+    wait_s = _validate_wait(batch_wait_timeout_s)
     if batch_size_fn is not None and not callable(batch_size_fn):
         raise TypeError(f"batch_size_fn should be a function of a list, got {batch_size_fn!r}.")
 
@@ -94,44 +119,64 @@ def batch(
             raise TypeError(
                 f"@serve.batch takes keywords, and goes on an `async def`, got {function!r}."
             )
-        return _wrap(Batching(function, size, wait_s, at_once, batch_size_fn))
+        return _make_wrapper(Batching(function, max_size, wait_s, at_once, batch_size_fn))
 
-    return decorate if function is None else decorate(function)
+    if function is None:
+        return decorate
+    return decorate(function)
 
 
-def _wrap(batching: Batching) -> Any:
-    # True functions and not a callable object, so that `inspect` and FastAPI see what they are.
+def _make_wrapper(batching: Batching) -> Any:
+    """Return the function that replaces the user's, and that submits each call to `batching`.
+
+    The wrapper is a true function and not a callable object, so that `inspect` and FastAPI
+    recognise it as async.
+
+    For a class in `__main__`, `serve.run` stores the bytecode of the four functions below. That
+    bytecode also runs under later releases, so all that it uses must keep working.
+    """
+
     async def call(*args: Any, **kwargs: Any) -> Any:
         with batching.submit(args, kwargs) as pending:
             return await pending.take()
 
     async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         with batching.submit(args, kwargs) as pending:
-            while (chunk := await pending.take()) is not END:
+            while True:
+                chunk = await pending.take()
+                if chunk is END:
+                    return
                 yield chunk
 
     def set_max_batch_size(size: int) -> None:
-        wrapper.max_batch_size = batching.max_size = _count("max_batch_size", size)
+        batching.max_size = _validate_count("max_batch_size", size)
+        wrapper.max_batch_size = batching.max_size
 
     def set_batch_wait_timeout_s(seconds: float) -> None:
-        batching.wait_s = _wait(seconds)
+        batching.wait_s = _validate_wait(seconds)
 
     wrapper: Any = stream if inspect.isasyncgenfunction(batching.function) else call
     functools.update_wrapper(wrapper, batching.function)
-    wrapper._batching = batching
+    setattr(wrapper, BATCHING, batching)
     wrapper.max_batch_size = batching.max_size
     wrapper.set_max_batch_size = set_max_batch_size
     wrapper.set_batch_wait_timeout_s = set_batch_wait_timeout_s
     return wrapper
 
 
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | float) or value < 1 or value % 1:
+# Stored pickles call this function: keep its parameters.
+def _validate_count(name: str, value: Any) -> int:
+    if not _is_number(value) or value < 1 or value % 1 != 0:
         raise ConfigError(f"{name} should be a whole number of at least 1, got {value!r}.")
     return int(value)
 
 
-def _wait(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+# Stored pickles call this function: keep its parameters.
+def _validate_wait(value: float) -> float:
+    if not _is_number(value) or not 0 <= value < math.inf:
         raise ConfigError(f"batch_wait_timeout_s should be 0 or more seconds, got {value!r}.")
     return value
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

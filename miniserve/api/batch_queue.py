@@ -1,7 +1,14 @@
-"""Forms and runs batches.
+"""Forms and runs the batches of a function that has `@serve.batch`.
 
-There is no long-lived task that an error could end: an arrival, a timer or the end of a batch
-starts the next one, and a queue exists only while it holds work.
+Each decorated function has one `Batching`, which keeps a `_Queue` for each object that the function
+is called on. A call joins a `_Batch` in that queue, and waits on its `Call` for its entry of the
+result. A batch is due when it is full or its timer has fired, and a due batch starts as soon as
+fewer than `max_concurrent_batches` are running. Until then, it accepts the calls that fit.
+
+There is no long-lived task that an error could end. A new call, a timer or the end of a batch
+starts the next batch, and a queue exists only while it holds work.
+
+Every batched request passes through this code, so it makes few function calls for each.
 """
 
 import asyncio
@@ -9,21 +16,23 @@ import contextvars
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping, Set
 from concurrent.futures import Future
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from miniserve import _context, metrics
+from miniserve.app.markers import BATCHING
 from miniserve.exceptions import MiniserveError
 
-# A stream pauses while every reader is this many chunks behind.
+# Backpressure: a batched generator pauses while every caller has this many unread chunks.
 _WINDOW = 256
-# One reader cannot hold up the rest, so it fails when it is this far behind.
+# One slow caller must not pause the others, so it fails when it has this many unread chunks.
 _MAX_BEHIND = 10_000
-_STOPS = (StopIteration, StopAsyncIteration)
-
+# A generator ends one caller's stream by giving it one of these classes, or an instance of one.
+_STOP_TYPES = (StopIteration, StopAsyncIteration)
+_BATCH_SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 _thread_work: dict[asyncio.Task[Any] | None, set[Future[Any]]] = {}
 """For the task of each running batch, the unfinished work that it has given to threads."""
@@ -41,69 +50,91 @@ def track_batch_thread(work: Future[Any]) -> None:
         work.add_done_callback(unfinished.discard)
 
 
+# Stored pickles refer to this class.
 class END:
-    """Ends a stream. A class, so that it is still itself inside a function that was pickled."""
+    """The entry that ends a stream. Unlike an instance, a class keeps its identity when pickled."""
 
 
 class Call:
-    """One caller's arguments, and what the batch has given it so far."""
+    """One caller's arguments, and the entries of the result that the caller has not yet taken."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         self.entries: deque[Any] = deque()
         self.is_open = True
-        self.given = asyncio.Event()
-        self.on_take: Callable[[], None] = lambda: None
+        """False once the call has been given its last entry, or its caller has left."""
+        self.on_take: Callable[[], None] | None = None
+        self._entry_added = asyncio.Event()
 
     @property
-    def first(self) -> Any:
-        return next(iter((*self.args, *self.kwargs.values())), None)
+    def first_argument(self) -> Any:
+        arguments = (*self.args, *self.kwargs.values())
+        return next(iter(arguments), None)
 
     def give(self, entry: Any) -> None:
-        if self.is_open:
-            self.entries.append(entry)
-            self.is_open = entry is not END and not isinstance(entry, BaseException)
-            self.given.set()
+        """Add a result, a chunk, an exception or `END`. The last two close the call."""
+        if not self.is_open:
+            return
+        self.entries.append(entry)
+        if entry is END or isinstance(entry, BaseException):
+            self.is_open = False
+        self._entry_added.set()
 
+    # Stored pickles call this method: keep its name.
     async def take(self) -> Any:
+        """Wait for the next entry and return it, or raise it if it is an exception."""
         while not self.entries:
-            self.given.clear()
-            await self.given.wait()
+            self._entry_added.clear()
+            await self._entry_added.wait()
         entry = self.entries.popleft()
-        self.on_take()
+        if self.on_take is not None:
+            self.on_take()
         if isinstance(entry, Exception):
             raise entry
         if isinstance(entry, BaseException):
-            # As it is, it would pass for this caller's own cancellation or exit.
+            # Raised unchanged, it would look like this caller's own cancellation or exit.
             raise MiniserveError(f"The batch was ended by {entry!r}.") from entry
         return entry
 
 
 @dataclass(eq=False)
 class _Batch:
+    """Calls that run together, as one call of the user's function."""
+
     key: Hashable
+    """What the calls have in common: their model id, and which arguments they give."""
     request: _context.RequestContext
+    """The request context in which the user's function runs."""
     calls: list[Call] = field(default_factory=list)
     timer: asyncio.TimerHandle | None = None
     is_due: bool = False
     task: asyncio.Task[None] | None = None
-    taken: asyncio.Event = field(default_factory=asyncio.Event)
+    """None until the batch starts."""
+    backlog_shrank: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when a caller takes an entry or leaves, which may let a paused generator continue."""
 
 
+# Stored pickles hold instances of this class, call `submit`, and set `max_size` and `wait_s`.
+# Keep the names of that method and of all fields.
 @dataclass(eq=False)
 class Batching:
-    """One decorated function: its settings, and a queue for each instance that has work."""
+    """One decorated function, with its options and its queues."""
 
     function: Callable[..., Any]
     max_size: int
     wait_s: float
     at_once: int
+    """`max_concurrent_batches`."""
     size_fn: Callable[[list[Any]], float] | None
     queues: dict[Hashable, "_Queue"] = field(default_factory=dict)
+    """A queue for each event loop and each `self` that has work."""
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: value for key, value in vars(self).items() if key != "signature"}
-        return state | {"queues": {}}
+        """Leave out the queues, which belong to this process, and the cached signature."""
+        state: dict[str, Any] = vars(self) | {"queues": {}}
+        state.pop("signature", None)
+        return state
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -111,176 +142,238 @@ class Batching:
 
     @contextmanager
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:
-        """Put a call in a batch. Leaving the block withdraws it."""
-        # Whatever can fail on this call alone does so here, before it has company.
+        """Add a call to a batch. Leaving the `with` block withdraws the call."""
+        # Check the call before it joins a batch, so that a bad call cannot fail the others.
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.function.__qualname__}(): {error}") from None
-        owner = bound.args[:1] if self._is_method(bound.args) else ()
-        call = Call(bound.args[len(owner) :], bound.kwargs)
-        if (weight := self.weigh([call])) > self.max_size:
+        positional = bound.args
+        owner = positional[:1] if self._is_method_call(positional) else ()
+        call = Call(positional[len(owner) :], bound.kwargs)
+        size = self.size_of([call])
+        if size > self.max_size:
             raise MiniserveError(
-                f"This call of {self.function.__qualname__} weighs {weight}, which is above "
+                f"This call of {self.function.__qualname__} weighs {size}, which is above "
                 f"max_batch_size ({self.max_size}). Split it, or raise the size."
             )
+
         key = (asyncio.get_running_loop(), *map(id, owner))
         if key not in self.queues:
             self.queues[key] = _Queue(self, key, owner)
         queue = self.queues[key]
-        batch = queue.add(call, weight)
+        batch = queue.add(call, size)
         try:
             yield call
         finally:
             queue.withdraw(call, batch)
 
-    def weigh(self, calls: list[Call]) -> float:
-        return self.size_fn([call.first for call in calls]) if self.size_fn else len(calls)
+    def size_of(self, calls: list[Call]) -> float:
+        """Return the size that a batch of these calls has, for comparing with `max_size`."""
+        if self.size_fn is None:
+            return len(calls)
+        return self.size_fn([call.first_argument for call in calls])
 
-    def _is_method(self, args: tuple[Any, ...]) -> bool:
-        if next(iter(self.signature.parameters), None) in ("self", "cls"):
+    def _is_method_call(self, args: tuple[Any, ...]) -> bool:
+        """True if the first argument is `self` or `cls`, whatever the parameter is named."""
+        first_parameter = next(iter(self.signature.parameters), None)
+        if first_parameter in ("self", "cls"):
             return True
-        found = getattr(type(args[0]), self.function.__name__, None) if args else None
-        return getattr(found, "_batching", None) is self
+        if not args:
+            return False
+        method = getattr(type(args[0]), self.function.__name__, None)
+        return getattr(method, BATCHING, None) is self
 
 
 class _Queue:
-    def __init__(self, batching: Batching, key: Hashable, owner: tuple[Any, ...]) -> None:
-        self.batching, self.key, self.owner = batching, key, owner
-        self.name = batching.function.__qualname__
-        self.loop = asyncio.get_running_loop()
-        self.filling: dict[Hashable, _Batch] = {}
-        self.waiting: list[_Batch] = []
-        self.running: set[_Batch] = set()
+    """The waiting and running batches of one function, for one event loop and one owner.
 
-    def add(self, call: Call, weight: float) -> _Batch:
-        request, most = _context.request.get(), self.batching.max_size
-        # Calls that give different arguments cannot make lists of one length.
+    `owner` is `(self,)` for a method, and empty for a plain function.
+    """
+
+    def __init__(self, batching: Batching, key: Hashable, owner: tuple[Any, ...]) -> None:
+        self._batching = batching
+        self._key = key
+        self._owner = owner
+        self._name = batching.function.__qualname__
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[_Batch] = []
+        """The batches that have not started, oldest first."""
+        self._filling: dict[Hashable, _Batch] = {}
+        """For each batch key, the waiting batch that a new call tries to join."""
+        self._running: set[_Batch] = set()
+
+    def add(self, call: Call, size: float) -> _Batch:
+        """Put a call of this size in a waiting batch, or in a new one. Return that batch."""
+        request = _context.request.get()
+        max_size = self._batching.max_size
+        # A batch never mixes models, and its lists of arguments must all have the same length.
         key = (request.model_id, len(call.args), frozenset(call.kwargs))
-        if batch := self.filling.get(key):
+
+        batch = self._filling.get(key)
+        if batch is not None:
             try:
-                together = self.batching.weigh([*batch.calls, call])
-                fits = together <= most
+                combined_size = self._batching.size_of([*batch.calls, call])
+                fits = combined_size <= max_size
             except Exception:
-                fits = False  # Each could be weighed alone, so each can run apart.
+                fits = False  # `batch_size_fn` accepted the calls apart, so they can run apart.
             if fits:
-                weight = together
+                size = combined_size
             else:
-                batch.is_due, batch = True, None
+                batch.is_due = True
+                batch = None
         if batch is None:
-            # The batch is no one caller's: its handle calls must outlive any of them.
-            own = _context.RequestContext(route=request.route, model_id=request.model_id)
-            batch = self.filling[key] = _Batch(key, own)
-            batch.timer = self.loop.call_later(self.batching.wait_s, self._expire, batch)
-            self.waiting.append(batch)
+            batch = self._open_batch(key, request)
+
         batch.calls.append(call)
-        call.on_take = batch.taken.set
-        batch.is_due = batch.is_due or bool(weight >= most)
-        self._start_due()
+        call.on_take = batch.backlog_shrank.set
+        if size >= max_size:
+            batch.is_due = True
+        self._start_due_batches()
         return batch
 
     def withdraw(self, call: Call, batch: _Batch) -> None:
-        was_open, call.is_open = call.is_open, False
+        """Close a call whose caller has finished or was cancelled.
+
+        A batch that loses its last caller is dropped if it is waiting, and cancelled if it runs.
+        """
+        was_open = call.is_open
+        call.is_open = False
         call.entries.clear()
-        batch.taken.set()
+        batch.backlog_shrank.set()
         if batch.task is None:
             batch.calls.remove(call)
             if not batch.calls:
-                self._unlist(batch)
-                self._start_due()
+                self._remove_waiting(batch)
+                self._start_due_batches()
         elif was_open and not any(other.is_open for other in batch.calls):
             batch.task.cancel()
 
-    def _expire(self, batch: _Batch) -> None:
-        batch.is_due = True
-        self._start_due()
+    def _open_batch(self, key: Hashable, request: _context.RequestContext) -> _Batch:
+        # This context has no `calls`, so one caller's cancellation spares the batch's handle calls.
+        shared_request = _context.RequestContext(route=request.route, model_id=request.model_id)
+        batch = _Batch(key, shared_request)
+        batch.timer = self._loop.call_later(self._batching.wait_s, self._on_timeout, batch)
+        self._filling[key] = batch
+        self._waiting.append(batch)
+        return batch
 
-    def _unlist(self, batch: _Batch) -> None:
-        self.waiting.remove(batch)
-        if self.filling.get(batch.key) is batch:
-            del self.filling[batch.key]
-        if batch.timer:
+    def _on_timeout(self, batch: _Batch) -> None:
+        batch.is_due = True
+        self._start_due_batches()
+
+    def _remove_waiting(self, batch: _Batch) -> None:
+        self._waiting.remove(batch)
+        if self._filling.get(batch.key) is batch:
+            del self._filling[batch.key]
+        if batch.timer is not None:
             batch.timer.cancel()
 
-    def _start_due(self) -> None:
-        while len(self.running) < self.batching.at_once:
-            if (batch := next((batch for batch in self.waiting if batch.is_due), None)) is None:
+    def _start_due_batches(self) -> None:
+        """Start due batches, oldest first, up to the limit. Discard this queue if it is empty."""
+        while len(self._running) < self._batching.at_once:
+            batch = next((batch for batch in self._waiting if batch.is_due), None)
+            if batch is None:
                 break
-            self._unlist(batch)
-            self.running.add(batch)
+            self._remove_waiting(batch)
+            self._running.add(batch)
+            # An empty context, so that the batch sees no context variable of any one caller.
             context = contextvars.Context()
             context.run(_context.request.set, batch.request)
-            batch.task = self.loop.create_task(self._run(batch), context=context)
-            batch.task.add_done_callback(functools.partial(self._ended, batch))
-        if not self.waiting and not self.running:
-            del self.batching.queues[self.key]
+            batch.task = self._loop.create_task(self._run(batch), context=context)
+            batch.task.add_done_callback(functools.partial(self._on_batch_done, batch))
+        if not self._waiting and not self._running:
+            del self._batching.queues[self._key]
 
-    def _ended(self, batch: _Batch, task: asyncio.Task[None]) -> None:
-        if task.cancelled():  # Before its first step, so `_run` told nobody.
+    def _on_batch_done(self, batch: _Batch, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            # `_run` catches cancellation, so it never began, and no caller has been told.
             for call in batch.calls:
                 call.give(asyncio.CancelledError())
-        self.running.remove(batch)
-        self._start_due()
+        self._running.remove(batch)
+        self._start_due_batches()
 
     async def _run(self, batch: _Batch) -> None:
-        calls = batch.calls = [call for call in batch.calls if call.is_open]
-        threads = _thread_work[batch.task] = set()
+        """Call the user's function, and give each caller its entry or the exception."""
+        batch.calls = [call for call in batch.calls if call.is_open]
+        calls = batch.calls
+        thread_work: set[Future[Any]] = set()
+        _thread_work[batch.task] = thread_work
         try:
-            _sizes().observe(len(calls), {"function": self.name})
-            args = map(list, zip(*(call.args for call in calls), strict=True))
-            kwargs = {key: [call.kwargs[key] for call in calls] for key in calls[0].kwargs}
-            result = self.batching.function(*self.owner, *args, **kwargs)
+            _batch_size_histogram().observe(len(calls), {"function": self._name})
+            # Transpose: from the arguments of each call, to a list for each parameter.
+            args = map(list, zip(*[call.args for call in calls], strict=True))
+            kwargs = {}
+            for name in calls[0].kwargs:
+                kwargs[name] = [call.kwargs[name] for call in calls]
+            result = self._batching.function(*self._owner, *args, **kwargs)
             if inspect.isasyncgen(result):
                 await self._stream(batch, result)
             else:
-                for call, entry in self._paired(calls, await result):
+                for call, entry in self._pair_with_calls(await result, calls):
                     call.give(entry)
                     call.is_open = False
         except BaseException as error:  # Raised in each caller, who would otherwise wait for ever.
             for call in calls:
                 call.give(error)
-            # Cancelling did not stop its threads, and the next batch must not run beside them.
-            for work in [*threads] if isinstance(error, asyncio.CancelledError) else ():
-                with suppress(BaseException):
-                    await asyncio.wrap_future(work)
+            if isinstance(error, asyncio.CancelledError):
+                # Its threads are still running, and the next batch must not run beside them.
+                for work in thread_work.copy():
+                    with suppress(BaseException):
+                        await asyncio.wrap_future(work)
         finally:
             del _thread_work[batch.task]
 
-    async def _stream(self, batch: _Batch, chunks: Any) -> None:
-        async with aclosing(chunks):
-            async for entries in chunks:
-                for call, entry in self._paired(batch.calls, entries):
-                    if (entry if isinstance(entry, type) else type(entry)) in _STOPS:
-                        entry = END
+    async def _stream(self, batch: _Batch, generator: AsyncGenerator[Any, Any]) -> None:
+        """Give each caller its chunks, until the generator ends or every call is closed."""
+        async with aclosing(generator):
+            async for step in generator:
+                for call, entry in self._pair_with_calls(step, batch.calls):
+                    entry_type = entry if isinstance(entry, type) else type(entry)
+                    if entry_type in _STOP_TYPES:
+                        call.give(END)
                     elif len(call.entries) >= _MAX_BEHIND:
-                        entry = MiniserveError(
-                            f"This caller fell {_MAX_BEHIND:,} chunks behind its batch."
-                        )
-                    call.give(entry)
+                        message = f"This caller fell {_MAX_BEHIND:,} chunks behind its batch."
+                        call.give(MiniserveError(message))
+                    else:
+                        call.give(entry)
                 await asyncio.sleep(0)  # A generator that never awaits would starve its readers.
-                while behind := [len(call.entries) for call in batch.calls if call.is_open]:
-                    if min(behind) < _WINDOW:
+
+                # Pause until the fastest caller is within the window.
+                while True:
+                    backlogs = [len(call.entries) for call in batch.calls if call.is_open]
+                    if not backlogs:
+                        return
+                    if min(backlogs) < _WINDOW:
                         break
-                    batch.taken.clear()
-                    await batch.taken.wait()
-                else:
-                    return
+                    batch.backlog_shrank.clear()
+                    await batch.backlog_shrank.wait()
         for call in batch.calls:
             call.give(END)
 
-    def _paired(self, calls: list[Call], result: Any) -> list[tuple[Call, Any]]:
-        is_list = hasattr(result, "__len__") and not isinstance(result, str | bytes | Mapping | Set)
-        entries = list(result) if is_list and getattr(result, "ndim", None) != 0 else None
-        if entries is None or len(entries) != len(calls):
-            got = type(result).__name__ if entries is None else f"{len(entries)} entries"
-            raise MiniserveError(
-                f"{self.name} should give a list with one entry for each of its {len(calls)} "
-                f"callers, but gave {got}."
-            )
-        return list(zip(calls, entries, strict=True))
+    def _pair_with_calls(self, result: Any, calls: list[Call]) -> Iterator[tuple[Call, Any]]:
+        """Pair each call with its entry of `result`, which may be a list, an array or the like."""
+        is_list_like = (
+            hasattr(result, "__len__")
+            and not isinstance(result, str | bytes | Mapping | Set)
+            and getattr(result, "ndim", None) != 0  # A 0-d array has `__len__`, but it raises.
+        )
+        if is_list_like:
+            entries = list(result)
+            if len(entries) == len(calls):
+                return zip(calls, entries, strict=True)
+            got = f"{len(entries)} entries"
+        else:
+            got = type(result).__name__
+        raise MiniserveError(
+            f"{self._name} should give a list with one entry for each of its {len(calls)} "
+            f"callers, but gave {got}."
+        )
 
 
 @functools.cache
-def _sizes() -> metrics.Histogram:
-    boundaries = [2**power for power in range(11)]
-    return metrics.Histogram("miniserve_batch_size", "Calls in a batch.", boundaries, ("function",))
+def _batch_size_histogram() -> metrics.Histogram:
+    """Made on first use, because making a metric imports prometheus_client."""
+    return metrics.Histogram(
+        "miniserve_batch_size", "Calls in a batch.", _BATCH_SIZE_BUCKETS, tag_keys=("function",)
+    )

@@ -1,54 +1,61 @@
-"""`@serve.deployment`."""
+"""`@serve.deployment`. The `Deployment` class that it returns is in `app/deployment.py`."""
 
 import inspect
 from collections.abc import Callable
-from typing import (
-    Any,
-    Protocol,
-    Unpack,
-    overload,
-)
-
-from typing_extensions import TypeVar
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from miniserve._unsupported import ADVICE, refusal
-from miniserve.app.deployment import Deployment, DeploymentOptions, S
+from miniserve.app.deployment import Deployment, DeploymentOptions
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Methods that Ray Serve would call. Ignoring one silently would hide that it has no effect.
+_UNSUPPORTED_HOOKS = [name for name in ADVICE if name.startswith("record_")]
 
 
 class _Decorator(Protocol):
+    """What `deployment(...)` returns when it is given only options."""
+
     @overload
-    def __call__(self, cls: type[S], /) -> Deployment[S]: ...  # type: ignore[overload-overlap]
+    def __call__(self, cls: type[T], /) -> Deployment[T]: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, function: F, /) -> Deployment[F]: ...
 
 
 @overload
-def deployment(cls: type[S], /, **options: Unpack[DeploymentOptions]) -> Deployment[S]: ...  # type: ignore[overload-overlap]
-
-
+def deployment(cls: type[T], /, **options: Unpack[DeploymentOptions]) -> Deployment[T]: ...  # type: ignore[overload-overlap]
 @overload
 def deployment(function: F, /, **options: Unpack[DeploymentOptions]) -> Deployment[F]: ...
-
-
 @overload
 def deployment(**options: Unpack[DeploymentOptions]) -> _Decorator: ...
-
-
 def deployment(func_or_class: Any = None, /, **options: Any) -> Any:
-    """Make a class or a function a deployment. Use it with or without options."""
+    """Turn a class or a function into a `Deployment`. Use it with or without options.
+
+        @serve.deployment(num_replicas=2)
+        class Model:
+            def __call__(self, request): ...
+
+        serve.run(Model.bind())
+
+    Each replica makes one instance of the class. An `async def` runs on the replica's event loop,
+    and a plain `def` runs in a thread. The options are the fields of `config.DeploymentConfig`.
+
+    Raises TypeError for an unknown option, and ConfigError for an invalid value.
+    """
     name = options.get("name") or getattr(func_or_class, "__name__", "")
     config = DeploymentConfig.parse(options, f"deployment {name}".strip())
 
     def decorate(target: Any) -> Deployment[Any]:
         if not (inspect.isclass(target) or inspect.isfunction(target)):
             raise TypeError(f"@serve.deployment goes on a class or a function, not on {target!r}.")
-        for hook in ADVICE:
-            if hook.startswith("record_") and hasattr(target, hook):
+        for hook in _UNSUPPORTED_HOOKS:
+            if hasattr(target, hook):
                 raise ConfigError(refusal(hook))
         return Deployment(target, config)
 
-    return decorate if func_or_class is None else decorate(func_or_class)
+    if func_or_class is None:
+        return decorate
+    return decorate(func_or_class)

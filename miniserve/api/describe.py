@@ -1,11 +1,16 @@
-"""Describing and pickling an application."""
+"""Turns an application of this process into the spec and the blobs that `serve.run` sends.
+
+A config file names an application by its import path, and `app/builder.py` describes that one in
+a process of its own. `serve.run` is given the objects themselves, so it pickles each deployment's
+class and arguments, and the replicas load those pickles.
+"""
 
 import logging
 import os
 import sys
 import sysconfig
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from miniserve.app import archive, graph, pickling
 from miniserve.app.deployment import Application, Deployment
@@ -19,7 +24,7 @@ log = logging.getLogger("miniserve")
 
 @dataclass(frozen=True)
 class RunTarget:
-    """One application for `run_many`."""
+    """One application for `serve.run_many`. The fields are the arguments of `serve.run`."""
 
     target: Application[Any]
     name: str = "default"
@@ -27,56 +32,93 @@ class RunTarget:
     logging_config: LoggingConfig | dict[str, Any] | None = None
 
 
-def _describe(run: RunTarget, blobs: list[bytes]) -> AppSpec:
-    if not isinstance(run.target, Application):
-        hint = f": write {run.target.name}.bind()" if isinstance(run.target, Deployment) else ""
-        raise TypeError(f"serve.run takes a bound application, not {run.target!r}{hint}.")
-    options = {
-        "name": run.name,
-        "route_prefix": run.route_prefix,
-        "logging_config": run.logging_config,
-    }
-    config = ApplicationConfig.parse(options | {"import_path": ""}, "serve.run")
-    deployments = graph.flatten(run.target, lambda callee: DeploymentHandle(callee, config.name))
+class Description(NamedTuple):
+    """An application's spec, and the blobs that it names. Upload the blobs first."""
+
+    spec: AppSpec
+    blobs: list[bytes]
+
+
+def describe(run_target: RunTarget) -> Description:
+    """Validate an application, take a snapshot of its source, and pickle its deployments."""
+    config = _validate(run_target)
+    deployments = graph.flatten(
+        run_target.target, make_handle=lambda callee: DeploymentHandle(callee, config.name)
+    )
     source = Source(cwd=os.getcwd(), sys_path=[os.path.abspath(path) for path in sys.path])
-    is_unknown = False
-    if folder := _folder_of(deployments):
+    blobs = []
+
+    snapshot_failed = False
+    folder = _find_source_folder(deployments)
+    if folder is not None:
         try:
-            blobs.append(archive.pack(folder))
-            source.folder, source.archive = folder, archive.blob_name(blobs[-1])
+            snapshot = archive.pack(folder)
         except ConfigError as error:
             log.warning(
                 "No copy of the source is kept, so a rollback would use the files: %s", error
             )
-            is_unknown = True
+            snapshot_failed = True
+        else:
+            source.folder = folder
+            source.archive = archive.blob_name(snapshot)
+            blobs.append(snapshot)
 
     spec = graph.describe(deployments, config.name, source)
-    spec.route_prefix, spec.logging_config = config.route_prefix, config.logging_config
-    for bound, described in zip(deployments, spec.deployments, strict=True):
-        try:
-            data, has_code = pickling.dumps_noting_code((bound.target, bound.args, bound.kwargs))
-        except Exception as error:
-            raise TypeError(
-                f"Deployment {bound.name} or one of its arguments cannot be serialised: {error}. "
-                "Make such objects in the constructor, or define the class in a module of its own."
-            ) from None
+    spec.route_prefix = config.route_prefix
+    spec.logging_config = config.logging_config
+    for deployment, deployment_spec in zip(deployments, spec.deployments, strict=True):
+        data, has_code = _pickle(deployment)
         blobs.append(data)
-        described.pickled = archive.blob_name(data)
-        described.pickled_code = os.urandom(8).hex() if has_code or is_unknown else ""
-    return spec
+        deployment_spec.pickled = archive.blob_name(data)
+        if has_code or snapshot_failed:
+            # No hash tells reliably whether this code has changed, so each run is a new version.
+            deployment_spec.pickled_code = os.urandom(8).hex()
+    return Description(spec, blobs)
 
 
-def _folder_of(deployments: list[graph.BoundDeployment]) -> str | None:
-    """The import root of the user's own code, going by the ingress first."""
+def _validate(run_target: RunTarget) -> ApplicationConfig:
+    """Check the arguments of `serve.run` by the rules for an application in a config file."""
+    app: object = run_target.target
+    if not isinstance(app, Application):
+        hint = f": write {app.name}.bind()" if isinstance(app, Deployment) else ""
+        raise TypeError(f"serve.run takes a bound application, not {app!r}{hint}.")
+    options = {
+        "name": run_target.name,
+        "route_prefix": run_target.route_prefix,
+        "logging_config": run_target.logging_config,
+        "import_path": "",
+    }
+    return ApplicationConfig.parse(options, "serve.run")
+
+
+def _pickle(deployment: graph.BoundDeployment) -> tuple[bytes, bool]:
+    """Return the pickle that the deployment's replicas load, and whether it contains code."""
+    try:
+        return pickling.dumps_noting_code((deployment.target, deployment.args, deployment.kwargs))
+    except Exception as error:
+        raise TypeError(
+            f"Deployment {deployment.name} or one of its arguments cannot be serialised: {error}. "
+            "Make such objects in the constructor, or define the class in a module of its own."
+        ) from None
+
+
+def _find_source_folder(deployments: list[graph.BoundDeployment]) -> str | None:
+    """Return the folder that the user's own code is imported from, trying the ingress first.
+
+    None if every deployment comes from an installed package or has no file, as in a notebook.
+    """
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    for bound in reversed(deployments):
-        name = bound.target.__module__
-        module = sys.modules.get(name)
+    for deployment in reversed(deployments):
+        module_name = deployment.target.__module__
+        module = sys.modules.get(module_name)
         file = getattr(module, "__file__", None)
-        if not file or file.startswith(installed) or name.startswith("miniserve."):
+        if not file or file.startswith(installed) or module_name.startswith("miniserve."):
             continue
-        parts = (getattr(module, "__package__", None) or "").split(".")
-        return os.path.abspath(
-            os.path.join(os.path.dirname(file), *[".."] * len([*filter(None, parts)]))
-        )
+        # Go up one level for each package that the module is in.
+        folder: str = os.path.dirname(file)
+        package = getattr(module, "__package__", None)
+        if package:
+            for _ in package.split("."):
+                folder = os.path.join(folder, os.pardir)
+        return os.path.abspath(folder)
     return None

@@ -1,4 +1,7 @@
-"""`@serve.ingress`: let an ASGI app answer a deployment's HTTP."""
+"""`@serve.ingress`, which lets an ASGI app answer the HTTP requests of a deployment.
+
+The decorator only marks the class. `replica/ingress.py` connects the app to the replica's instance.
+"""
 
 import inspect
 import sys
@@ -11,6 +14,8 @@ C = TypeVar("C", bound=type)
 
 
 class _Decorator(Protocol):
+    """What `ingress(app)` returns. Called without a class, it makes an empty one."""
+
     @overload
     def __call__(self, cls: C, /) -> C: ...
     @overload
@@ -18,26 +23,44 @@ class _Decorator(Protocol):
 
 
 def ingress(app: Callable[..., Any]) -> _Decorator:
-    """Put it under `@serve.deployment`. `app` is an ASGI app, or a function that builds one.
+    """Answer a deployment's HTTP requests and WebSockets with an ASGI app, such as FastAPI.
 
-    FastAPI routes that are declared on the class's methods get the replica as `self`.
+        @serve.deployment
+        @serve.ingress(api)
+        class Shop:
+            @api.get("/prices/{name}")
+            def price(self, name: str): ...
+
+    `app` is the ASGI app, or a function without parameters that builds one in each replica.
+    A FastAPI route that is declared on a method gets the replica's instance as `self`.
+    `serve.deployment(serve.ingress(app)())` serves an app without a class of your own.
+
+    Raises ValueError if the class has a `__call__` method, or if this decorator is put above
+    `@serve.deployment`.
     """
     if not callable(app):
         raise TypeError(f"serve.ingress takes an ASGI app, not {app!r}.")
 
     def decorate(cls: Any = None) -> Any:
-        cls = cls or type("ASGIIngressDeployment", (), {})
+        if cls is None:
+            cls = type("ASGIIngressDeployment", (), {})
         if not inspect.isclass(cls):
             raise ValueError("@serve.ingress goes on a class, under @serve.deployment.")
         if any("__call__" in vars(base) for base in cls.__mro__):
             raise ValueError(
                 f"{cls.__name__} has a __call__ method, but its ASGI app answers HTTP. Rename it."
             )
-        named: object = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None)
-        if named is cls:
-            # Called on a finished class, which a replica would import without this change.
+        if _is_importable(cls):
+            # This is a call such as `ingress(app)(Shop)`. Pickle would refer to the class by name,
+            # and a replica would import it without the mark. A subclass is pickled by value.
             cls = type(cls.__name__, (cls,), {"__module__": cls.__module__})
         setattr(cls, ASGI_APP, (app,))
         return cls
 
     return decorate
+
+
+def _is_importable(cls: type) -> bool:
+    """True if the class's module holds it under its name, as it does after the class statement."""
+    module = sys.modules.get(cls.__module__)
+    return getattr(module, cls.__qualname__, None) is cls

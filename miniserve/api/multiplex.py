@@ -1,4 +1,8 @@
-"""`@serve.multiplexed`: a replica keeps the models that it used last, and routers learn which."""
+"""`@serve.multiplexed`, which serves many models from one deployment.
+
+Each replica keeps an LRU cache of models, and tells the routers which models it has. A router then
+prefers a replica that already has the model that a request asks for.
+"""
 
 import asyncio
 import contextvars
@@ -7,7 +11,7 @@ import inspect
 import logging
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar, overload
 
@@ -18,13 +22,20 @@ __all__ = ["get_multiplexed_model_id", "multiplexed"]
 
 Loader = TypeVar("Loader", bound=Callable[..., Coroutine[Any, Any, Any]])
 
+_UNLIMITED = -1
+
 log = logging.getLogger("miniserve")
-# By loader and instance. Kept out of both, so that they can still be pickled.
-_caches: dict[tuple[Any, ...], "_Cache"] = {}
+
+_caches: dict[tuple[Any, ...], "_ModelCache"] = {}
+"""By the loader and the id of its `self`. Neither holds its cache, so both can be pickled."""
 
 
 def get_multiplexed_model_id() -> str:
-    """The model that this request asked for, by header or by handle option, or else ""."""
+    """Return the id of the model that the current request asked for, or "" if it named none.
+
+    The id comes from the HTTP header `serve_multiplexed_model_id`, or from
+    `handle.options(multiplexed_model_id=...)`. Treat it as input from a client.
+    """
     return _context.request.get().model_id
 
 
@@ -33,14 +44,25 @@ def multiplexed(func: Loader, max_num_models_per_replica: int = 3) -> Loader: ..
 @overload
 def multiplexed(*, max_num_models_per_replica: int = 3) -> Callable[[Loader], Loader]: ...
 def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
-    """Cache what an async function or method loads for a model id.
+    """Cache the models that an async function or method loads, by their id.
 
-    Loads run one at a time. A full cache first drops the model that was used longest ago, and
-    calls its `__del__`. -1 keeps every model.
+        @serve.multiplexed(max_num_models_per_replica=5)
+        async def load(self, model_id: str): ...
+
+        model = await self.load(serve.get_multiplexed_model_id())
+
+    Loads run one at a time, and concurrent calls for one model share a load. When the cache is
+    full, the least recently used model is evicted before the next load, and its `__del__` is
+    called. With `max_num_models_per_replica=-1`, no model is evicted.
+
+    Raises ConfigError if the limit is invalid, and TypeError if the function is not an `async def`
+    of one model id. A call of the decorated function raises ValueError if the id is empty.
     """
-    most = max_num_models_per_replica
-    if type(most) is not int or (most < 1 and most != -1):
-        raise ConfigError(f"max_num_models_per_replica should be -1 or at least 1, got {most!r}.")
+    capacity = max_num_models_per_replica
+    if type(capacity) is not int or (capacity < 1 and capacity != _UNLIMITED):
+        raise ConfigError(
+            f"max_num_models_per_replica should be -1 or at least 1, got {capacity!r}."
+        )
 
     def decorate(loader: Any) -> Any:
         is_async = inspect.iscoroutinefunction(loader)
@@ -49,19 +71,27 @@ def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
                 f"@serve.multiplexed goes on an `async def` of one model id, got {loader!r}."
             )
 
+        # For a class in `__main__`, `serve.run` stores the bytecode of this function.
         @functools.wraps(loader)
-        async def get(*args: Any, **kwargs: Any) -> Any:
-            return await _get(loader, most, args, kwargs)
+        async def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return await _get_model(loader, capacity, args, kwargs)
 
-        return get
+        return wrapper
 
-    return decorate if func is None else decorate(func)
+    if func is None:
+        return decorate
+    return decorate(func)
 
 
-async def _get(loader: Any, most: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+# Stored pickles call this function: keep its parameters.
+async def _get_model(
+    loader: Any, capacity: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Answer one call of a decorated loader from its cache."""
     if kwargs or not args:
         args = inspect.signature(loader).bind(*args, **kwargs).args
-    *owner, model_id = args or (None,)
+    owner = args[:-1]  # `(self,)` for a method, and empty for a plain function.
+    model_id = args[-1] if args else None
     if not isinstance(model_id, str):
         raise TypeError(f"{loader.__qualname__} takes a model id that is a str, got {model_id!r}.")
     if not model_id:
@@ -71,25 +101,38 @@ async def _get(loader: Any, most: int, args: tuple[Any, ...], kwargs: dict[str, 
         )
     key = (loader, *map(id, owner))
     if key not in _caches:
-        _caches[key] = _Cache(most)
-        for instance in owner:
-            try:
-                weakref.finalize(instance, _caches.pop, key, None).atexit = False
-            except TypeError:
-                _caches[key].pinned = instance  # Or another object could take over its id.
+        _add_cache(key, capacity, owner)
     return await _caches[key].get(model_id, functools.partial(loader, *args))
 
 
-class _Cache:
-    def __init__(self, most: int) -> None:
-        self.most = most
-        self.pinned: object = None
-        self.models: OrderedDict[str, Any] = OrderedDict()
-        self.waiters: dict[str, list[asyncio.Future[Any]]] = {}
-        self.loads: dict[str, asyncio.Task[None]] = {}
-        self.turn = asyncio.Lock()
+def _add_cache(key: tuple[Any, ...], capacity: int, owner: tuple[Any, ...]) -> None:
+    """Add a cache that is dropped when its owner is garbage collected."""
+    cache = _ModelCache(capacity)
+    _caches[key] = cache
+    for instance in owner:
+        try:
+            finalizer = weakref.finalize(instance, _caches.pop, key, None)
+        except TypeError:
+            cache.pinned_owner = instance
+        else:
+            finalizer.atexit = False
 
-    async def get(self, model_id: str, load: Callable[[], Any]) -> Any:
+
+class _ModelCache:
+    """The models of one loader, and the loads that are running or waiting to run."""
+
+    def __init__(self, capacity: int) -> None:
+        self.models: OrderedDict[str, Any] = OrderedDict()
+        """By model id, with the least recently used first."""
+        self.loads: dict[str, asyncio.Task[None]] = {}
+        self.pinned_owner: object = None
+        """An owner that allows no weak reference. It is kept, or another could reuse its id."""
+        self._capacity = capacity
+        self._waiters: dict[str, list[asyncio.Future[Any]]] = {}
+        self._load_lock = asyncio.Lock()
+
+    async def get(self, model_id: str, load: Callable[[], Awaitable[Any]]) -> Any:
+        """Return the model. If it is neither cached nor being loaded, `load` is called for it."""
         if model_id in self.models:
             self.models.move_to_end(model_id)
             return self.models[model_id]
@@ -99,54 +142,82 @@ class _Cache:
                 "Give the shared model a @serve.multiplexed function of its own."
             )
         waiter = asyncio.get_running_loop().create_future()
-        self.waiters.setdefault(model_id, []).append(waiter)
+        self._waiters.setdefault(model_id, []).append(waiter)
         if model_id not in self.loads:
-            # A load is no one caller's: it and its handle calls outlive a caller that leaves.
-            context = contextvars.copy_context()
-            context.run(_context.request.set, _context.request.get()._replace(calls=None))
-            self.loads[model_id] = asyncio.create_task(self._load(model_id, load), context=context)
-            _announce()
+            self._start_load(model_id, load)
         return await waiter
 
-    async def _load(self, model_id: str, load: Callable[[], Any]) -> None:
-        waiters = self.waiters[model_id]
-        # Waiters wake before the turn passes on, so the next load cannot evict ahead of them.
-        async with self.turn:
+    def _start_load(self, model_id: str, load: Callable[[], Awaitable[Any]]) -> None:
+        # Callers share the load, so it and its handle calls must outlive a caller that leaves.
+        shared_request = _context.request.get()._replace(calls=None)
+        context = contextvars.copy_context()
+        context.run(_context.request.set, shared_request)
+        self.loads[model_id] = asyncio.create_task(self._load(model_id, load), context=context)
+        _announce_models()
+
+    async def _load(self, model_id: str, load: Callable[[], Awaitable[Any]]) -> None:
+        """Load a model unless all its callers have left, and give them the model or the error."""
+        waiters = self._waiters[model_id]
+        # Waiters are woken before the lock is released, so they run before the next load can evict.
+        async with self._load_lock:
             try:
-                if not all(waiter.done() for waiter in waiters):
-                    if len(self.models) == self.most:
-                        await self._evict()
-                    self.models[model_id] = await load()
+                if all(waiter.done() for waiter in waiters):
+                    return
+                if len(self.models) == self._capacity:
+                    await self._evict()
+                self.models[model_id] = await load()
                 for waiter in waiters:
                     if not waiter.done():
                         waiter.set_result(self.models[model_id])
             except BaseException as error:
-                ended = RuntimeError(f"Loading model {model_id!r} was ended by {error!r}.")
+                failure = error
+                if not isinstance(error, Exception):
+                    # Raised unchanged, it would look like the caller's own cancellation or exit.
+                    failure = RuntimeError(f"Loading model {model_id!r} was ended by {error!r}.")
                 for waiter in waiters:
                     if not waiter.done():
-                        waiter.set_exception(error if isinstance(error, Exception) else ended)
+                        waiter.set_exception(failure)
             finally:
-                del self.waiters[model_id], self.loads[model_id]
-                _announce()
+                del self._waiters[model_id]
+                del self.loads[model_id]
+                _announce_models()
 
     async def _evict(self) -> None:
+        """Drop the least recently used model, and call its `__del__` if it has one."""
         model_id, model = self.models.popitem(last=False)
-        _announce()
-        if (destructor := getattr(model, "__del__", None)) is None:
+        _announce_models()
+        destructor = getattr(model, "__del__", None)
+        if destructor is None:
             return
         try:
-            is_async = inspect.iscoroutinefunction(destructor)
-            await (destructor() if is_async else asyncio.to_thread(destructor))
+            if inspect.iscoroutinefunction(destructor):
+                await destructor()
+            else:
+                await asyncio.to_thread(destructor)
         except Exception:
             log.exception("The __del__ of model %r failed", model_id)
-        # Python would call it a second time when the last reference goes.
-        with suppress(Exception):
-            spent = {"__del__": lambda _: None, "__slots__": ()}
-            model.__class__ = type(type(model).__name__, (type(model),), spent)
+        _disable_destructor(model)
 
 
-def _announce() -> None:
-    if _context.announce_models:
+def _disable_destructor(model: object) -> None:
+    """Keep Python from calling `__del__` a second time when the model is garbage collected.
+
+    Python looks `__del__` up on the class, so the model is given a subclass that overrides it.
+    """
+    model_class = type(model)
+    members = {"__del__": lambda self: None, "__slots__": ()}
+    with suppress(Exception):  # Some classes allow no subclass, or no change of `__class__`.
+        model.__class__ = type(model_class.__name__, (model_class,), members)
+
+
+def _announce_models() -> None:
+    """Tell the routers which models this replica has. Does nothing outside a replica."""
+    if _context.announce_models is None:
+        return
+    model_ids: set[str] = set()
+    # A copy, since the garbage collector may remove a cache during the loop.
+    for cache in list(_caches.values()):
+        model_ids.update(cache.models)
         # A model that is being loaded counts, or a burst would load it on every replica.
-        held = {name for cache in [*_caches.values()] for name in (*cache.models, *cache.loads)}
-        _context.announce_models(sorted(held))
+        model_ids.update(cache.loads)
+    _context.announce_models(sorted(model_ids))

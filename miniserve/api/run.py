@@ -1,4 +1,8 @@
-"""`serve.run` and its kin: driving an instance from Python."""
+"""Starting and stopping an instance from Python, and deploying and deleting its applications.
+
+These functions call the admin API of the instance that `Client.find` finds. If none is running,
+`start` and `run` launch one that ends with this process.
+"""
 
 import atexit
 import contextlib
@@ -11,29 +15,28 @@ from typing import Any, TypeVar
 
 from miniserve import _context
 from miniserve._unsupported import refuse_keywords
-from miniserve.api.describe import RunTarget, _describe
+from miniserve.api.describe import RunTarget, describe
 from miniserve.app.deployment import Application
-from miniserve.config import (
-    HTTPOptions,
-    LoggingConfig,
-    ProxyLocation,
-    ServeConfig,
-)
+from miniserve.config import HTTPOptions, LoggingConfig, ProxyLocation, ServeConfig
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, NotFoundError, UnreachableError
 from miniserve.instance.launch import WorkerProcess
 from miniserve.instance.waiting import wait_for_deploy
 from miniserve.routing import current
+from miniserve.spec import AppSpec
 
 T = TypeVar("T")
 
 _DELETE_TIMEOUT_S = 60
+# A shorter interval returns sooner and polls more. A delete is brief, but `blocking` can last days.
+_DELETE_POLL_S = 0.02
+_BLOCKING_POLL_S = 0.5
 
 log = logging.getLogger("miniserve")
 
-_own: WorkerProcess | None = None
-"""The instance that this process started. It ends when the process does."""
+_own_worker: WorkerProcess | None = None
+"""The worker of the instance that this process launched, if it launched one."""
 
 
 def start(
@@ -42,18 +45,28 @@ def start(
     logging_config: LoggingConfig | dict[str, Any] | None = None,
     **others: Any,
 ) -> None:
-    """Start an instance that ends with this process. `run` does so by itself, with the defaults."""
+    """Start an instance with no applications. The instance ends when this process does.
+
+        serve.start(http_options={"port": 9000})
+        serve.run(app)
+
+    `serve.run` starts an instance by itself, so call this only to change the defaults. If an
+    instance is already running, the options are ignored with a warning.
+
+    Raises ConfigError if an option is invalid.
+    """
     refuse_keywords("start", others)
-    given = {
+    arguments = {
         "proxy_location": proxy_location,
         "http_options": http_options,
         "logging_config": logging_config,
     }
-    given = {key: value for key, value in given.items() if value is not None}
-    config = ServeConfig.parse(given | {"applications": []}, "serve.start")
-    if _find() is None:
+    options = {name: value for name, value in arguments.items() if value is not None}
+    config = ServeConfig.parse(options | {"applications": []}, "serve.start")
+    _refuse_during_import()
+    if Client.find() is None:
         _launch(**config.model_dump(mode="json", exclude={"applications"}))
-    elif given:
+    elif options:
         log.warning("miniserve is already running, so the options of serve.start are ignored.")
 
 
@@ -65,80 +78,129 @@ def run(
     logging_config: LoggingConfig | dict[str, Any] | None = None,
     **others: Any,
 ) -> DeploymentHandle[T]:
-    """Deploy an application, wait until it runs, and return a handle to its ingress."""
+    """Deploy an application, wait until it is running, and return a handle to its ingress.
+
+        handle = serve.run(Model.bind(), route_prefix="/model")
+        print(handle.remote("some text").result())
+
+    An application that already has this `name` is updated. With `route_prefix=None`, only handles
+    can reach the application. If no instance is running, one is started that ends with this
+    process. With `blocking=True`, the call returns only after Ctrl-C or when the instance stops.
+
+    Raises ConfigError if an option is invalid, TypeError if a deployment or one of its arguments
+    cannot be pickled, and DeployFailedError if the application does not start.
+    """
     refuse_keywords("run", others)
-    return run_many([RunTarget(target, name, route_prefix, logging_config)], blocking)[0]
+    (handle,) = run_many([RunTarget(target, name, route_prefix, logging_config)], blocking)
+    return handle
 
 
 def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[DeploymentHandle[Any]]:
-    """`run` for several applications, which start side by side."""
+    """Like `run`, for several applications that start concurrently. Returns a handle for each.
+
+        shop, search = serve.run_many(
+            [serve.RunTarget(shop_app, "shop", "/shop"), serve.RunTarget(search_app, "search")]
+        )
+
+    Other applications of the instance keep running.
+    """
     began_at = time.monotonic()
-    blobs: list[bytes] = []
-    client = _find()
-    specs = [_describe(target, blobs) for target in targets]
-    if repeated := [name for name, n in Counter(spec.name for spec in specs).items() if n > 1]:
-        raise ConfigError(f"two applications have the name {repeated[0]!r}. Give each its own.")
-    client = client or _launch()
-    for data in blobs:
-        client.upload(data)
+    _refuse_during_import()
+    client = Client.find()
+    # Before the launch, so that a wrong argument starts no instance.
+    descriptions = [describe(target) for target in targets]
+    specs = [description.spec for description in descriptions]
+    _refuse_repeated_names(specs)
+    if client is None:
+        client = _launch()
+
+    for description in descriptions:
+        for blob in description.blobs:
+            client.upload(blob)
     body = {"applications": [spec.model_dump(mode="json") for spec in specs]}
     result = client.send("POST", "run", body, began_at=began_at)
     for warning in result["warnings"]:
         log.warning("%s", warning)
     wait_for_deploy(client, result)
+
     if blocking:
         with contextlib.suppress(KeyboardInterrupt):
-            while Client.find():
-                time.sleep(0.5)
+            while Client.find() is not None:
+                time.sleep(_BLOCKING_POLL_S)
     return [DeploymentHandle(spec.ingress, spec.name) for spec in specs]
 
 
 def delete(name: str, _blocking: bool = True) -> None:
-    """Drain and remove an application. A name that is not there is fine."""
-    if client := Client.find():
-        # Sent even if the status lacks the name, since its first deploy may be building.
-        with contextlib.suppress(NotFoundError):
-            client.delete(name)
-        deadline = time.monotonic() + _DELETE_TIMEOUT_S
-        while _blocking and name in client.status()["applications"]:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"Application {name} is still draining.")
-            time.sleep(0.02)
+    """Drain and remove an application. Does nothing if there is no application of that name.
+
+    Waits until the application is gone, unless `_blocking` is false. Raises TimeoutError if it is
+    still draining after 60 seconds, in which case the removal continues.
+    """
+    client = Client.find()
+    if client is None:
+        return
+    # Sent even if the status lacks the name, since its first deploy may be building.
+    with contextlib.suppress(NotFoundError):
+        client.delete(name)
+    if not _blocking:
+        return
+    deadline = time.monotonic() + _DELETE_TIMEOUT_S
+    while name in client.status()["applications"]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Application {name} is still draining.")
+        time.sleep(_DELETE_POLL_S)
 
 
 def shutdown() -> None:
-    """Remove every application and stop the instance, if one is running."""
-    global _own
-    if client := Client.find():
-        with contextlib.suppress(UnreachableError):  # It may end before its answer is out.
+    """Remove every application and stop the instance, whichever process started it.
+
+    Returns when the instance has stopped. Does nothing if no instance is running.
+    """
+    global _own_worker
+    client = Client.find()
+    if client is not None:
+        with contextlib.suppress(UnreachableError):  # The instance may stop before it answers.
             client.send("DELETE", "applications/")
         client.wait_until_down()
     current.close()
-    if _own:
-        _own.stop()
-        _own = None
+    if _own_worker is not None:
+        _own_worker.stop()
+        _own_worker = None
 
 
 def owns_running_instance() -> bool:
-    """True if this process has started an instance, and that instance is still running."""
-    return _own is not None and _own.is_running
+    """True if this process has launched an instance, and that instance is still running."""
+    return _own_worker is not None and _own_worker.is_running
 
 
-def _find() -> Client | None:
+def _launch(**settings: Any) -> Client:
+    """Launch an instance that ends with this process, and return a client for it."""
+    global _own_worker
+    current.close()  # This process may have a router that is linked to an earlier instance.
+    # Any free admin port will do, since commands read the address from the home folder.
+    worker = WorkerProcess(admin_port=0, admin_host="127.0.0.1", **settings)
+    worker.wait_until_ready()
+    _own_worker = worker
+    atexit.register(_stop_at_exit, worker, launcher_pid=os.getpid())
+    return Client.require()
+
+
+def _stop_at_exit(worker: WorkerProcess, launcher_pid: int) -> None:
+    # A forked child inherits the exit handlers, and must leave its parent's instance running.
+    if os.getpid() == launcher_pid:
+        worker.stop()
+
+
+def _refuse_during_import() -> None:
+    """Raise ConfigError if a builder or a replica is importing the module that calls us."""
     if _context.is_importing:
         raise ConfigError(
             "the module starts serving as it is imported. Put serve.run and serve.start under "
             '`if __name__ == "__main__":`.'
         )
-    return Client.find()
 
 
-def _launch(**settings: Any) -> Client:
-    global _own
-    current.close()
-    # Nobody types the admin address of a script's instance: commands find it in the home folder.
-    node = WorkerProcess(admin_port=0, admin_host="127.0.0.1", **settings)
-    node.wait_until_ready()
-    _own, owner = node, os.getpid()
-    atexit.register(lambda: node.stop() if os.getpid() == owner else None)
-    return Client.require()
+def _refuse_repeated_names(specs: list[AppSpec]) -> None:
+    for name, count in Counter(spec.name for spec in specs).items():
+        if count > 1:
+            raise ConfigError(f"two applications have the name {name!r}. Give each its own.")

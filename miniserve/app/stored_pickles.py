@@ -31,10 +31,10 @@ MOVED = {
     "miniserve.api:shutdown": "miniserve.api.run:shutdown",
     "miniserve.api:start": "miniserve.api.run:start",
     "miniserve.api:status": "miniserve.api.status:status",
-    "miniserve.batching:_count": "miniserve.api.batch:_count",
-    "miniserve.batching:_wait": "miniserve.api.batch:_wait",
+    "miniserve.batching:_count": "miniserve.api.batch:_validate_count",
+    "miniserve.batching:_wait": "miniserve.api.batch:_validate_wait",
     "miniserve.batching:batch": "miniserve.api.batch:batch",
-    "miniserve.multiplex:_get": "miniserve.api.multiplex:_get",
+    "miniserve.multiplex:_get": "miniserve.api.multiplex:_get_model",
     "miniserve.multiplex:get_multiplexed_model_id": (
         "miniserve.api.multiplex:get_multiplexed_model_id"
     ),
