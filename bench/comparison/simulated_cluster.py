@@ -75,7 +75,7 @@ class SimulatedCluster:
     def _tick(self):
         controller = self._controller
         controller.cluster.now += TICK_S
-        load = messages.Load(
+        load = messages.DeploymentLoad(
             key=_KEY, area=TICK_S, peak=1, arrivals=25, completed=25, service_s=TICK_S
         )
         acked = controller.cluster.routers.seq
