@@ -265,3 +265,22 @@ def test_a_head_that_was_silent_as_it_idled_keeps_its_replicas_when_its_link_bli
     world.step()
     world.run(5)
     assert ready(world) == before
+
+
+def test_crashes_within_the_rollback_window_do_not_undo_a_delete():
+    def application(code):
+        return deployment(code=code, num_replicas=2), deployment("Front", code, ["Model"])
+
+    world = serving(*application("good"))
+    world.deploy(*application("good 2"))
+    world.settle()
+    callees = ready(world)
+    # The caller cannot stop until the router confirms, so its callee stays in service.
+    world.router.is_cut_off = True
+    world.controller.apply([], ["app"])
+    for replica_id in callees:
+        kill(world, replica_id)
+    assert world.phase() == "deleting"
+    world.router.is_cut_off = False
+    world.settle()
+    assert not world.controller.apps

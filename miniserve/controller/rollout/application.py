@@ -151,7 +151,7 @@ class Application:
                 self._cluster.store.delete(replica)  # Once its node reports it, it is stopped.
 
     def reconcile(self) -> None:
-        if not self._cluster.is_closing:
+        if not self._cluster.is_closing and self.record.phase != "deleting":
             self._check()
         wanted = self._wanted()
         for spec in wanted.values():
