@@ -9,6 +9,9 @@ from pydantic import ConfigDict, Field
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, Record, full_name
 
+NO_GENERATION = 0
+"""Matches no application's generation, so the deployment adopts its spec again."""
+
 
 class Stored(Record):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
@@ -100,6 +103,8 @@ class DeploymentRecord(Stored):
 
     app: str
     spec: DeploymentSpec
+    generation: int = NO_GENERATION
+    """The generation of the application's spec that `spec` was taken from."""
     target: int
     needs_trial: bool = False
     """It is being updated, and no replica of the new version has become ready yet."""
@@ -127,6 +132,8 @@ class AppRecord(Stored):
 
     spec: AppSpec
     """What it should be running."""
+    generation: int = 1
+    """The number of `spec`. Each deploy and each rollback raises it."""
     phase: Literal["deploying", "rolling_back", "running", "failed", "deleting"] = "deploying"
     stable: AppSpec | None = Field(
         default=None, validation_alias="good", serialization_alias="good"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from miniserve.controller.cluster import Cluster
-from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
+from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.faults import headline
 from miniserve.spec import AppSpec, DeploymentSpec
@@ -135,6 +135,7 @@ class Application:
             spec = self.record.spec.find(record.spec.name)
             if spec and spec.name not in self.deployments and self.record.phase == "rolling_back":
                 record.spec = spec
+                record.generation = NO_GENERATION
                 record.target = spec.config.initial_count
                 with self.contained():
                     self.deployments[spec.name] = Deployment(self._cluster, record)
@@ -175,21 +176,30 @@ class Application:
             if is_held:
                 return
             record = DeploymentRecord(
-                app=self.name, spec=spec, target=spec.config.initial_count, needs_trial=is_update
+                app=self.name,
+                spec=spec,
+                generation=self.record.generation,
+                target=spec.config.initial_count,
+                needs_trial=is_update,
             )
             self._cluster.store.put(record)
             deployment = self.deployments[spec.name] = Deployment(self._cluster, record)
         fallback = deployment.fallback = good.find(spec.name) if good and is_update else None
-        if deployment.retiring_since is not None or not (is_held or deployment.spec is spec):
-            deployment.adopt(spec, is_update=is_update)
+        if deployment.retiring_since is not None or not (
+            is_held or self._is_up_to_date(deployment)
+        ):
+            deployment.adopt(spec, self.record.generation, is_update=is_update)
         elif fallback and deployment.spec.version not in (spec.version, fallback.version):
             # While it waits, it must not go on with a deploy that has been replaced.
-            deployment.adopt(fallback, is_update=False)
+            deployment.adopt(fallback, NO_GENERATION, is_update=False)
         deployment.reconcile()
 
     def _has_settled(self, spec: DeploymentSpec) -> bool:
         deployment = self.deployments.get(spec.name)
-        return deployment is not None and deployment.spec is spec and deployment.is_settled
+        return deployment is not None and self._is_up_to_date(deployment) and deployment.is_settled
+
+    def _is_up_to_date(self, deployment: Deployment) -> bool:
+        return deployment.record.generation == self.record.generation
 
     def _wind_down(self, deployment: Deployment) -> None:
         """Callers stop first, so that their last requests still find their callees."""
@@ -243,7 +253,7 @@ class Application:
             record.previous = None
             self._cluster.store.put(record)
         for deployment in self.deployments.values():
-            if deployment.spec is not record.spec.find(deployment.spec.name):
+            if not self._is_up_to_date(deployment):
                 continue
             if record.phase == "deploying" and (fault := self._rollout_fault(deployment)):
                 self._fail(f"Deployment {deployment.spec.name}: {fault}", record.stable)
@@ -269,6 +279,8 @@ class Application:
             return f"it failed to start {health.failures} times in a row:\n{health.error}"
         if deployment.reconfiguring.error:
             return f"reconfigure failed:\n{deployment.reconfiguring.error}"
+        if deployment.progressed_at is None:
+            return None
         # A deployment that this deploy leaves as it is last made progress long ago.
         stalled_s = self._cluster.now - max(deployment.progressed_at, self._rolling_since)
         if not deployment.is_settled and stalled_s > deadline_s:
@@ -294,8 +306,10 @@ class Application:
             return
         record.message = f"The update failed and was rolled back to {earlier.version}. {cause}"
         record.spec = record.stable = earlier
+        record.generation += 1
         self._conclude("rolled_back")
-        record.previous = None if earlier is record.previous else record.previous
+        if record.previous and record.previous.version == earlier.version:
+            record.previous = None
         self._enter("rolling_back", f"rolling back to {earlier.version}: {headline(cause)}")
 
     def _conclude(self, outcome: Literal["succeeded", "rolled_back", "failed"]) -> None:

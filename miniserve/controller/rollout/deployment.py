@@ -49,7 +49,7 @@ class Deployment:
         self.census = rollout.Census()
         self.has_served = False
         """It has been settled at some time under this controller."""
-        self.progressed_at = cluster.now
+        self.progressed_at: float | None = None
         self._cluster = cluster
         self._note = partial(cluster.record_event, app=record.app, deployment=record.spec.name)
         self.scaling = Scaling(cluster, record, self._note)
@@ -97,9 +97,11 @@ class Deployment:
 
     # What its application says.
 
-    def adopt(self, spec: DeploymentSpec, *, is_update: bool) -> None:
+    def adopt(self, spec: DeploymentSpec, generation: int, *, is_update: bool) -> None:
         record, before, was_retiring = self.record, self.spec, self.retiring_since is not None
         record.spec = spec
+        record.generation = generation
+        self._cluster.store.put(record)
         self.progressed_at, self._best_progress = self._cluster.now, -math.inf
         if not was_retiring and digest(spec.model_dump()) == digest(before.model_dump()):
             return
@@ -109,7 +111,6 @@ class Deployment:
         self.health = Health(self._cluster, self._note)
         self.reconfiguring = Reconfiguring(self.replicas, spec)
         self.retiring_since, self.closed_because, self._has_let_go = None, None, False
-        self._cluster.store.put(record)
 
     def retire(self) -> None:
         if self.retiring_since is None:

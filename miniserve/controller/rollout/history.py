@@ -9,7 +9,9 @@ KEPT_DEPLOYS = 20
 def deployed(record: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
     """The record that a deploy of `spec` leads to. The present one is left as it is."""
     is_new = record is None or record.phase == "deleting"
+    generation = record.generation + 1 if record else 1
     record = AppRecord(spec=spec) if record is None or is_new else record.model_copy()
+    record.generation = generation
     history = list(record.history)
     number = history[-1].number + 1 if history else 1
     if history and history[-1].outcome == "deploying":
