@@ -12,7 +12,7 @@ from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
-from miniserve.controller.rollout.history import deployed
+from miniserve.controller.rollout.history import after_delete, after_deploy
 from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
@@ -110,8 +110,8 @@ class Controller:
         for app in self.apps.values():
             app.recover()  # An earlier exception must not count against this change.
         present = {name: app.record for name, app in self.apps.items()}
-        records = [deployed(present.get(spec.name), spec, cluster.now) for spec in specs]
-        records += [present[name].model_copy(update={"phase": "deleting"}) for name in remove]
+        records = [after_deploy(present.get(spec.name), spec, cluster.now) for spec in specs]
+        records += [after_delete(present[name]) for name in remove]
         cluster.store.write_now(records)
         for record in records:
             name = record.spec.name

@@ -119,11 +119,15 @@ class DeploymentRecord(Stored):
         return full_name(self.app, self.spec.name)
 
 
+Phase = Literal["deploying", "rolling_back", "running", "failed", "deleting"]
+DeployOutcome = Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"]
+
+
 class Deploy(Record):
     number: int
     spec: AppSpec
     time: float
-    outcome: Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"] = "deploying"
+    outcome: DeployOutcome = "deploying"
     message: str = ""
 
 
@@ -134,7 +138,7 @@ class AppRecord(Stored):
     """What it should be running."""
     generation: int = 1
     """The number of `spec`. Each deploy and each rollback raises it."""
-    phase: Literal["deploying", "rolling_back", "running", "failed", "deleting"] = "deploying"
+    phase: Phase = "deploying"
     stable: AppSpec | None = Field(
         default=None, validation_alias="good", serialization_alias="good"
     )

@@ -24,6 +24,7 @@ ONE_CPU = {"ray_actor_options": {"num_cpus": 1}}
 def world():
     """`good` serves on the head, and `bad` on node b."""
     world = World([("good", "Model"), ("bad", "Model")], head={"CPU": 1}, b={"CPU": 3})
+    world.allows_exceptions = True
     for name in ("good", "bad"):
         world.deploy(deployment(**ONE_CPU), app=name)
         world.settle()

@@ -213,6 +213,7 @@ class World:
         self.controller = Controller(self.settings, self.store, self.now)
         self.workers = {name: Worker(name, resources) for name, resources in nodes.items()}
         self.router = Router(keys)
+        self.allows_exceptions = False
         self._strength = {}
         self._asked_to_stop_first = set()
         self.run(1)
@@ -324,11 +325,18 @@ class World:
                 break
         else:
             raise AssertionError(f"the controller spins\n{self.describe()}")
+        self._check_no_exception()
         self._check_rest()
         self._strength = {key: self._strength[key] for key in before.keys() & self._strength}
         commands = [one for worker in sent for one in list(worker.wire.down)[sent[worker] :]]
         for one in self.controller.deployments():
             self._check_moves(one, before.get(one.key, {}), commands)
+
+    def _check_no_exception(self):
+        """Containment must not hide a bug, such as an illegal transition, from a test."""
+        if not self.allows_exceptions:
+            for event in self.controller.cluster.events:
+                assert "Traceback" not in event.message, event.message
 
     def _check_rest(self):
         """The passes that a controller at rest leaves out would have done nothing."""

@@ -3,12 +3,13 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.faults import headline
+from miniserve.controller.rollout.history import record_outcome
+from miniserve.controller.rollout.phases import AppEvent, next_phase
 from miniserve.spec import AppSpec, DeploymentSpec
 
 _CASUALTIES_THAT_FAIL = 2
@@ -52,7 +53,7 @@ class Application:
         return is_steady and all(one.is_at_rest for one in deployments)
 
     def begin(self, record: AppRecord) -> None:
-        """Go by a record that `deployed` made and that has been stored."""
+        """Go by a record that `history.py` made and that has been stored."""
         self.record, self._settled_at, self._rolling_since = record, None, self._cluster.now
         self._is_abandoned = False
         self._cluster.is_dirty = True
@@ -101,8 +102,8 @@ class Application:
             return
         record.message = f"{cause}\nThe application is stopped. Its events have the traceback."
         record.stable = record.previous = None
-        self._conclude("failed")
-        self._enter("failed", f"failed: {cause}")
+        record_outcome(record, "failed")
+        self._enter(AppEvent.FAIL, f"failed: {cause}")
 
     def _rollback_target(self) -> AppSpec | None:
         """The version before an update that is in progress, or is within its rollback window."""
@@ -238,14 +239,14 @@ class Application:
             return
         self._settled_at = None
         if record.phase == "rolling_back":
-            self._enter("running", f"{record.spec.version} is serving again")
+            self._enter(AppEvent.SETTLED, f"{record.spec.version} is serving again")
             return
+        self._enter(AppEvent.SETTLED, f"{record.spec.version} is running")
         if record.stable and record.stable.version != record.spec.version:
             window_s = max(spec.config.rollback_window_s for spec in wanted.values())
             record.previous, record.watch_until = record.stable, cluster.now + window_s
         record.stable = record.spec
-        self._conclude("succeeded")
-        self._enter("running", f"{record.spec.version} is running")
+        record_outcome(record, "succeeded")
 
     def _check(self) -> None:
         record = self.record
@@ -264,7 +265,7 @@ class Application:
                 # The replicas are still tried again, but nobody should wait for that.
                 news = f"{record.spec.version} has not come back either: {headline(fault)}"
                 record.message += f"\nVersion {news}"
-                self._enter("running", news)
+                self._enter(AppEvent.ROLLBACK_STALLED, news)
         for earlier in (record.stable if record.phase == "deploying" else None, record.previous):
             if earlier and (hurt := self._hurt_since(earlier)):
                 count = sum(deployment.record.crashes for deployment in hurt)
@@ -301,29 +302,19 @@ class Application:
         self._settled_at, self._rolling_since = None, self._cluster.now
         if earlier is None:
             record.message = f"The deploy failed, and there is nothing to return to. {cause}"
-            self._conclude("failed")
-            self._enter("failed", f"failed: {headline(cause)}")
+            record_outcome(record, "failed")
+            self._enter(AppEvent.FAIL, f"failed: {headline(cause)}")
             return
         record.message = f"The update failed and was rolled back to {earlier.version}. {cause}"
         record.spec = record.stable = earlier
         record.generation += 1
-        self._conclude("rolled_back")
+        record_outcome(record, "rolled_back")
         if record.previous and record.previous.version == earlier.version:
             record.previous = None
-        self._enter("rolling_back", f"rolling back to {earlier.version}: {headline(cause)}")
+        self._enter(AppEvent.ROLL_BACK, f"rolling back to {earlier.version}: {headline(cause)}")
 
-    def _conclude(self, outcome: Literal["succeeded", "rolled_back", "failed"]) -> None:
-        """A version that is given up takes with it the changes of count that followed it."""
-        record = self.record
-        for deploy in reversed(record.history):
-            is_given_up = outcome == "rolled_back" and deploy.spec.version != record.spec.version
-            if deploy.outcome != "deploying" and not is_given_up:
-                return
-            if deploy.outcome in ("deploying", "succeeded"):
-                deploy.outcome, deploy.message = outcome, record.message
-
-    def _enter(self, phase: Literal["running", "rolling_back", "failed"], news: str) -> None:
-        self.record.phase = phase
+    def _enter(self, event: AppEvent, news: str) -> None:
+        self.record.phase = next_phase(self.record.phase, event)
         self._cluster.store.put(self.record)
         self._cluster.record_event("deploy", news, app=self.name)
         self._cluster.is_dirty = True

@@ -8,6 +8,7 @@ from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.faults import headline
 from miniserve.controller.rollout.health import Health
+from miniserve.controller.rollout.lifecycle import ReplicaEvent
 from miniserve.controller.rollout.reconfiguring import Reconfiguring
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.rollout.target import Scaling
@@ -134,7 +135,7 @@ class Deployment:
                 if (replica.state, report.state) == ("running", "unhealthy"):
                     self._count_casualty(replica, "turned unhealthy", report.error)
                 replica.can_resume = False
-                self.replicas.move(replica, "draining")
+                self.replicas.move(replica, ReplicaEvent.WORKER_STOPS)
             case "draining", "starting" | "ready":
                 self.replicas.stop(replica, self._drain_timeout_s())  # The command was lost.
             case "starting" | "resuming", "ready":
@@ -236,8 +237,10 @@ class Deployment:
         self.reconfiguring.replace_hung(asked_before=overdue)
         for replica in self.replicas.in_state("unplaced", "starting", "resuming", "leaving"):
             if replica.state == "leaving":
-                is_over = self.replicas.is_dropped(replica)
-            elif replica.state == "resuming":
+                if self.replicas.is_dropped(replica):
+                    self.replicas.drain(replica, self._drain_timeout_s())
+                continue
+            if replica.state == "resuming":
                 is_over = now - replica.since > _RESUME_S or not self._is_current(replica)
             elif not self._is_current(replica):
                 is_over = not (replica.is_stand_in and self._is_still_relied_on(replica))

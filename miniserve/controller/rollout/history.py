@@ -1,31 +1,81 @@
-"""An application's history of deploys."""
+"""What a deploy or a delete does to an application's record, and the history of its deploys.
 
-from miniserve.controller.records import AppRecord, Deploy
+A change is stored before the controller acts on it, and storing can fail. So `after_deploy` and
+`after_delete` return a new record and leave the present one as it is.
+"""
+
+from miniserve.controller.records import AppRecord, Deploy, DeployOutcome
+from miniserve.controller.rollout.phases import AppEvent, next_phase
 from miniserve.spec import AppSpec
 
 KEPT_DEPLOYS = 20
 
 
-def deployed(record: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
-    """The record that a deploy of `spec` leads to. The present one is left as it is."""
-    is_new = record is None or record.phase == "deleting"
-    generation = record.generation + 1 if record else 1
-    record = AppRecord(spec=spec) if record is None or is_new else record.model_copy()
-    record.generation = generation
-    history = list(record.history)
-    number = history[-1].number + 1 if history else 1
-    if history and history[-1].outcome == "deploying":
-        last = history.pop()
-        is_new_code = not record.stable or record.stable.version != spec.version
-        if is_new_code and (last.spec.version, last.spec.identity) == (spec.version, spec.identity):
-            number = last.number  # Scaling a version that is on its way does not replace it.
-        else:
-            history.append(last.model_copy(update={"outcome": "superseded"}))
-    history.append(Deploy(number=number, spec=spec, time=now))
-    if len(history) > KEPT_DEPLOYS:
-        # Changes of a count go first, so that they cannot push out the versions to return to.
-        older = range(len(history) - 2)
-        repeats = [at for at in older if history[at].spec.version == history[at + 1].spec.version]
-        del history[repeats[0] if repeats else 0]
-    record.spec, record.phase, record.message, record.history = spec, "deploying", "", history
+def after_deploy(present: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
+    """The record that a deploy of `spec` leads to. `present` is None for a new application."""
+    record = AppRecord(spec=spec)
+    if present is not None:
+        # An application that is being deleted starts again with no history and no rollback target.
+        if present.phase != "deleting":
+            record = present.model_copy(update={"spec": spec, "message": ""})
+        record.phase = next_phase(present.phase, AppEvent.DEPLOY)
+        record.generation = present.generation + 1
+    record.history = _history_with_deploy(record, now)
     return record
+
+
+def after_delete(present: AppRecord) -> AppRecord:
+    return present.model_copy(update={"phase": next_phase(present.phase, AppEvent.DELETE)})
+
+
+def record_outcome(record: AppRecord, outcome: DeployOutcome) -> None:
+    """Give the latest deploy its outcome, and the record's message.
+
+    A rollback undoes every deploy since the version that it returns to. For example, a deploy of
+    new code and a later change of its replica count are both marked `rolled_back`.
+    """
+    for deploy in reversed(record.history):
+        is_undone = outcome == "rolled_back" and deploy.spec.version != record.spec.version
+        if deploy.outcome != "deploying" and not is_undone:
+            return
+        if deploy.outcome in ("deploying", "succeeded"):
+            deploy.outcome = outcome
+            deploy.message = record.message
+
+
+def _history_with_deploy(record: AppRecord, now: float) -> list[Deploy]:
+    """A copy of the record's history that ends with a deploy of the record's spec."""
+    history = list(record.history)
+    number = 1
+    if history:
+        latest = history[-1]
+        number = latest.number + 1
+        if _continues_rollout(record, latest):
+            number = history.pop().number
+        elif latest.outcome == "deploying":
+            history[-1] = latest.model_copy(update={"outcome": "superseded"})
+    history.append(Deploy(number=number, spec=record.spec, time=now))
+    if len(history) > KEPT_DEPLOYS:
+        del history[_index_to_forget(history)]
+    return history
+
+
+def _continues_rollout(record: AppRecord, latest: Deploy) -> bool:
+    """True if the record's spec only scales a new version that `latest` is still rolling out."""
+    spec = record.spec
+    if latest.outcome != "deploying":
+        return False
+    if record.stable and record.stable.version == spec.version:
+        return False
+    return latest.spec.version == spec.version and latest.spec.identity == spec.identity
+
+
+def _index_to_forget(history: list[Deploy]) -> int:
+    """The oldest deploy whose successor has the same version, or else the oldest of all.
+
+    So changes of a replica count cannot push out the versions that a user may want to return to.
+    """
+    for index in range(len(history) - 2):
+        if history[index].spec.version == history[index + 1].spec.version:
+            return index
+    return 0

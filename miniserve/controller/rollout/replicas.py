@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica, ReplicaState
+from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_state
 from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
@@ -95,7 +96,7 @@ class ReplicaSet:
         replica.started_at, replica.config_id = cluster.now, config.id
         self._reserve(replica)
         self.starts += 1
-        self.move(replica, "starting")
+        self.move(replica, ReplicaEvent.PLACED)
         command = messages.StartReplica(
             replica_id=replica.id,
             app=replica.app,
@@ -112,7 +113,7 @@ class ReplicaSet:
         replica.socket, replica.port = report.socket, report.port
         if replica.state == "starting":
             replica.age = self._cluster.next_age()
-        self.move(replica, "running")
+        self.move(replica, ReplicaEvent.READY)
 
     def condemn(self, replica: Replica) -> None:
         """Have it replaced although its code is current."""
@@ -121,26 +122,28 @@ class ReplicaSet:
             self._cluster.store.put(replica)
 
     def stop(self, replica: Replica, timeout_s: float) -> None:
-        """One that serves is first dropped from the routes. Call again once that is confirmed."""
-        if replica.state == "unplaced":
-            self.remove(replica)
-        elif replica.state == "running":
+        """One that serves is first dropped from the routes. Call `drain` once that is confirmed."""
+        self.move(replica, ReplicaEvent.STOP)
+        if replica.state == "leaving":
             replica.dropped_at, replica.can_resume = 0, True
-            self.move(replica, "leaving")
-        else:
-            replica.can_resume = replica.can_resume and replica.state == "leaving"
-            self.move(replica, "draining")
+        elif replica.state == "draining":
+            replica.can_resume = False
             self.command(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))
+
+    def drain(self, replica: Replica, timeout_s: float) -> None:
+        self.move(replica, ReplicaEvent.UNROUTED)
+        self.command(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))
 
     def take_back(self, replica: Replica) -> None:
         replica.can_resume = False
-        if replica.state == "leaving":
-            self.move(replica, "running")
-        else:
-            self.move(replica, "resuming")
+        self.move(replica, ReplicaEvent.RESUME)
+        if replica.state == "resuming":
             self.command(replica, messages.ResumeReplica(replica_id=replica.id))
 
     def remove(self, replica: Replica) -> None:
+        self.move(replica, ReplicaEvent.EXITED)
+
+    def _forget(self, replica: Replica) -> None:
         del self.by_id[replica.id], self._by_state[replica.state][replica.id]
         self.asked.pop(replica.id, None)
         self._endpoints.pop(replica.id, None)
@@ -150,7 +153,11 @@ class ReplicaSet:
             self.reserved_cpus -= replica.demand.get("CPU", 0)
             self._cluster.store.delete(replica)
 
-    def move(self, replica: Replica, state: ReplicaState) -> None:
+    def move(self, replica: Replica, event: ReplicaEvent) -> None:
+        state = next_state(replica.state, event)
+        if state == GONE:
+            self._forget(replica)
+            return
         self._has_news |= "running" in (state, replica.state)
         self._by_state[state][replica.id] = self._by_state[replica.state].pop(replica.id)
         self._endpoints.pop(replica.id, None)
