@@ -3,7 +3,7 @@
 import math
 
 from miniserve.policy.autoscaling.signals import Decision
-from miniserve.policy.autoscaling.windows import Highest, Mean
+from miniserve.policy.autoscaling.windows import RollingMax, RollingMean
 
 
 class Model:
@@ -15,14 +15,14 @@ class Model:
     def __init__(self):
         self.seen_at = self.decided_at = 0.0
 
-    def decide(self, now, sample, fleet):
+    def decide(self, now, sample, capacity):
         self.observe(now - self.seen_at, sample.mean)
         self.seen_at = now
         if now - self.decided_at < self.period_s:
             return None
         self.decided_at = now
-        count = min(max(self.count(now, fleet), 1), 100)
-        return None if count == fleet.target else Decision(count, "")
+        count = min(max(self.count(now, capacity), 1), 100)
+        return None if count == capacity.target else Decision(count, "")
 
 
 class RayServe(Model):
@@ -30,19 +30,19 @@ class RayServe(Model):
 
     def __init__(self):
         super().__init__()
-        self.mean = Mean(30)
+        self.mean = RollingMean(30)
         self.direction, self.since = 0, 0.0
 
     def observe(self, span_s, load):
         self.load = self.mean.add(span_s, load)
 
-    def count(self, now, fleet):
+    def count(self, now, capacity):
         wish = min(max(math.ceil(self.load / 2), 1), 100)
-        direction = (wish > fleet.target) - (wish < fleet.target)
+        direction = (wish > capacity.target) - (wish < capacity.target)
         if direction != self.direction:
             self.direction, self.since = direction, now
         if now - self.since < (30 if direction > 0 else 600):
-            return fleet.target
+            return capacity.target
         self.direction = 0
         return wish
 
@@ -54,22 +54,22 @@ class Knative(Model):
 
     def __init__(self):
         super().__init__()
-        self.stable_mean, self.panic_mean = Mean(60), Mean(6)
+        self.stable_mean, self.panic_mean = RollingMean(60), RollingMean(6)
         self.panic_until = 0.0
 
     def observe(self, span_s, load):
         self.stable = self.stable_mean.add(span_s, load)
         self.panic = self.panic_mean.add(span_s, load)
 
-    def count(self, now, fleet):
+    def count(self, now, capacity):
         stable, panic = (
-            math.ceil(load / (0.7 * fleet.slots)) for load in (self.stable, self.panic)
+            math.ceil(load / (0.7 * capacity.slots)) for load in (self.stable, self.panic)
         )
-        if panic >= 2 * max(fleet.ready, 1):
+        if panic >= 2 * max(capacity.ready, 1):
             self.panic_until = now + 60
         if now < self.panic_until:
-            return max(fleet.target, panic, stable)
-        return max(stable, fleet.ready // 2)
+            return max(capacity.target, panic, stable)
+        return max(stable, capacity.ready // 2)
 
 
 class KubernetesHpa(Model):
@@ -79,18 +79,18 @@ class KubernetesHpa(Model):
 
     def __init__(self):
         super().__init__()
-        self.mean, self.wishes = Mean(15), Highest()
+        self.mean, self.wishes = RollingMean(15), RollingMax()
 
     def observe(self, span_s, load):
         self.load = self.mean.add(span_s, load)
 
-    def count(self, now, fleet):
-        exact = self.load / (0.7 * fleet.slots)
-        wish = fleet.target if abs(exact / fleet.target - 1) <= 0.1 else math.ceil(exact)
+    def count(self, now, capacity):
+        exact = self.load / (0.7 * capacity.slots)
+        wish = capacity.target if abs(exact / capacity.target - 1) <= 0.1 else math.ceil(exact)
         highest = self.wishes.add(now, wish, 300)
-        if wish > fleet.target:
-            return min(wish, max(2 * fleet.target, fleet.target + 4))
-        return min(fleet.target, highest)
+        if wish > capacity.target:
+            return min(wish, max(2 * capacity.target, capacity.target + 4))
+        return min(capacity.target, highest)
 
 
 MODELS = {"Ray Serve": RayServe, "Knative": Knative, "Kubernetes HPA": KubernetesHpa}

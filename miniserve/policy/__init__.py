@@ -1,1 +1,14 @@
-"""Decisions as functions of plain values. Time is an argument, and nothing here does I/O."""
+"""The decisions of the controller, as functions of plain values.
+
+Nothing here reads a clock or does I/O: the time is an argument. The controller and the simulator
+therefore run the same code, and tests need no processes.
+
+    autoscaling/      how many replicas a deployment should have
+    rollout.py        how many replicas to start and stop now
+    stop_order.py     which replicas to stop first
+    placement.py      which node a replica runs on
+    resources.py      how amounts are rounded, and how GPUs are shared
+    node_scaling.py   when to launch and remove nodes
+    nodes.py          which nodes to launch (public)
+    backlog.py        the bin packing behind `nodes.py` and `node_scaling.py`
+"""

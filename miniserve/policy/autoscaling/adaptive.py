@@ -1,156 +1,317 @@
-"""The adaptive policy: the fewest replicas that keep queue waits below `target_wait_s`."""
+"""The adaptive policy: the fewest replicas that keep 99% of queue waits below `target_wait_s`.
+
+The policy counts in slots. A slot runs one request at a time, and a replica has
+`max_ongoing_requests` of them. `AdaptivePolicy.decide()` takes these steps at each tick:
+
+1. Estimate the load, which is the arrival rate times the service time (`estimators.py`).
+2. Work out the steady need: replicas for the load, plus spare slots because arrivals are random.
+3. Keep the highest steady need of the recent past, in case the load comes back (`hold.py`).
+4. Work out the urgent need: replicas for the load, plus slots to clear the queue. If it is higher,
+   use it. It is not held, so the extra replicas leave once the queue is gone.
+5. Cancel a change that comes at a bad time, such as a fall while requests are queued.
+6. Apply the limits: the CPUs that are available, and the configured bounds.
+
+For example, 20 requests a second of 0.5 s each are a load of 10 slots. With a start-up time of 9 s,
+the load may drift to 10.6 before another replica could be ready. An allowed wait of 1 s calls for
+1.5 spare slots. With 5 slots a replica, the steady need is 12.1 / 5 = 2.4, so the count is 3.
+
+The constants were tuned in the simulator, so each comment says what its value trades off. After
+changing one, compare cost and lateness with `bench/autoscaling.py --shapes`.
+"""
 
 import math
 
 from miniserve.config import AutoscalingConfig
-from miniserve.policy.autoscaling.estimators import CpuUse, Stall, Traffic
-from miniserve.policy.autoscaling.hold import _Hold
+from miniserve.policy.autoscaling.estimators import CpuEstimator, LoadEstimator, StallDetector
+from miniserve.policy.autoscaling.hold import Hold
 from miniserve.policy.autoscaling.signals import Moment
 
-# The chance of a long wait at the estimated load. Holding the highest estimate does the rest.
-_RISK = 0.03
-# Load wanders like a random walk: by this share, times the square root of the seconds.
+# The start-up time that is assumed until a replica has started. A longer one would make the first
+# holds longer, and give the first queue fewer replicas.
+_ASSUMED_STARTUP_S = 1.0
+
+# The accepted chance of a late request at the estimated load. It is above the goal of 1% because
+# the hold keeps the highest recent estimate, which adds a margin of its own.
+_LATE_PROBABILITY = 0.03
+# The coefficients of an approximation of Erlang's C formula. See `spare_slots()`.
+_ERLANG_LINEAR = 1.2
+_ERLANG_QUADRATIC = 0.3
+# A smaller load counts as none, which avoids a division by zero.
+_NEGLIGIBLE_LOAD = 1e-9
+# Load wanders like a random walk: by this share, times the square root of the seconds. The policy
+# adds the drift of one start-up time. A larger share costs replicas when the load is steady.
 _DRIFT = 0.02
+# A rate estimate outlasts its traffic, so the slots are capped at this multiple of the peak in
+# flight. A lower cap would follow a fall sooner, and leave fewer spare slots.
+_MAX_SLOTS_PER_REQUEST = 1.3
+# The smallest need while there is any traffic. It rounds up to one replica.
+_MIN_NEED_WITH_TRAFFIC = 1e-6
+
+# The queue is backed up once a request has to wait for this share of the allowed wait. A smaller
+# share would react sooner, and more often to a queue that would have cleared by itself.
+_BACKED_UP_WAIT_SHARE = 0.5
+# A queue is to be cleared in one start-up time plus this. Without it, a very short start-up time
+# would call for a slot for every queued request.
+_CLEARING_MARGIN_S = 2
+# The most slots that are added to the load for clearing a queue, as a share of the load. The
+# requests in a long queue are late already, so clearing it faster would gain little.
+_MAX_CLEARING_SHARE = 0.5
+# After a rise, no fall is allowed for one start-up time plus this, so that the new replicas serve
+# before they are judged. A longer time keeps the replicas of a short burst for longer.
+_SETTLING_S = 10
+
+# CPU counts as full at this utilization. The rest is headroom for random arrivals.
 _FULL_CPU = 0.85
+# CPU figures lag by up to half a second. So the first rise above one replica for each CPU waits
+# this long, until the figures can show whether the replicas are CPU-bound.
 _CPU_LAG_S = 0.75
-_LONGEST_HOLD_S = 600.0
+# CPU-bound replicas beyond one for each CPU are stopped only if this share of the CPUs is in use.
+# With less in use, a shortage of CPUs is not what slows them down.
+_CONTENDED_CPU_SHARE = 0.5
+
+# A shorter idle time is only a gap between requests, so the explanation still gives the rate.
+_MIN_REPORTED_IDLE_S = 1
 
 
 def spare_slots(load: float, service_s: float, wait_s: float) -> float:
     """The slots beyond the load with which random arrivals seldom wait longer than `wait_s`.
 
-    In Erlang's queue with x spare slots, a request waits at all with a chance close to
-    exp(-1.2 b - 0.3 b²), where b = x / √load, and then outwaits w with exp(-x w / service).
+    In Erlang's queue (M/M/c) with x spare slots, a request has to wait with a probability close to
+    exp(-1.2 b - 0.3 b²), where b = x / √load. If it has to, it waits longer than `wait_s` with the
+    probability exp(-x × wait_s / service_s). Setting the product of the two to the accepted
+    probability gives a quadratic equation in x, and this function returns its positive root.
     """
-    if load < 1e-9:
+    if load < _NEGLIGIBLE_LOAD:
         return 0.0
-    square, linear = 0.3 / load, 1.2 / math.sqrt(load) + wait_s / service_s
-    goal = -math.log(_RISK)
-    return 2 * goal / (linear + math.sqrt(linear * linear + 4 * square * goal))
+    # The equation is: quadratic × x² + linear × x = constant.
+    quadratic = _ERLANG_QUADRATIC / load
+    linear = _ERLANG_LINEAR / math.sqrt(load) + wait_s / service_s
+    constant = -math.log(_LATE_PROBABILITY)
+    return 2 * constant / (linear + math.sqrt(linear * linear + 4 * quadratic * constant))
 
 
 class AdaptivePolicy:
+    """Chooses a replica count from the load, the queue, the start-up time and the CPU in use."""
+
     def __init__(self, config: AutoscalingConfig) -> None:
         self._config = config
-        self._traffic, self._stall = Traffic(config.target_wait_s), Stall(config.target_wait_s)
-        self._cpu, self._hold = CpuUse(), _Hold()
-        self._count: int | None = None
-        self._rose_at = -math.inf
+        self._load = LoadEstimator(config.target_wait_s)
+        self._cpu = CpuEstimator()
+        self._stall = StallDetector(config.target_wait_s)
+        self._hold = Hold(config.target_wait_s)
+        self._last_count: int | None = None
+        self._last_rise_at = -math.inf
+        # How long requests have been running while more replicas than CPUs were wanted.
         self._beyond_cpus_s = 0.0
-        self._moment: Moment | None = None
+        # For `explain()`: the last input, and the last rule that overrode the need, if any did.
+        self._last_moment: Moment | None = None
         self._remark = ""
 
     def decide(self, moment: Moment) -> int:
-        config, traffic, now = self._config, self._traffic, moment.now
-        sample, fleet, self._moment = moment.sample, moment.fleet, moment
-        traffic.observe(moment)
+        """Return the replica count. The steps are those in the module's docstring."""
+        now = moment.now
+        sample = moment.sample
+        target = moment.capacity.target
+        startup_s = moment.capacity.startup_s
+        if startup_s is None:
+            startup_s = _ASSUMED_STARTUP_S
+        self._remark = ""
+
+        # 1. Update the estimates.
+        self._load.observe(moment)
         self._cpu.observe(moment)
-        if self._count != fleet.target:
-            self._hold.keep(now, fleet.target)
+        self._stall.observe(moment)
+        is_backed_up = self._is_backed_up(sample.queued)
 
-        startup_s = 1.0 if fleet.startup_s is None else fleet.startup_s
-        hold_s = 10 + 5 * startup_s + traffic.service_s
-        # A start that is over within the allowed wait makes nobody late.
-        long_s = max(hold_s, min(75 * (startup_s - config.target_wait_s), _LONGEST_HOLD_S))
-        need = self._lasting_need(moment, startup_s)
-        is_sudden = traffic.is_burst or self._is_backed_up(moment)
-        count, held_s = self._hold.add(now, need, is_sudden, hold_s, long_s)
-        # A past need keeps replicas, and never starts one.
-        count = min(count, max(fleet.target, math.ceil(need)))
-        self._remark = f"{count} needed within the last {held_s:.0f} s" if count > need + 1 else ""
-        if (urgent := self._urgent_need(moment, startup_s)) > count:
-            count, self._remark = urgent, ""
+        # 2. Work out the steady need.
+        steady_need = self._steady_need(moment, startup_s)
 
-        if count < fleet.target:
-            if sample.queued or now - self._rose_at < startup_s + 10:
-                count, self._remark = fleet.target, "kept while a rise takes effect"
-            count = min(fleet.target, max(count, math.ceil(sample.running / fleet.slots)))
+        # 3. Keep the highest recent need.
+        if target != self._last_count:
+            self._hold.keep(now, target)
+        held = self._hold.update(
+            now,
+            steady_need,
+            is_sudden=self._load.is_burst or is_backed_up,
+            startup_s=startup_s,
+            service_s=self._load.service_s,
+        )
+        # A past need keeps replicas, but never starts one. If 8 are held, 5 exist and 2.4 are
+        # needed now, the count stays at 5.
+        count = min(held.replicas, max(target, math.ceil(steady_need)))
+        if count > steady_need + 1:
+            self._remark = f"{count} needed within the last {held.window_s:.0f} s"
+
+        # 4. Add replicas to clear the queue.
+        urgent_need = self._urgent_need(moment, startup_s, is_backed_up)
+        if urgent_need > count:
+            count = urgent_need
+            self._remark = ""
+
+        # 5. Cancel a change that comes at a bad time.
+        if count < target:
+            is_settling = now - self._last_rise_at < startup_s + _SETTLING_S
+            if sample.queued or is_settling:
+                count = target
+                self._remark = "kept while a rise takes effect"
+            else:
+                # Running requests keep their slots: 11 requests on 5 slots each keep 3 replicas.
+                occupied_replicas = math.ceil(sample.running / moment.capacity.slots)
+                count = min(target, max(count, occupied_replicas))
         elif not sample.in_flight:
-            count = fleet.target
-        self._count = self._limit(count, moment)
-        if self._count > fleet.target:
-            self._rose_at = now
-        return self._count
+            count = target  # No replica is started while no request could use it.
 
-    def _lasting_need(self, moment: Moment, startup_s: float) -> float:
-        """Replicas for the traffic itself, as a fraction."""
-        traffic, sample, fleet = self._traffic, moment.sample, moment.fleet
-        is_stalled = self._stall.observe(moment)
+        # 6. Apply the limits.
+        count = self._limit_to_cpus(count, moment)
+        count = self._limit_to_bounds(count, target)
+
+        if count > target:
+            self._last_rise_at = now
+        self._last_count = count
+        self._last_moment = moment
+        return count
+
+    def _is_backed_up(self, queued: int) -> bool:
+        """Whether the queue is long enough to use up much of the allowed wait (Little's law)."""
+        queued_at_allowed_wait = self._load.rate * self._config.target_wait_s
+        return queued > queued_at_allowed_wait * _BACKED_UP_WAIT_SHARE
+
+    def _steady_need(self, moment: Moment, startup_s: float) -> float:
+        """The replicas that the traffic needs for as long as it lasts, not yet rounded."""
         if moment.idle_s is not None:
             return 0.0
-        load = traffic.rate * traffic.service_s * (1 + _DRIFT * math.sqrt(startup_s))
-        slots = load + spare_slots(load, traffic.service_s, self._config.target_wait_s)
-        # Estimates outlive their traffic, and one request never needs a second slot.
-        slots = min(slots, int(1.3 * sample.peak))
-        if is_stalled:
-            slots = max(slots, sample.running + max(1, self._backlog(moment, startup_s)))
-        need = max(
-            slots / fleet.slots, min(traffic.crowded_load(moment) / fleet.slots, fleet.target)
-        )
-        if self._cpu.is_bound:
-            for_cpu = min(self._cpu.replicas_for(load) / _FULL_CPU, sample.peak)
-            need = min(max(need, for_cpu), fleet.cpus)
-        return max(need, self._config.min_active_replicas or 1e-6)
+        sample = moment.sample
+        capacity = moment.capacity
 
-    def _urgent_need(self, moment: Moment, startup_s: float) -> int:
-        """Replicas for the traffic and for clearing the queue. These are not held."""
-        traffic, sample, fleet = self._traffic, moment.sample, moment.fleet
-        load, backlog = traffic.rate * traffic.service_s, self._backlog(moment, startup_s)
-        coming = 0.0
-        if self._is_backed_up(moment):
-            # The queue is proof that the latest rate is no fluke. It grows until replicas start.
-            load = max(load, traffic.latest_rate * traffic.service_s)
-            coming = max(0, load - fleet.ready * fleet.slots) * startup_s / (startup_s + 2)
-        # Those in a long queue are late already, so it gets only half as much again as the load.
-        slots = max(load + min(backlog + coming, load / 2), backlog)
-        return math.ceil(min(slots, sample.in_flight) / fleet.slots)
+        load = self._load.busy_slots * (1 + _DRIFT * math.sqrt(startup_s))
+        slots = load + spare_slots(load, self._load.service_s, self._config.target_wait_s)
+        # The cap is rounded down, so that one request never gets a second slot: a peak of 1 allows
+        # 1 slot, a peak of 3 allows 3, and a peak of 10 allows 13.
+        slots = min(slots, int(_MAX_SLOTS_PER_REQUEST * sample.peak))
+        if self._stall.is_stalled:
+            extra_slots = max(1, self._slots_to_clear_queue(sample.queued, startup_s))
+            slots = max(slots, sample.running + extra_slots)
+        need = slots / capacity.slots
 
-    def _is_backed_up(self, moment: Moment) -> bool:
-        """Whether half the allowed wait is used up, by Little's law."""
-        return moment.sample.queued > self._traffic.rate * self._config.target_wait_s / 2
+        # The load on crowded replicas can prevent a fall, but never causes a rise.
+        need_if_crowded = self._load.busy_slots_if_crowded(moment) / capacity.slots
+        if need_if_crowded > need:
+            need = max(need, min(need_if_crowded, capacity.target))
 
-    def _backlog(self, moment: Moment, startup_s: float) -> float:
-        """The slots that would clear the queue in about one start-up time."""
-        service_s = max(self._traffic.service_s, self._traffic.unanswered_s)
-        return moment.sample.queued * min(1, service_s / (startup_s + 2))
+        if self._cpu.is_cpu_bound:
+            # A replica helps only if there is a request for it, and a CPU to run it.
+            need_for_cpu = min(self._cpu.replicas_filled_by(load) / _FULL_CPU, sample.peak)
+            need = min(max(need, need_for_cpu), capacity.cpus)
 
-    def _limit(self, wanted: int, moment: Moment) -> int:
-        config, fleet, used = self._config, moment.fleet, moment.sample.cpu
-        count, cpus = wanted, max(1, int(min(fleet.cpus, config.max_replicas)))
-        if wanted <= cpus:
+        min_need = self._config.min_active_replicas or _MIN_NEED_WITH_TRAFFIC
+        return max(need, min_need)
+
+    def _urgent_need(self, moment: Moment, startup_s: float, is_backed_up: bool) -> int:
+        """The replicas that serve the load and also clear the queue."""
+        sample = moment.sample
+        capacity = moment.capacity
+        load = self._load.busy_slots
+        slots_for_queue = self._slots_to_clear_queue(sample.queued, startup_s)
+
+        slots_for_growth = 0.0
+        if is_backed_up:
+            # The queue shows that the latest rate is real, and not noise.
+            load = max(load, self._load.latest_rate * self._load.service_s)
+            # The queue will keep growing until the new replicas are ready.
+            missing_slots = max(0, load - capacity.ready * capacity.slots)
+            slots_for_growth = missing_slots * startup_s / (startup_s + _CLEARING_MARGIN_S)
+
+        extra_slots = min(slots_for_queue + slots_for_growth, load * _MAX_CLEARING_SHARE)
+        # A batch that arrived all at once leaves a long queue and hardly any arrival rate.
+        slots = max(load + extra_slots, slots_for_queue)
+        # Rounded up, with at most one slot for each request. If 40 slots are wanted for 12
+        # requests in flight, at 5 slots a replica, the need is 12 / 5 = 2.4, which gives 3.
+        return math.ceil(min(slots, sample.in_flight) / capacity.slots)
+
+    def _slots_to_clear_queue(self, queued: int, startup_s: float) -> float:
+        """The slots that would serve the queued requests in about one start-up time."""
+        if not queued:
+            return 0.0
+        # If no request has completed for a while, they take longer than the mean says.
+        service_s = max(self._load.service_s, self._load.unanswered_s)
+        slots_per_request = min(1, service_s / (startup_s + _CLEARING_MARGIN_S))
+        return queued * slots_per_request
+
+    def _limit_to_cpus(self, wanted: int, moment: Moment) -> int:
+        """Lower `wanted` if more replicas would only compete for the same CPUs."""
+        sample = moment.sample
+        capacity = moment.capacity
+        max_replicas = self._config.max_replicas
+        # One replica for each whole CPU, and at least one: 3.5 CPUs allow 3, and 0.5 allow 1.
+        cpu_limit = max(1, int(min(capacity.cpus, max_replicas)))
+
+        if wanted <= cpu_limit:
             self._beyond_cpus_s = 0.0
-        elif moment.sample.running:
+        elif sample.running:
             self._beyond_cpus_s += moment.span_s
-        if self._cpu.is_bound and wanted >= cpus and cpus < config.max_replicas:
-            count = cpus if used >= cpus / 2 else min(wanted, max(cpus, fleet.target))
-            self._remark = f"CPU-bound, and capped at {cpus} by the CPUs that it can have"
-        elif wanted > max(cpus, fleet.target) and cpus < config.max_replicas:
-            if used >= _FULL_CPU * fleet.cpus:
-                count = max(cpus, fleet.target)
-                self._remark = f"{wanted} wanted, but its {fleet.cpus:g} CPUs are full"
-            elif fleet.target <= cpus and self._beyond_cpus_s <= _CPU_LAG_S:
-                count = max(cpus, fleet.target)
-                self._remark = f"{wanted} wanted, once it proves not to be CPU-bound"
-        floor = max(config.min_replicas, (config.min_active_replicas or 0) if wanted else 0)
-        if count > config.max_replicas:
-            self._remark = f"{count} wanted, but max_replicas caps it at {config.max_replicas}"
-        elif count < config.min_replicas:
+        if wanted < cpu_limit or cpu_limit >= max_replicas:
+            return wanted
+
+        # Replicas that already exist beyond the limit may stay, unless they compete for CPU.
+        ceiling = max(cpu_limit, capacity.target)
+        if self._cpu.is_cpu_bound:
+            self._remark = f"CPU-bound, and capped at {cpu_limit} by the CPUs that it can have"
+            if sample.cpu >= cpu_limit * _CONTENDED_CPU_SHARE:
+                return cpu_limit
+            return min(wanted, ceiling)
+
+        if wanted <= ceiling:
+            return wanted
+        if sample.cpu >= _FULL_CPU * capacity.cpus:
+            self._remark = f"{wanted} wanted, but its {capacity.cpus:g} CPUs are full"
+            return ceiling
+        if capacity.target <= cpu_limit and self._beyond_cpus_s <= _CPU_LAG_S:
+            self._remark = f"{wanted} wanted, once it proves not to be CPU-bound"
+            return ceiling
+        return wanted
+
+    def _limit_to_bounds(self, wanted: int, target: int) -> int:
+        """Apply `max_replicas`, `min_replicas` and `min_active_replicas`."""
+        config = self._config
+        if wanted > config.max_replicas:
+            self._remark = f"{wanted} wanted, but max_replicas caps it at {config.max_replicas}"
+            return config.max_replicas
+
+        floor = config.min_replicas
+        if wanted > 0 and config.min_active_replicas:
+            floor = config.min_active_replicas
+            if wanted <= floor:
+                self._remark = f"min_active_replicas is {floor}"
+        if wanted < config.min_replicas:
             self._remark = f"min_replicas is {config.min_replicas}"
-        elif count <= floor == config.min_active_replicas:
-            self._remark = f"min_active_replicas is {floor}"
-        return min(max(count, min(floor, fleet.target)), config.max_replicas)
+        # Here the floor only limits a fall. `Autoscaler` decides on a rise to the floor.
+        return max(wanted, min(floor, target))
 
     def explain(self) -> str:
-        assert self._moment
-        traffic, sample, fleet = self._traffic, self._moment.sample, self._moment.fleet
-        rate = max(traffic.rate, traffic.latest_rate) if sample.queued else traffic.rate
-        if (idle_s := self._moment.idle_s) and idle_s >= 1:
-            text = f"0 in flight for {idle_s:.0f} s"
-        elif not traffic.service_s:
-            text = f"{sample.in_flight} in flight, of a length not yet known"
-        else:
-            text = f"{rate:.1f} requests/s × {traffic.service_s:.3g} s"
-            text += f" = {rate * traffic.service_s:.1f} busy slots, {fleet.slots} a replica"
-            text += f", {sample.queued} queued" if sample.queued else ""
-            text += f", {sample.cpu:.1f} CPUs in use" if self._cpu.is_bound else ""
-        return f"{text}; {self._remark}" if self._remark else text
+        """The numbers behind the last decision, in one line."""
+        assert self._last_moment is not None
+        traffic = self._describe_traffic(self._last_moment)
+        if self._remark:
+            return f"{traffic}; {self._remark}"
+        return traffic
+
+    def _describe_traffic(self, moment: Moment) -> str:
+        sample = moment.sample
+        service_s = self._load.service_s
+        if moment.idle_s is not None and moment.idle_s >= _MIN_REPORTED_IDLE_S:
+            return f"0 in flight for {moment.idle_s:.0f} s"
+        if not service_s:
+            return f"{sample.in_flight} in flight, of a length not yet known"
+
+        rate = self._load.rate
+        if sample.queued:
+            rate = max(rate, self._load.latest_rate)
+        parts = [
+            f"{rate:.1f} requests/s × {service_s:.3g} s = {rate * service_s:.1f} busy slots",
+            f"{moment.capacity.slots} a replica",
+        ]
+        if sample.queued:
+            parts.append(f"{sample.queued} queued")
+        if self._cpu.is_cpu_bound:
+            parts.append(f"{sample.cpu:.1f} CPUs in use")
+        return ", ".join(parts)

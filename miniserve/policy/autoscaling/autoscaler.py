@@ -1,4 +1,11 @@
-"""The rules that hold under both autoscaling policies."""
+"""The entry point of autoscaling, with the rules that hold under both policies.
+
+- A target outside `min_replicas` and `max_replicas` moves to the nearer bound at once.
+- While load reports are missing, the target stays as it is.
+- Traffic gets its first replica, or `min_active_replicas`, at once.
+
+Everything else is up to the adaptive policy or the target policy.
+"""
 
 from dataclasses import replace
 
@@ -14,57 +21,107 @@ class Autoscaler:
     def __init__(self, config: AutoscalingConfig) -> None:
         self._config = config
         self._policy = AdaptivePolicy(config) if config.is_adaptive else TargetPolicy(config)
-        self._called_at: float | None = None
-        self._clock = 0.0
-        self._busy_at = TICK_S
-        self._quiet = False
+        self._called_at: float | None = None  # On the caller's clock.
+        self._policy_clock = 0.0
+        # On the policy's clock. Idle time counts from the end of the first sample.
+        self._last_traffic_at = TICK_S
+        self._is_quiet = False
         self._has_data = False
 
     @property
     def quiet(self) -> bool:
-        """Whether no decision can come without new traffic."""
-        return self._quiet
+        """True if the deployment is idle at `min_replicas`.
+
+        The caller may then skip `decide()` until there is traffic again.
+        """
+        return self._is_quiet
 
     @property
     def note(self) -> str:
-        """Why the count is what it is, in one line."""
-        if self._quiet:
+        """The reason for the current replica count, in one line, for the status."""
+        if self._is_quiet:
             return f"idle, at min_replicas ({self._config.min_replicas})"
-        return self._policy.explain() if self._has_data else "no report of the load; count kept"
+        if not self._has_data:
+            return "no report of the load; count kept"
+        return self._policy.explain()
 
-    def decide(self, now: float, sample: Sample | None, fleet: ReplicaCapacity) -> Decision | None:
-        """Take the traffic since the last call (None: no data). Answer if the count changes."""
-        span_s = TICK_S if self._called_at is None else max(0.0, now - self._called_at)
+    def decide(
+        self, now: float, sample: Sample | None, capacity: ReplicaCapacity
+    ) -> Decision | None:
+        """Return the new replica count, or None if the count should stay.
+
+        `sample` is the traffic since the previous call, or None if load reports are missing.
+        """
+        config = self._config
+        span_s = TICK_S
+        if self._called_at is not None:
+            span_s = max(0.0, now - self._called_at)
         self._called_at = now
+
+        if not config.min_replicas <= capacity.target <= config.max_replicas:
+            self._is_quiet = False
+            self._has_data = False
+            return self._nearest_bound(capacity.target)
+
         self._has_data = sample is not None
-        low, high = self._config.min_replicas, self._config.max_replicas
-        if not low <= fleet.target <= high:
-            self._quiet = self._has_data = False
-            count = min(max(fleet.target, low), high)
-            return Decision(count, f"{'min' if count == low else 'max'}_replicas is {count}")
         if sample is None:
-            self._quiet = self._quiet and fleet.target == low
+            if capacity.target != config.min_replicas:
+                self._is_quiet = False
             return None
 
-        if self._quiet and span_s > TICK_S:
-            # Nobody called during the quiet spell, and any traffic began in its last tick.
-            self._policy.decide(self._moment(span_s - TICK_S, Sample(), fleet))
-            sample = replace(sample, mean=min(sample.peak, sample.mean * span_s / TICK_S))
+        if self._is_quiet and span_s > TICK_S:
+            sample = self._replay_idle_time(span_s, sample, capacity)
             span_s = TICK_S
-        moment = self._moment(span_s, sample, fleet)
+
+        moment = self._next_moment(span_s, sample, capacity)
         count = self._policy.decide(moment)
-        self._quiet = count == low and moment.idle_s is not None
+        is_idle = moment.idle_s is not None
+        self._is_quiet = is_idle and count == config.min_replicas
 
-        floor = self._config.min_active_replicas or 1
-        has_traffic = sample.in_flight or (count and moment.idle_s is None)
-        if has_traffic and max(count, fleet.target) < floor:
-            cause = f"min_active_replicas is {floor}" if floor > 1 else "no replica"
-            return Decision(floor, f"{sample.in_flight or sample.peak} in flight, and {cause}")
-        return None if count == fleet.target else Decision(count, self._policy.explain())
+        active_floor = config.min_active_replicas or 1
+        if count < active_floor and capacity.target < active_floor:
+            # Requests that have all ended do not wake a deployment that is at zero.
+            is_active = sample.in_flight > 0 or (count > 0 and not is_idle)
+            if is_active:
+                return _activate(active_floor, sample)
 
-    def _moment(self, span_s: float, sample: Sample, fleet: ReplicaCapacity) -> Moment:
-        self._clock += span_s
-        if sample.in_flight or sample.peak or sample.arrivals or sample.mean:
-            self._busy_at = self._clock
-            return Moment(self._clock, span_s, sample, fleet, None)
-        return Moment(self._clock, span_s, sample, fleet, max(0.0, self._clock - self._busy_at))
+        if count == capacity.target:
+            return None
+        return Decision(count, self._policy.explain())
+
+    def _nearest_bound(self, target: int) -> Decision:
+        config = self._config
+        count = min(max(target, config.min_replicas), config.max_replicas)
+        if count == config.min_replicas:
+            return Decision(count, f"min_replicas is {count}")
+        return Decision(count, f"max_replicas is {count}")
+
+    def _replay_idle_time(self, span_s: float, sample: Sample, capacity: ReplicaCapacity) -> Sample:
+        """Tell the policy about the ticks that the caller skipped. Return the last tick's sample.
+
+        The caller resumes as soon as there is traffic, so all traffic in `sample` belongs to the
+        last tick. Averaged over the whole of `span_s`, a burst would look like a light load.
+        """
+        idle_moment = self._next_moment(span_s - TICK_S, Sample(), capacity)
+        self._policy.decide(idle_moment)
+        mean_in_last_tick = min(sample.peak, sample.mean * span_s / TICK_S)
+        return replace(sample, mean=mean_in_last_tick)
+
+    def _next_moment(self, span_s: float, sample: Sample, capacity: ReplicaCapacity) -> Moment:
+        """Advance the policy's clock by `span_s`, and build the policy's input."""
+        self._policy_clock += span_s
+        now = self._policy_clock
+        if sample.peak or sample.in_flight or sample.arrivals or sample.mean:
+            self._last_traffic_at = now
+            idle_s = None
+        else:
+            idle_s = max(0.0, now - self._last_traffic_at)
+        return Moment(now, span_s, sample, capacity, idle_s)
+
+
+def _activate(count: int, sample: Sample) -> Decision:
+    """The decision to rise to `count`, the fewest replicas that a deployment with traffic has."""
+    requests = sample.in_flight or sample.peak
+    if count > 1:
+        return Decision(count, f"{requests} in flight, and min_active_replicas is {count}")
+    return Decision(count, f"{requests} in flight, and no replica")

@@ -1,127 +1,225 @@
-"""What the adaptive policy measures: offered load, CPU use, and a queue that does not move."""
+"""The estimates that the adaptive policy works from: load, CPU use, and a stalled queue.
+
+Each class has an `observe()` method, which the policy calls once for each sample, and attributes
+that hold the current estimate. The constants are tuned values. In general, a longer memory gives a
+steadier estimate that follows a real change later.
+"""
 
 import math
 
 from miniserve.policy.autoscaling.signals import Moment
 
+# The mean service time covers about the last 100 requests or the last 5 s, whichever holds more
+# requests. Each completed request multiplies the weight of earlier ones by 1 - 1/100.
+_SERVICE_DECAY_PER_REQUEST = 0.99
+_SERVICE_MEMORY_S = 5.0
+
+# The shortest memory of the latest rate is two ticks. With less, it would be mostly noise.
+_MIN_FAST_MEMORY_S = 0.5
+# The memory of the usual rate: a fixed part, plus a multiple of the latest rate's memory.
+_SLOW_MEMORY_BASE_S = 10
+_SLOW_MEMORY_FACTOR = 2
+# The standard deviations of the latest rate that are put down to chance. With fewer, the policy
+# would follow a real rise sooner, and also start replicas for noise.
+_NOISE_DEVIATIONS = 2
+# A rate this many times the usual one is a burst. A lower ratio would give more rises the long
+# hold of a returning burst (see `hold.py`).
+_BURST_RATIO = 1.5
+
+# The service time on full replicas is trusted after this many requests for each slot, and for
+# this long after it was last measured. It keeps replicas, so a wrong figure costs replica time.
+_CROWDED_REQUESTS_PER_SLOT = 4
 _CROWDED_MEMORY_S = 300.0
+# A smaller slowdown on full replicas is taken as ordinary variation between requests.
+_MIN_CROWDED_SLOWDOWN = 2
+# Sharing a replica between n slots makes a request at most n times slower. A larger slowdown,
+# beyond this margin for noise, means that the work itself has changed.
+_MAX_CROWDED_SLOWDOWN_PER_SLOT = 1.25
+
+# CPU figures lag by up to half a second, so they are averaged over several reports.
 _CPU_MEMORY_S = 3.0
+# The cores of one replica at which a deployment starts and stops counting as CPU-bound. The second
+# is lower because replicas that compete for cores get less each, and are still CPU-bound.
+_CPU_BOUND_ENTER_CORES = 0.6
+_CPU_BOUND_LEAVE_CORES = 0.3
+# Avoids a division by zero when no request is running.
+_MIN_RUNNING = 0.01
 
 
-def _fade(rate: float, count: float, span_s: float, memory_s: float) -> float:
-    """An exponentially weighted rate, after `count` more events spread over `span_s`."""
+def _smooth_rate(rate: float, amount: float, span_s: float, memory_s: float) -> float:
+    """Update an exponentially weighted rate with an `amount` that was spread over `span_s`.
+
+    `memory_s` is the time constant: data of that age has 1/e of the weight of new data.
+    """
     if span_s <= 0:
-        return rate + count / memory_s
-    return rate - math.expm1(-span_s / memory_s) * (count / span_s - rate)
+        return rate + amount / memory_s  # The limit of the formula below.
+    new_weight = -math.expm1(-span_s / memory_s)
+    return rate + new_weight * (amount / span_s - rate)
 
 
 class _ServiceTime:
-    """The mean of about the last hundred requests, or of five seconds if those are more."""
+    """A moving average of the time that a request spends at a replica."""
 
     def __init__(self) -> None:
-        self.mean_s = self.requests = self.seen_at = 0.0
+        self.mean_s = 0.0
+        self.requests = 0.0
+        """The requests behind the mean. An older request counts as less than one."""
+        self.updated_at = 0.0
 
     def observe(self, moment: Moment) -> None:
+        """Add a sample in which at least one request completed."""
         sample = moment.sample
-        kept = self.requests * max(0.99**sample.completed, math.exp(-moment.span_s / 5))
-        self.requests, self.seen_at = kept + sample.completed, moment.now
-        self.mean_s = (self.mean_s * kept + sample.service_s) / self.requests
+        decay_by_count = _SERVICE_DECAY_PER_REQUEST**sample.completed
+        decay_by_time = math.exp(-moment.span_s / _SERVICE_MEMORY_S)
+        earlier_requests = self.requests * max(decay_by_count, decay_by_time)
+        self.requests = earlier_requests + sample.completed
+        self.mean_s = (self.mean_s * earlier_requests + sample.service_s) / self.requests
+        self.updated_at = moment.now
 
 
-class Traffic:
-    """Arrival rate and service time, whose product is the slots that would be busy with no queue.
+class LoadEstimator:
+    """Estimates the load: the slots that would be busy if no request had to queue.
 
-    Requests in flight would count the backlog too. That grows for as long as replicas take to
+    The load is the arrival rate times the service time (Little's law). Requests in flight would be
+    simpler to count, but they include the backlog. That grows for as long as replicas take to
     start, and so calls for many times the replicas that the traffic needs.
     """
 
-    def __init__(self, wait_s: float) -> None:
-        self._wait_s = wait_s
-        self._service, self._crowded = _ServiceTime(), _ServiceTime()
-        self._slow_rate = self._slow_weight = 0.0
+    def __init__(self, target_wait_s: float) -> None:
+        self._target_wait_s = target_wait_s
+        self._service_time = _ServiceTime()
+        self._crowded_service_time = _ServiceTime()  # Measured only while requests are queued.
+        self._slow_rate = 0.0
+        self._slow_coverage = 0.0  # How much of the slow rate's memory holds data, from 0 to 1.
+
         self.latest_rate = 0.0
+        """Arrivals per second, averaged over a short time."""
         self.rate = 0.0
-        """The usual rate, or the latest where chance cannot explain how much higher it is."""
+        """The usual arrival rate, raised by as much of a rise as chance cannot explain."""
         self.is_burst = False
+        """Whether requests arrive much faster than usual."""
         self.service_s = 0.0
+        """The mean service time. Until a request has completed, the age of the oldest one."""
         self.unanswered_s = 0.0
-        """For how long requests have been running without one of them ending."""
+        """How long requests have been running without any of them completing."""
+        self.busy_slots = 0.0
+        """The load: `rate` times `service_s`."""
 
     def observe(self, moment: Moment) -> None:
-        sample, span_s = moment.sample, moment.span_s
+        self._update_service_time(moment)
+        self._update_rates(moment.sample.arrivals, moment.span_s)
+        self.busy_slots = self.rate * self.service_s
+
+    def _update_service_time(self, moment: Moment) -> None:
+        sample = moment.sample
         if sample.completed:
-            self._service.observe(moment)
+            self._service_time.observe(moment)
             if sample.queued:
-                self._crowded.observe(moment)
-        self.service_s = self._service.mean_s if self._service.requests else sample.oldest_s
-        self.unanswered_s = min(sample.oldest_s, moment.now - self._service.seen_at)
+                self._crowded_service_time.observe(moment)
 
-        # The slots and the queue absorb whatever is shorter than a request or the allowed wait.
-        fast_s = max(self.service_s, self._wait_s, 0.5)
-        slow_s = 10 + 2 * fast_s
-        self.latest_rate = _fade(self.latest_rate, sample.arrivals, span_s, fast_s)
-        self._slow_rate = _fade(self._slow_rate, sample.arrivals, span_s, slow_s)
-        self._slow_weight = _fade(self._slow_weight, span_s, span_s, slow_s)
-        usual = self._slow_rate / max(self._slow_weight, fast_s / slow_s)
-        poisson_deviation = math.sqrt(self.latest_rate / (2 * fast_s))
-        at_least = self.latest_rate - 2 * poisson_deviation
-        self.rate, self.is_burst = max(usual, at_least), at_least > 1.5 * usual
+        if self._service_time.requests:
+            self.service_s = self._service_time.mean_s
+        else:
+            self.service_s = sample.oldest_s
+        self.unanswered_s = min(sample.oldest_s, moment.now - self._service_time.updated_at)
 
-    def crowded_load(self, moment: Moment) -> float:
-        """The load as it would be on full replicas, if requests were seen to slow each other.
+    def _update_rates(self, arrivals: int, span_s: float) -> None:
+        # The slots and the queue absorb a peak that is shorter than a request or the allowed wait.
+        fast_memory_s = max(self.service_s, self._target_wait_s, _MIN_FAST_MEMORY_S)
+        slow_memory_s = _SLOW_MEMORY_BASE_S + _SLOW_MEMORY_FACTOR * fast_memory_s
+        self.latest_rate = _smooth_rate(self.latest_rate, arrivals, span_s, fast_memory_s)
+        self._slow_rate = _smooth_rate(self._slow_rate, arrivals, span_s, slow_memory_s)
 
-        A handler that blocks its loop looks cheap while replicas are plenty. Going by that alone
-        would remove a replica, find the rest overloaded, and add it back.
+        # An average that starts from zero is too low at first, which dividing by its coverage
+        # corrects. The lower limit keeps the first few arrivals from giving a huge rate.
+        self._slow_coverage = _smooth_rate(self._slow_coverage, span_s, span_s, slow_memory_s)
+        usual_rate = self._slow_rate / max(self._slow_coverage, fast_memory_s / slow_memory_s)
+
+        # For Poisson arrivals, the variance of a smoothed rate is rate / (2 × memory).
+        deviation = math.sqrt(self.latest_rate / (2 * fast_memory_s))
+        latest_without_noise = self.latest_rate - _NOISE_DEVIATIONS * deviation
+        self.rate = max(usual_rate, latest_without_noise)
+        self.is_burst = latest_without_noise > _BURST_RATIO * usual_rate
+
+    def busy_slots_if_crowded(self, moment: Moment) -> float:
+        """The load as it would be on full replicas, or 0 if requests do not slow each other down.
+
+        A handler that blocks its event loop looks fast while there are plenty of replicas. A policy
+        that saw only that would remove a replica, find the rest overloaded, and add it back.
         """
-        crowded, slots = self._crowded, moment.fleet.slots
-        is_known = (
-            crowded.requests >= 4 * slots and moment.now - crowded.seen_at < _CROWDED_MEMORY_S
-        )
-        # Sharing cannot slow a request by more than the slots: beyond that, the work has changed.
-        if is_known and 2 * self.service_s < crowded.mean_s < 1.25 * slots * self.service_s:
+        crowded = self._crowded_service_time
+        slots = moment.capacity.slots
+        if crowded.requests < _CROWDED_REQUESTS_PER_SLOT * slots:
+            return 0.0
+        if moment.now - crowded.updated_at >= _CROWDED_MEMORY_S:
+            return 0.0
+
+        shortest_s = _MIN_CROWDED_SLOWDOWN * self.service_s
+        longest_s = _MAX_CROWDED_SLOWDOWN_PER_SLOT * slots * self.service_s
+        if shortest_s < crowded.mean_s < longest_s:
             return self.rate * crowded.mean_s
         return 0.0
 
 
-class CpuUse:
-    """Whether a replica's CPU fills before its slots do."""
+class CpuEstimator:
+    """Estimates the CPU that requests use, and whether it runs out before a replica's slots do."""
 
     def __init__(self) -> None:
-        self._cores = self._running = 0.0
-        self._cores_each = 1.0
-        self.is_bound = False
+        self._mean_cores = 0.0
+        self._mean_running = 0.0
+        self._cores_of_full_replica = 1.0
+        self.is_cpu_bound = False
 
     def observe(self, moment: Moment) -> None:
-        sample, fleet, span_s = moment.sample, moment.fleet, moment.span_s
-        running = min(sample.mean, fleet.ready * fleet.slots)
-        self._cores = _fade(self._cores, sample.cpu * span_s, span_s, _CPU_MEMORY_S)
-        self._running = _fade(self._running, running * span_s, span_s, _CPU_MEMORY_S)
-        each = sample.cpu / max(fleet.ready, 1)
-        # One core fills a replica, unless it shows that it can use more.
-        self._cores_each = max(each, 1)
-        when_full = fleet.slots * self._cores / max(self._running, 0.01)
-        # Replicas that compete for cores get less each, and are no less bound for that.
-        self.is_bound = max(each, when_full) >= (0.3 if self.is_bound else 0.6)
+        sample = moment.sample
+        capacity = moment.capacity
+        span_s = moment.span_s
 
-    def replicas_for(self, load: float) -> float:
-        """The replicas whose CPU this load would fill."""
-        return self._cores * max(1, load / max(self._running, 0.01)) / self._cores_each
+        running = min(sample.mean, capacity.ready * capacity.slots)
+        core_seconds = sample.cpu * span_s
+        slot_seconds = running * span_s
+        self._mean_cores = _smooth_rate(self._mean_cores, core_seconds, span_s, _CPU_MEMORY_S)
+        self._mean_running = _smooth_rate(self._mean_running, slot_seconds, span_s, _CPU_MEMORY_S)
+
+        # One core fills a Python process, unless the replica shows that it can use more.
+        cores_per_replica = sample.cpu / max(capacity.ready, 1)
+        self._cores_of_full_replica = max(cores_per_replica, 1)
+
+        cores_if_full = capacity.slots * self._mean_cores / max(self._mean_running, _MIN_RUNNING)
+        threshold = _CPU_BOUND_LEAVE_CORES if self.is_cpu_bound else _CPU_BOUND_ENTER_CORES
+        self.is_cpu_bound = cores_per_replica >= threshold or cores_if_full >= threshold
+
+    def replicas_filled_by(self, busy_slots: float) -> float:
+        """How many replicas' CPU a load would fill. It is never less than the CPU in use."""
+        growth = max(1, busy_slots / max(self._mean_running, _MIN_RUNNING))
+        return self._mean_cores * growth / self._cores_of_full_replica
 
 
-class Stall:
-    """Sees requests wait too long, in a queue that is not shrinking, with no replica on its way.
+class StallDetector:
+    """Detects a queue that outlasts the allowed wait without shrinking, while no replica starts.
 
-    This catches what rates miss, such as slots held by requests that never end.
+    This catches what rates miss, such as slots that are held by requests that never end.
     """
 
-    def __init__(self, wait_s: float) -> None:
-        self._wait_s = wait_s
-        self._since = 0.0
-        self._queued = self._left = 0
+    def __init__(self, target_wait_s: float) -> None:
+        self._target_wait_s = target_wait_s
+        # The queue is compared with a checkpoint, which is renewed whenever there is progress.
+        self._checkpoint_at = 0.0
+        self._queued_at_checkpoint = 0
+        self._completed_since_checkpoint = 0
+        self.is_stalled = False
 
-    def observe(self, moment: Moment) -> bool:
-        sample, fleet = moment.sample, moment.fleet
-        self._left += sample.completed
-        if fleet.ready != fleet.target or not self._left < self._queued <= sample.queued:
-            self._since, self._queued, self._left = moment.now, sample.queued, 0
-        return moment.now - self._since >= self._wait_s
+    def observe(self, moment: Moment) -> None:
+        sample = moment.sample
+        self._completed_since_checkpoint += sample.completed
+
+        is_scaling = moment.capacity.ready != moment.capacity.target
+        has_shrunk = sample.queued < self._queued_at_checkpoint
+        # Each completed request frees a slot for a queued one.
+        were_all_served = self._completed_since_checkpoint >= self._queued_at_checkpoint
+        if is_scaling or has_shrunk or were_all_served:
+            self._checkpoint_at = moment.now
+            self._queued_at_checkpoint = sample.queued
+            self._completed_since_checkpoint = 0
+
+        self.is_stalled = moment.now - self._checkpoint_at >= self._target_wait_s

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from miniserve.config import AutoscalingConfig
 from miniserve.policy.autoscaling.autoscaler import Autoscaler
 from miniserve.policy.autoscaling.signals import TICK_S, ReplicaCapacity, Sample
-from miniserve.policy.autoscaling.target import move
+from miniserve.policy.autoscaling.target import move_level
 
 properties = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -22,13 +22,13 @@ class Run:
     def __init__(self, count, *, tick_s=TICK_S, slots=5, startup_s=1.0, cpus=math.inf, **options):
         self.config = AutoscalingConfig.parse({"max_replicas": 100} | options)
         self.scaler = Autoscaler(self.config)
-        self.fleet = ReplicaCapacity(count, count, slots, startup_s, cpus)
+        self.capacity = ReplicaCapacity(count, count, slots, startup_s, cpus)
         self.now, self.tick_s = 0.0, tick_s
         self.changes, self.reasons = [], []
 
     @property
     def count(self):
-        return self.fleet.target
+        return self.capacity.target
 
     @property
     def counts(self):
@@ -36,9 +36,9 @@ class Run:
 
     def tick(self, sample):
         self.now += self.tick_s
-        if decision := self.scaler.decide(self.now, sample, self.fleet):
+        if decision := self.scaler.decide(self.now, sample, self.capacity):
             assert decision.target != self.count
-            self.fleet = replace(self.fleet, target=decision.target, ready=decision.target)
+            self.capacity = replace(self.capacity, target=decision.target, ready=decision.target)
             self.changes.append((self.now, decision.target))
             self.reasons.append(decision.reason)
         assert self.scaler.note
@@ -47,7 +47,7 @@ class Run:
         """Clients that keep `load` requests of a quarter of a second in flight."""
         for _ in range(round(seconds / self.tick_s)):
             peak = math.ceil(load)
-            running = min(peak, self.count * self.fleet.slots)
+            running = min(peak, self.count * self.capacity.slots)
             ended = round(running * self.tick_s / 0.25)
             self.tick(Sample(load, peak, running, peak - running, ended, ended, ended * 0.25))
         return self
@@ -159,7 +159,7 @@ def test_no_data_is_not_zero_load(knobs):
 @both
 def test_a_count_set_from_outside_is_kept_until_there_is_evidence(knobs):
     run = Run(1, **knobs).hold(1, 100)
-    run.fleet = replace(run.fleet, target=6, ready=6)
+    run.capacity = replace(run.capacity, target=6, ready=6)
     assert not run.hold(1, 4).changes
     assert run.hold(1, 30).counts == [1]
 
@@ -185,11 +185,11 @@ def one_at_a_time(run, rate, each_s, seconds, *, burns_cpu):
     in_flight, cpu, carried = 0.0, [0.0, 0.0], 0.0
     for _ in range(round(seconds / TICK_S)):
         arrivals, carried = divmod(carried + rate * TICK_S, 1)
-        workers = min(run.count, run.fleet.cpus) if burns_cpu else run.count
+        workers = min(run.count, run.capacity.cpus) if burns_cpu else run.count
         done = int(min(in_flight + arrivals, workers * TICK_S / each_s))
         in_flight += arrivals - done
         present = max(int(in_flight), math.ceil(done * each_s / TICK_S))
-        running = min(present, run.count * run.fleet.slots)
+        running = min(present, run.count * run.capacity.slots)
         cpu.append(done * each_s / TICK_S * burns_cpu)
         service_s = running * TICK_S if in_flight else done * each_s
         queued = present - running
@@ -295,4 +295,4 @@ def test_every_factor_reaches_the_wish_without_passing_it(count, load, up, down)
 
 
 def test_a_level_within_a_tenth_of_the_wish_snaps_to_it():
-    assert (move(4.2, 4, 0.6), move(4.4, 4, 0.6)) == (4, 4.16)
+    assert (move_level(4.2, 4, 0.6), move_level(4.4, 4, 0.6)) == (4, 4.16)
