@@ -1,4 +1,12 @@
-"""The `miniserve` command. Exit codes: 0 done, 1 failed, 2 bad usage or config."""
+"""The `miniserve` command.
+
+Each subcommand is a function in the module of the same name, and typer reads its flags from the
+signature. `inputs/` reads what the user typed, and `output/` writes what is printed.
+`foreground.py` has the signal handling of the commands that run until Ctrl-C.
+
+A command imports only what it needs, often inside its function, so that it starts quickly.
+The exit code is 0 for success, 1 for failure, and 2 for bad usage or a bad config.
+"""
 
 import importlib
 import json
@@ -9,7 +17,7 @@ from miniserve import __version__
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance.terminal import escape_controls
 
-# By panel of the help: each command, and the module that has the function of its name.
+# The commands, by the panel in which `--help` lists them.
 _COMMANDS = {
     "Serve": ("run", "start", "worker", "shutdown"),
     "Change": ("deploy", "scale", "restart", "rollback", "delete"),
@@ -17,7 +25,8 @@ _COMMANDS = {
     "Write files": ("build", "config", "manifests"),
     "Measure": ("load", "simulate"),
 }
-_ABSENT_FLAGS = ("--grpc-", "--metrics-export-port", "--non-blocking")
+# Prefixes of Ray Serve's flags that miniserve does not have.
+_UNSUPPORTED_FLAGS = ("--grpc-", "--metrics-export-port", "--non-blocking")
 
 
 def main() -> None:
@@ -28,7 +37,9 @@ def main() -> None:
     except MiniserveError as error:
         print(f"Error: {escape_controls(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
-    except BrokenPipeError:  # Such as `| head`.
+    except BrokenPipeError:
+        # The reader, such as `head`, has closed the pipe. Python flushes stdout as it exits, which
+        # would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -36,24 +47,40 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments == ["--version"]:
         print(f"miniserve {__version__}")
         return
-    if arguments == ["status", "--json"]:  # Scripts poll it, and typer would be most of its time.
+    if arguments == ["status", "--json"]:
+        # Scripts poll this, and importing typer would be most of its time.
         from miniserve.instance.client import Client
 
         print(json.dumps(Client.require().status(), indent=2))
         return
-    for flag in arguments:
-        if flag.startswith(_ABSENT_FLAGS):
-            raise ConfigError(
-                f"miniserve has no {flag.partition('=')[0]}. It serves HTTP and handles, has its "
-                "metrics on the admin port, and runs in the background with `start --detach`."
-            )
-    joins = "MINISERVE_ADDRESS" in os.environ or any(
-        one.startswith(("--address", "-a")) for one in arguments
-    )
-    if arguments[:1] == ["run"] and not joins and not {"-h", "--help"} & set(arguments):
+    _refuse_unsupported_flags(arguments)
+    if _may_start_instance(arguments):
         from miniserve.instance.launch import start_ahead
 
         start_ahead()
+    _run_with_typer(arguments)
+
+
+def _refuse_unsupported_flags(arguments: list[str]) -> None:
+    for argument in arguments:
+        if argument.startswith(_UNSUPPORTED_FLAGS):
+            flag = argument.partition("=")[0]
+            raise ConfigError(
+                f"miniserve has no {flag}. It serves HTTP and handles, has its "
+                "metrics on the admin port, and runs in the background with `start --detach`."
+            )
+
+
+def _may_start_instance(arguments: list[str]) -> bool:
+    """True for a `run` that does not ask for help or name an instance to join."""
+    if arguments[:1] != ["run"] or "-h" in arguments or "--help" in arguments:
+        return False
+    if "MINISERVE_ADDRESS" in os.environ:
+        return False
+    return not any(argument.startswith(("--address", "-a")) for argument in arguments)
+
+
+def _run_with_typer(arguments: list[str]) -> None:
     import typer
 
     app = typer.Typer(
@@ -63,10 +90,14 @@ def _dispatch(arguments: list[str]) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    # Without a callback, typer makes an app's only command the whole program.
     app.callback()(lambda: None)
-    known = [(name, name, panel) for panel in _COMMANDS for name in _COMMANDS[panel]]
-    # Only the chosen command is imported, which keeps every command quick to start.
-    for name, module, panel in [one for one in known if [one[0]] == arguments[:1]] or known:
-        function = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        app.command(name, rich_help_panel=panel)(function)
+
+    panel_by_command = {name: panel for panel, names in _COMMANDS.items() for name in names}
+    names = list(panel_by_command)
+    if arguments and arguments[0] in names:
+        names = [arguments[0]]  # The other commands need not be imported.
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
+        app.command(name, rich_help_panel=panel_by_command[name])(getattr(module, name))
     app(arguments, prog_name="miniserve")

@@ -1,4 +1,4 @@
-"""`miniserve dashboard`."""
+"""`miniserve dashboard`: opens the page that the admin port serves."""
 
 import sys
 from typing import Annotated
@@ -21,8 +21,9 @@ def dashboard(
     import webbrowser
 
     client = Client.require(address)
-    client.get("events", limit=1)  # A wrong address or token is explained better here than there.
-    # A browser sends a fragment to no server, so the token stays out of logs.
+    # Try the address and the token first, since the browser would explain a wrong one less well.
+    client.get("events", limit=1)
+    # A browser does not send the fragment of a URL, so the token stays out of logs.
     url = f"{client.url}/#token={quote(client.token, safe='')}"
     print(url)
     if not no_open and not webbrowser.open(url):

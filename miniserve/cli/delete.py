@@ -1,17 +1,18 @@
-"""`miniserve delete`."""
+"""`miniserve delete`: removes one application from a running instance."""
 
 from typing import Annotated
 
 from typer import Argument, Option
 
 from miniserve.cli.inputs import flags
-from miniserve.cli.output import progress
+from miniserve.cli.output.console import say
 from miniserve.instance.client import Client
 from miniserve.instance.waiting import is_being_deleted, wait_for_status
 
 
 def delete(
     app: Annotated[str, Argument(metavar="APP")],
+    # This command never asks. The flag is accepted for scripts that pass it, as to `shutdown`.
     yes: Annotated[bool, Option("--yes", "-y", hidden=True)] = False,
     no_wait: flags.NoWait = False,
     address: flags.Address = None,
@@ -22,6 +23,8 @@ def delete(
     """
     client = Client.require(address)
     client.delete(app)
-    if not no_wait:
-        wait_for_status(client, lambda status: not is_being_deleted(status, app))
-    progress.say(f"{app}: {'being ' if no_wait else ''}deleted")
+    if no_wait:
+        say(f"{app}: being deleted")
+        return
+    wait_for_status(client, lambda status: not is_being_deleted(status, app))
+    say(f"{app}: deleted")

@@ -1,18 +1,17 @@
-"""The commands that change what a running instance serves."""
+"""`miniserve deploy`: sends a target to a running instance, and follows the rollout."""
 
 from typing import Annotated
 
 from typer import Option
 
 from miniserve.cli.inputs import flags
-from miniserve.cli.inputs import submission as target
-from miniserve.cli.output import progress
-from miniserve.cli.output.progress import _see_through
+from miniserve.cli.inputs.submission import read_runtime_env, read_submission
+from miniserve.cli.output.progress import show_changes, show_rollout
 from miniserve.instance.client import Client
 
 
 def deploy(
-    what: flags.TargetName,
+    target: flags.Target,
     arguments: flags.Arguments = None,
     name: flags.Name = None,
     route_prefix: flags.RoutePrefix = None,
@@ -29,13 +28,13 @@ def deploy(
 
     Example: miniserve deploy hello:app
     """
-    env = target.runtime_env(runtime_env, runtime_env_json, working_dir)
-    chosen = target.read(
-        what, arguments, app_dir, name=name, route_prefix=route_prefix, runtime_env=env
+    env = read_runtime_env(runtime_env, runtime_env_json, working_dir)
+    submission = read_submission(
+        target, arguments, app_dir, name=name, route_prefix=route_prefix, runtime_env=env
     )
     client = Client.require(address)
-    result = chosen.submit(client, prune=prune, dry_run=dry_run)
+    result = submission.deploy(client, prune=prune, dry_run=dry_run)
     if dry_run:
-        progress.show_changes(result, is_dry_run=True)
+        show_changes(result, is_dry_run=True)
     else:
-        _see_through(client, result, no_wait)
+        show_rollout(client, result, no_wait=no_wait)

@@ -1,24 +1,23 @@
-"""`miniserve events`."""
+"""`miniserve events`: prints the controller's decisions."""
 
-from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated
 
 from typer import Argument
 
-from miniserve.cli.inputs import flags
-from miniserve.cli.inputs.filter_flags import App, Deployment, Follow, Tail
-from miniserve.cli.inputs.names import _resolve
-from miniserve.cli.output.records import _show
+from miniserve.cli.inputs import flags, names
+from miniserve.cli.output.console import event_subject
+from miniserve.cli.output.records import print_records, stream_records
 from miniserve.instance.client import Client, Json
 from miniserve.instance.events import EventFeed
 
 
 def events(
     name: Annotated[str | None, Argument(help="An application or a deployment.")] = None,
-    app: App = None,
-    deployment: Deployment = None,
-    tail: Tail = 200,
-    follow: Follow = False,
+    app: flags.AppFilter = None,
+    deployment: flags.DeploymentFilter = None,
+    tail: flags.Tail = 200,
+    follow: flags.Follow = False,
     as_json: flags.AsJson = False,
     address: flags.Address = None,
 ) -> None:
@@ -27,16 +26,26 @@ def events(
     Example: miniserve events Greeter --follow
     """
     client = Client.require(address)
-    wanted = _resolve(client, name) | flags.given(app=app, deployment=deployment)
-    if "replica" in wanted:
-        wanted["deployment"] = wanted.pop("replica").rpartition("-")[0] or name
-    found = client.get("events", limit=tail, **wanted)
+    filters = names.filter_for_name(client, name)
+    filters |= flags.without_none(app=app, deployment=deployment)
+    if "replica" in filters:
+        # A replica has no events of its own, so show its deployment's. A system process has no
+        # deployment, and the head then refuses its name and lists the right ones.
+        replica_id = filters.pop("replica")
+        filters["deployment"] = names.deployment_of_replica(client, replica_id) or replica_id
 
-    def later() -> Iterator[Json]:
-        return EventFeed(client, found[-1]["id"] if found else 0, **wanted).follow()
+    latest = client.get("events", limit=tail, **filters)
+    if follow:
+        last_id = max((event["id"] for event in latest), default=0)
+        feed = EventFeed(client, last_id, **filters)
+        stream_records(chain(latest, feed.follow()), _format_event, as_json=as_json)
+    else:
+        print_records(latest, _format_event, as_json=as_json)
 
-    def line(event: Json) -> str:
-        subject = "/".join(filter(None, [event["app"], event["deployment"]]))
-        return f"{event['kind']:6}  {subject}{': ' * bool(subject)}{event['message']}"
 
-    _show(found, later() if follow else None, None if as_json else line)
+def _format_event(event: Json) -> str:
+    text = event["message"]
+    subject = event_subject(event)
+    if subject:
+        text = f"{subject}: {text}"
+    return f"{event['kind']:6}  {text}"

@@ -1,4 +1,4 @@
-"""Keeps a node in the foreground."""
+"""Signal handling for `run`, `start` and `worker`, which stay in the foreground until Ctrl-C."""
 
 import contextlib
 import signal
@@ -8,20 +8,26 @@ from collections.abc import Iterator
 from miniserve.instance.launch import WorkerProcess
 
 
-def stop_on_signals() -> None:
-    """Even where the shell has SIGINT ignored, as it does for a job in the background."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # A closed terminal, unless under nohup.
+def interrupt_on_signals() -> None:
+    """Raise KeyboardInterrupt on SIGINT, on SIGTERM, and when the terminal closes."""
+    # SIGINT needs setting too, since a shell starts a background job with it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup SIGHUP is ignored, and it must stay so.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
+def announce_drain() -> None:
+    print("\nDraining. Press Ctrl-C again to stop at once.", file=sys.stderr)
+
+
 @contextlib.contextmanager
-def _draining(node: WorkerProcess) -> Iterator[None]:
-    """After the block, stay in the foreground until the node ends. A signal drains it."""
+def until_node_ends(node: WorkerProcess) -> Iterator[None]:
+    """Run the block, then wait for the node to end. An interrupt during either drains the node."""
     try:
         yield
         node.wait()
     except KeyboardInterrupt:
-        print("\nDraining. Press Ctrl-C again to stop at once.", file=sys.stderr)
+        announce_drain()
         node.stop()

@@ -1,28 +1,32 @@
-"""`miniserve events` and `miniserve logs`."""
+"""`miniserve logs`: prints the output of replicas and of miniserve's own processes."""
 
 import time
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated
 
 from typer import Argument, Option
 
-from miniserve.cli.inputs import flags
-from miniserve.cli.inputs.filter_flags import App, Deployment, Follow, Tail
-from miniserve.cli.inputs.names import _MAX_LIMIT, _PROCESSES, _deployments, _resolve
-from miniserve.cli.output.records import _show
+from miniserve.cli.inputs import flags, names
+from miniserve.cli.output.records import print_records, stream_records
 from miniserve.exceptions import MiniserveError
-from miniserve.instance.client import Client, Json
+from miniserve.instance.client import MAX_RECORDS, Client, Json
+
+_FOLLOW_INTERVAL_S = 0.25
+# A time before every log line. The route reads `after=0` as "the latest lines".
+_BEFORE_ALL_LINES = 1
 
 
 def logs(
     name: Annotated[str | None, Argument(help="An application, deployment or replica.")] = None,
-    app: App = None,
-    deployment: Deployment = None,
+    app: flags.AppFilter = None,
+    deployment: flags.DeploymentFilter = None,
     replica: Annotated[
-        str | None, Option("--replica", help=f"Only this one's, or: {', '.join(_PROCESSES)}.")
+        str | None,
+        Option("--replica", help=f"Only this one's, or: {', '.join(names.SYSTEM_PROCESSES)}."),
     ] = None,
-    tail: Tail = 200,
-    follow: Follow = False,
+    tail: flags.Tail = 200,
+    follow: flags.Follow = False,
     as_json: flags.AsJson = False,
     address: flags.Address = None,
 ) -> None:
@@ -31,29 +35,48 @@ def logs(
     Example: miniserve logs Greeter --follow
     """
     client = Client.require(address)
-    wanted = _resolve(client, name) | flags.given(app=app, deployment=deployment, replica=replica)
-    found = client.get("logs", limit=tail, **wanted)
-    if not found and (replica := wanted.get("replica")) and replica not in _PROCESSES:
-        alive = [
-            it["replica_id"] for one in _deployments(client.status()) for it in one["replicas"]
-        ]
-        if replica not in alive:
-            names = ", ".join(alive) or "none"
-            raise MiniserveError(f"no replica {replica!r} has left output. Now there are: {names}.")
+    filters = names.filter_for_name(client, name)
+    filters |= flags.without_none(app=app, deployment=deployment, replica=replica)
+    latest = client.get("logs", limit=tail, **filters)
+    if not latest and filters.get("replica"):
+        _check_process_exists(client, filters["replica"])
 
-    def later() -> Iterator[Json]:
-        # Clocks differ, so each node is followed from its own last line.
-        first = found[0]["time"] if len(found) == tail else 1
-        after = {line["node_id"]: line["time"] for line in found}
-        while True:
-            time.sleep(0.25)
-            for node in client.status()["nodes"]:
-                since = after.get(node, first)
-                for line in client.get("logs", node=node, after=since, limit=_MAX_LIMIT, **wanted):
-                    after[node] = line["time"]
-                    yield line
+    if follow:
+        new_lines = _follow(client, filters, latest, is_truncated=len(latest) == tail)
+        stream_records(chain(latest, new_lines), _format_line, as_json=as_json)
+    else:
+        print_records(latest, _format_line, as_json=as_json)
 
-    def line(one: Json) -> str:
-        return f"{one['process']}{'' if one['deployment'] else '@' + one['node_id']}  {one['text']}"
 
-    _show(found, later() if follow else None, None if as_json else line)
+def _check_process_exists(client: Client, name: str) -> None:
+    if name in names.SYSTEM_PROCESSES:
+        return
+    replicas = names.live_replicas(client.status())
+    if name not in replicas:
+        raise MiniserveError(
+            f"no replica {name!r} has left output. Now there are: {names.join_names(replicas)}."
+        )
+
+
+def _follow(
+    client: Client, filters: dict[str, str], printed: list[Json], *, is_truncated: bool
+) -> Iterator[Json]:
+    """Yield the lines that come after `printed`. `is_truncated` means older ones were left out."""
+    # The clocks of nodes differ, so each node is followed from its own last line.
+    last_time_by_node = {line["node_id"]: line["time"] for line in printed}
+    # A node with no printed line is followed from the point at which the printed lines begin.
+    start_time = printed[0]["time"] if is_truncated else _BEFORE_ALL_LINES
+    while True:
+        time.sleep(_FOLLOW_INTERVAL_S)
+        for node_id in client.status()["nodes"]:
+            after = last_time_by_node.get(node_id, start_time)
+            for line in client.get("logs", node=node_id, after=after, limit=MAX_RECORDS, **filters):
+                last_time_by_node[node_id] = line["time"]
+                yield line
+
+
+def _format_line(line: Json) -> str:
+    process = line["process"]
+    if not line["deployment"]:  # A system process has the same name on every node.
+        process += f"@{line['node_id']}"
+    return f"{process}  {line['text']}"

@@ -1,18 +1,17 @@
-"""`miniserve restart`."""
+"""`miniserve restart`: a rolling update to the same code."""
 
 from typing import Annotated
 
 from typer import Option
 
 from miniserve.cli.inputs import flags
-from miniserve.cli.inputs.flags import App
-from miniserve.cli.inputs.names import _only_app
-from miniserve.cli.output.progress import _see_through
+from miniserve.cli.inputs.names import named_or_only_app
+from miniserve.cli.output.progress import show_rollout
 from miniserve.instance.client import Client
 
 
 def restart(
-    app: App = None,
+    app: flags.OptionalApp = None,
     deployment: Annotated[str | None, Option("--deployment", help="Only this one.")] = None,
     no_wait: flags.NoWait = False,
     address: flags.Address = None,
@@ -22,6 +21,5 @@ def restart(
     Example: miniserve restart default --deployment Ranker
     """
     client = Client.require(address)
-    _see_through(
-        client, client.alter(app or _only_app(client), "restart", deployment=deployment), no_wait
-    )
+    result = client.restart(named_or_only_app(client, app), deployment)
+    show_rollout(client, result, no_wait=no_wait)

@@ -1,19 +1,18 @@
-"""`miniserve rollback`."""
+"""`miniserve rollback`: returns to an earlier deploy, or lists the deploys."""
 
-import time
 from typing import Annotated
 
 from typer import Option
 
 from miniserve.cli.inputs import flags
-from miniserve.cli.inputs.flags import App
-from miniserve.cli.inputs.names import _only_app
-from miniserve.cli.output.progress import _see_through
+from miniserve.cli.inputs.names import named_or_only_app
+from miniserve.cli.output.console import format_time
+from miniserve.cli.output.progress import show_rollout
 from miniserve.instance.client import Client
 
 
 def rollback(
-    app: App = None,
+    app: flags.OptionalApp = None,
     to: Annotated[int | None, Option("--to", metavar="N", help="A deploy's number.")] = None,
     history: Annotated[bool, Option("--history", help="Only list the deploys.")] = False,
     no_wait: flags.NoWait = False,
@@ -24,12 +23,21 @@ def rollback(
     Example: miniserve rollback default
     """
     client = Client.require(address)
-    app = app or _only_app(client)
-    if not history:
-        _see_through(client, client.alter(app, "rollback", to=to), no_wait)
+    app = named_or_only_app(client, app)
+    if history:
+        _print_history(client, app)
+    else:
+        result = client.rollback(app, to)
+        show_rollout(client, result, no_wait=no_wait)
+
+
+def _print_history(client: Client, app_name: str) -> None:
+    # The events route refuses an unknown name, with a suggestion and the names that exist.
+    client.get("events", app=app_name, limit=1)
+    app = client.status()["applications"].get(app_name)
+    if app is None:  # It was deleted, and its history with it.
         return
-    client.get("events", app=app, limit=1)  # It refuses an unknown name, and lists the known.
-    for one in client.status()["applications"].get(app, {}).get("deploys", ()):
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(one["time"]))
-        outcome = one["outcome"].replace("_", " ")
-        print(f"{one['number']:>3}  {when}  {one['version']}  {outcome}")
+    for deploy in app["deploys"]:
+        deployed_at = format_time(deploy["time"], "%Y-%m-%d %H:%M:%S")
+        outcome = deploy["outcome"].replace("_", " ")
+        print(f"{deploy['number']:>3}  {deployed_at}  {deploy['version']}  {outcome}")

@@ -1,42 +1,43 @@
-"""`miniserve run`: serve in the foreground, and keep nothing afterwards."""
+"""`miniserve run`: serves a target in the foreground, and keeps nothing afterwards.
+
+If no instance is running, the command starts one, which ends with it. Otherwise the command joins
+the running instance, and at the end deletes only the applications that it added.
+"""
 
 import contextlib
-import os
 import shlex
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, NoReturn
 
 from typer import Option
 
-from miniserve.app import archive
-from miniserve.cli.foreground import stop_on_signals
+from miniserve.cli.foreground import announce_drain, interrupt_on_signals
 from miniserve.cli.inputs import flags
-from miniserve.cli.inputs import submission as target
-from miniserve.cli.output import progress
+from miniserve.cli.inputs.instance_flags import InstanceFlags, with_instance_flags
+from miniserve.cli.inputs.saves import SaveWatcher
+from miniserve.cli.inputs.submission import Submission, read_runtime_env, read_submission
+from miniserve.cli.output.console import app_url, say, say_on_stderr, show_event, warn
 from miniserve.exceptions import MiniserveError
-from miniserve.instance.client import Client, Json, UnreachableError
-from miniserve.instance.events import EventFeed
+from miniserve.instance.client import MAX_RECORDS, Client, Json, UnreachableError
+from miniserve.instance.events import LONG_POLL_S, EventFeed
 from miniserve.instance.launch import WorkerProcess
-from miniserve.instance.terminal import escape_controls
 from miniserve.instance.waiting import wait_for_deploy, wait_for_status
 
+# The logs route cannot wait for a line, so the logs of a joined instance are polled.
+_LOG_INTERVAL_S = 0.2
 
+
+@with_instance_flags
 def run(
-    what: flags.TargetName,
+    target: flags.Target,
     arguments: flags.Arguments = None,
     name: flags.Name = None,
     route_prefix: flags.RoutePrefix = None,
     app_dir: flags.AppDir = None,
     reload: Annotated[bool, Option("--reload", "-r", help="Deploy again on each save.")] = False,
-    host: flags.Host = None,
-    port: flags.Port = None,
-    admin_port: flags.AdminPort = None,
-    admin_host: flags.AdminHost = None,
-    proxies: flags.Proxies = 1,
-    request_timeout: flags.RequestTimeout = None,
-    access_log: flags.AccessLog = None,
-    resources: flags.Resources = None,
+    *,
+    instance: InstanceFlags,
     working_dir: flags.WorkingDir = None,
     runtime_env: flags.RuntimeEnvFile = None,
     runtime_env_json: flags.RuntimeEnvJson = None,
@@ -46,171 +47,181 @@ def run(
 
     Example: miniserve run hello:app --port 8000
     """
-    env = target.runtime_env(runtime_env, runtime_env_json, working_dir)
-    listen, client = flags.given(host=host, port=port), Client.find(address)
-
-    def read() -> target.Target:
-        app = {"name": name, "route_prefix": route_prefix, "runtime_env": env}
-        chosen = target.read(what, arguments, app_dir, **app)
-        http = ({} if client else listen) | flags.given(request_timeout_s=request_timeout)
-        chosen.config["http_options"] = chosen.config.get("http_options", {}) | http
-        return chosen
-
-    chosen, node = read(), None
-    own = flags.given(
-        admin_port=admin_port, admin_host=admin_host, access_log=flags.absolute(access_log)
-    )
-    stop_on_signals()
+    env = read_runtime_env(runtime_env, runtime_env_json, working_dir)
+    client = Client.find(address)
+    usable_flags = instance
     if client:
-        if own or listen or resources or proxies > 1:
-            progress.warn("flags that set up an instance are ignored, as one is running.")
-        if chosen.config["http_options"]:
-            progress.warn("http_options apply to the whole instance, and stay after this ends.")
-    else:
-        shared = {key: chosen.config.get(key) for key in ("http_options", "proxy_location")}
-        node = WorkerProcess(
-            **own, **shared, resources=flags.resources(resources), proxies=proxies, expects_app=True
-        )
+        # A running instance can change its request timeout, but none of the other settings.
+        usable_flags = InstanceFlags(request_timeout=instance.request_timeout)
 
-    foreground = None
+    def read() -> Submission:
+        submission = read_submission(
+            target, arguments, app_dir, name=name, route_prefix=route_prefix, runtime_env=env
+        )
+        http_options = submission.config.get("http_options", {})
+        http_options = http_options | usable_flags.merged_http_options()
+        return replace(submission, config=submission.config | {"http_options": http_options})
+
+    submission = read()
+    read_again = read if reload else None
+    interrupt_on_signals()
+    if client is None:
+        _serve_on_own_instance(instance, submission, read_again)
+        return
+    if usable_flags != instance:
+        warn("flags that set up an instance are ignored, as one is running.")
+    if submission.config["http_options"]:
+        warn("http_options apply to the whole instance, and stay after this ends.")
+    _serve_on_joined_instance(client, submission, read_again)
+
+
+def _serve_on_own_instance(
+    instance: InstanceFlags, submission: Submission, read_again: Callable[[], Submission] | None
+) -> None:
+    settings = instance.node_settings()
+    settings["http_options"] = submission.config["http_options"]
+    settings["proxy_location"] = submission.config.get("proxy_location")
+    node = WorkerProcess(**settings, expects_app=True)
     try:
-        if node:
-            node.wait_until_ready()
-        foreground = _Foreground(client or Client.require(), has_joined=node is None)
-        if reload:
-            foreground.serve_each_save(read, _saves(chosen))
-        else:
-            foreground.serve(chosen)
+        node.wait_until_ready()
+        _Runner(Client.require(), has_joined=False).serve(submission, read_again)
     except KeyboardInterrupt:
-        print("\nDraining. Press Ctrl-C again to stop at once.", file=sys.stderr)
+        announce_drain()
     except UnreachableError:
-        if node is None:
-            raise
-        node.wait()  # It was shut down from elsewhere, or it failed.
+        node.wait()  # The instance was shut down from elsewhere, or it failed.
     finally:
-        if node:
-            node.stop()
-        elif foreground:
-            foreground.leave()
+        node.stop()
+
+
+def _serve_on_joined_instance(
+    client: Client, submission: Submission, read_again: Callable[[], Submission] | None
+) -> None:
+    runner = None
+    try:
+        runner = _Runner(client, has_joined=True)
+        runner.serve(submission, read_again)
+    except KeyboardInterrupt:
+        announce_drain()
+    finally:
+        if runner:
+            runner.delete_own_apps()
 
 
 class _SavedAgain(Exception):
-    """A further save does not wait for a rollout that hangs."""
+    """Ends the wait for a rollout, so that one that hangs does not hold up the next save."""
 
 
-class _Foreground:
-    """Deploys a target, and prints what happens to it."""
+class _Runner:
+    """Deploys the target, and prints its events and its output until it is interrupted."""
 
-    def __init__(self, client: Client, has_joined: bool) -> None:
+    def __init__(self, client: Client, *, has_joined: bool) -> None:
         self._client = client
         self._has_joined = has_joined
-        """Then the replicas' output does not reach this terminal by itself."""
-        self._not_ours = set(client.status()["applications"])
-        self._names: list[str] = []
-        self._announced: list[str] | None = None
         self._events = EventFeed(client)
-        self._last_line = 0.0
+        self._preexisting_apps = set(client.status()["applications"])
+        self._app_names: list[str] = []
+        """The applications of the latest deploy."""
+        self._announced_names: list[str] | None = None
+        """The applications whose URLs were last printed. None until a deploy has succeeded."""
+        self._last_log_time = 0.0
+        """Log lines after this time are yet to be printed. 0 until a deploy has succeeded."""
 
-    def serve(self, chosen: target.Target) -> NoReturn:
-        self._deploy(chosen)
+    def serve(
+        self, submission: Submission, read_again: Callable[[], Submission] | None
+    ) -> NoReturn:
+        """With `read_again`, the target is read and deployed again whenever a file is saved."""
+        if read_again:
+            self._serve_each_save(read_again, SaveWatcher(submission))
+        self._deploy(submission)
         while True:
-            self._show_news(wait_s=0.2 if self._has_joined else 20)
+            self._show_activity(_LOG_INTERVAL_S if self._has_joined else LONG_POLL_S)
 
-    def serve_each_save(self, read: Callable[[], target.Target], saves: Iterator[bool]) -> NoReturn:
-        def give_way(status: Json) -> None:
-            if next(saves):
+    def delete_own_apps(self) -> None:
+        """Delete the applications that this command added, and wait until they have drained."""
+        own_apps = set(self._app_names) - self._preexisting_apps
+        with contextlib.suppress(MiniserveError):
+            self._delete(own_apps)
+            wait_for_status(
+                self._client, lambda status: own_apps.isdisjoint(status["applications"])
+            )
+
+    def _serve_each_save(self, read: Callable[[], Submission], watcher: SaveWatcher) -> NoReturn:
+        def raise_if_saved(status: Json) -> None:
+            if watcher.was_saved():
                 raise _SavedAgain
 
         while True:
             try:
-                self._deploy(read(), give_way)
+                self._deploy(read(), on_status=raise_if_saved)
             except _SavedAgain:
                 continue
             except UnreachableError:
                 raise
             except MiniserveError as error:
-                state = "The last good version keeps" if self._announced else "Nothing is"
-                advice = f"{state} serving. Save a file to try again."
-                print(f"Error: {escape_controls(str(error))}\n{advice}", file=sys.stderr)
-            while not next(saves):
-                self._show_news(wait_s=0)
+                self._show_failed_reload(error)
+            while not watcher.was_saved():
+                self._show_activity(wait_s=0)
 
-    def leave(self) -> None:
-        ours = set(self._names) - self._not_ours
-        with contextlib.suppress(MiniserveError):
-            self._delete(ours)
-            wait_for_status(self._client, lambda status: not ours & set(status["applications"]))
-
-    def _delete(self, names: set[str]) -> None:
-        for name in names & set(self._client.status()["applications"]):
-            self._client.delete(name)
+    def _show_failed_reload(self, error: MiniserveError) -> None:
+        say_on_stderr(f"Error: {error}")
+        if self._announced_names:
+            say_on_stderr("The last good version keeps serving. Save a file to try again.")
+        else:
+            say_on_stderr("Nothing is serving. Save a file to try again.")
 
     def _deploy(
-        self, chosen: target.Target, on_status: Callable[[Json], None] = lambda status: None
+        self, submission: Submission, on_status: Callable[[Json], None] = lambda status: None
     ) -> None:
-        result = chosen.submit(self._client)
-        dropped, self._names = set(self._names) - set(chosen.names), chosen.names
-        self._delete(dropped - self._not_ours)
-        progress.warn(*result["warnings"])
-        for name in self._not_ours.intersection(self._names) if self._announced is None else ():
-            progress.warn(f"{name} was there before. It now runs this target, and will stay.")
+        result = submission.deploy(self._client)
+        dropped_apps = set(self._app_names) - set(submission.app_names)
+        self._app_names = submission.app_names
+        self._delete(dropped_apps - self._preexisting_apps)
+
+        warn(*result["warnings"])
+        if self._announced_names is None:
+            for name in self._preexisting_apps.intersection(self._app_names):
+                warn(f"{name} was there before. It now runs this target, and will stay.")
+
         self._events.skip_to(result["last_event"])
         status = wait_for_deploy(self._client, result, self._show_event, on_status)
-        if self._announced != self._names:
-            self._announced = self._names
-            _announce(self._client, status, self._names)
-            times = (status["applications"][name]["last_deployed_time_s"] for name in self._names)
-            self._last_line = self._last_line or min(times, default=0)
+        if self._announced_names != self._app_names:
+            self._announced_names = self._app_names
+            self._announce(status)
+        if not self._last_log_time:
+            apps = [status["applications"][name] for name in self._app_names]
+            self._last_log_time = min((app["last_deployed_time_s"] for app in apps), default=0)
 
-    def _show_event(self, event: Json) -> None:
-        self._events.skip_to(event["id"])
-        if not self._has_joined or event["app"] in (None, *self._names):
-            progress.show_event(event)
+    def _delete(self, app_names: set[str]) -> None:
+        for name in app_names.intersection(self._client.status()["applications"]):
+            self._client.delete(name)
 
-    def _show_news(self, wait_s: float) -> None:
+    def _announce(self, status: Json) -> None:
+        for name in self._app_names:
+            url = app_url(self._client, status, name)
+            if url is None:
+                say(f"Serving {name} to handles, without HTTP")
+                continue
+            docs_path = status["applications"][name]["docs_path"]
+            url_to_try = url.rstrip("/") + docs_path if docs_path else url
+            say(f"Serving {name} at {url}")
+            say(f"  Try it:   curl {shlex.quote(url_to_try)}")
+            say(f"  Load it:  miniserve load {shlex.quote(url)} --concurrency 20")
+        say(f"The admin API is at {status['address']}. Press Ctrl-C to stop.")
+
+    def _show_activity(self, wait_s: float) -> None:
         for event in self._events.poll(wait_s):
             self._show_event(event)
-        if not (self._has_joined and self._last_line):
-            return
-        for line in self._client.get("logs", after=self._last_line, limit=10_000):
-            self._last_line = line["time"]
-            if line["app"] in self._names:
-                print(escape_controls(f"[{line['process']}] {line['text']}"), file=sys.stderr)
+        # The worker of this command's own instance writes to this terminal by itself.
+        if self._has_joined and self._last_log_time:
+            self._show_log_lines()
 
+    def _show_event(self, event: Json) -> None:
+        self._events.skip_to(event["id"])  # During a deploy, events come from another feed.
+        if not self._has_joined or event["app"] in (None, *self._app_names):
+            show_event(event)
 
-def _announce(client: Client, status: Json, names: list[str]) -> None:
-    for name in names:
-        if url := progress.app_url(client, status, name):
-            docs = status["applications"][name]["docs_path"]
-            progress.say(f"Serving {name} at {url}")
-            progress.say(f"  Try it:   curl {shlex.quote(url.rstrip('/') + docs if docs else url)}")
-            progress.say(f"  Load it:  miniserve load {shlex.quote(url)} --concurrency 20")
-        else:
-            progress.say(f"Serving {name} to handles, without HTTP")
-    progress.say(f"The admin API is at {status['address']}. Press Ctrl-C to stop.")
-
-
-def _saves(chosen: target.Target) -> Iterator[bool]:
-    """Whether a file of the target was saved since the last answer. Each takes a moment."""
-    import watchfiles
-
-    given = [app.get("runtime_env", {}).get("working_dir") for app in chosen.config["applications"]]
-    copied = [archive.resolve_path(name, chosen.folders) for name in given if name]
-    paths, endings = [*chosen.folders, *copied], [".py"]
-    if chosen.file:
-        paths.append(os.path.abspath(chosen.file.parent))
-        endings.append(chosen.file.name)
-    changes = watchfiles.watch(
-        *filter(os.path.exists, paths),
-        rust_timeout=200,
-        yield_on_timeout=True,
-        ignore_permission_denied=True,
-    )
-    try:
-        next(changes)  # The watch begins here, so that no later save is missed.
-    except OSError as error:
-        raise MiniserveError(f"--reload cannot watch {', '.join(paths)}: {error}") from None
-    return (
-        any(path.endswith((*endings,)) or path.startswith((*copied,)) for _, path in batch)
-        for batch in changes
-    )
+    def _show_log_lines(self) -> None:
+        for line in self._client.get("logs", after=self._last_log_time, limit=MAX_RECORDS):
+            self._last_log_time = line["time"]
+            if line["app"] in self._app_names:
+                say_on_stderr(f"[{line['process']}] {line['text']}")

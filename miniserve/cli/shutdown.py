@@ -1,10 +1,9 @@
-"""`miniserve shutdown`."""
+"""`miniserve shutdown`: stops a running instance."""
 
 import contextlib
 from typing import Annotated
 
-import typer
-from typer import Option
+from typer import Option, confirm
 
 from miniserve.cli.inputs import flags
 from miniserve.instance.client import Client, UnreachableError
@@ -19,10 +18,10 @@ def shutdown(
     Example: miniserve shutdown -y
     """
     client = Client.require(address)
-    names = ", ".join(client.status()["applications"]) or "nothing"
+    app_names = ", ".join(client.status()["applications"]) or "nothing"
     if not yes:
-        typer.confirm(f"Shut down {client.url}, which serves {names}?", abort=True)
-    with contextlib.suppress(UnreachableError):  # It may end before its answer is out.
+        confirm(f"Shut down {client.url}, which serves {app_names}?", abort=True)
+    with contextlib.suppress(UnreachableError):  # The instance may end before it has answered.
         client.send("POST", "shutdown")
     client.wait_until_down()
     print("miniserve has shut down.")

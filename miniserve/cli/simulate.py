@@ -1,54 +1,59 @@
-"""`miniserve simulate`."""
+"""`miniserve simulate`: the command line of the simulator in `tools/simulate/`."""
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-import typer
+from typer import Argument, BadParameter, Option
 
 from miniserve.cli.inputs import flags
-from miniserve.cli.inputs.simulation_options import _config, _options, _split
-from miniserve.cli.output.simulation_report import _describe, _report, _table
 from miniserve.exceptions import ConfigError
 
-if TYPE_CHECKING:
-    pass
+_MAX_SECONDS = 24 * 60 * 60
 
 
-def _seconds(value: float | None) -> float | None:
-    if value is not None and not 0 <= value <= 86400:
-        raise typer.BadParameter(f"should be 0 to 86400 seconds, got {value:g}.")
+def _check_seconds(value: float | None) -> float | None:
+    if value is not None and not 0 <= value <= _MAX_SECONDS:
+        raise BadParameter(f"should be 0 to {_MAX_SECONDS} seconds, got {value:g}.")
     return value
 
 
-def _flag(metavar: str | None, help: str, *names: str) -> Any:
-    return typer.Option(
-        *names, metavar=metavar, help=help, callback=_seconds if metavar == "S" else None
-    )
+def _seconds_option(help: str) -> object:
+    return Option(metavar="S", help=help, callback=_check_seconds)
 
 
 def simulate(
-    trace: Annotated[Path, typer.Argument(help="CSV, JSON Lines or an access log.")],
+    trace: Annotated[Path, Argument(help="CSV, JSON Lines or an access log.")],
     settings: Annotated[
         list[str] | None,
-        _flag("KEY=VALUE", "A deployment or autoscaling option. Repeatable.", "--set"),
+        Option(
+            "--set", metavar="KEY=VALUE", help="A deployment or autoscaling option. Repeatable."
+        ),
     ] = None,
     compare: Annotated[
         list[str] | None,
-        _flag("'KEY=VALUE ...'", "One more row, with these options over --set. Repeatable."),
+        Option(
+            metavar="'KEY=VALUE ...'",
+            help="One more row, with these options over --set. Repeatable.",
+        ),
     ] = None,
-    startup: Annotated[float, _flag("S", "How long a replica takes to start.")] = 10,
+    startup: Annotated[float, _seconds_option("How long a replica takes to start.")] = 10,
     service_time: Annotated[
-        float | None, _flag("S", "A request's duration, where the trace has none.")
+        float | None, _seconds_option("A request's duration, where the trace has none.")
     ] = None,
-    tail: Annotated[float, _flag("S", "Go on for so long after the last answer.")] = 0,
-    cluster: Annotated[Path | None, _flag("FILE", "Launch nodes, as `start` would.")] = None,
+    tail: Annotated[float, _seconds_option("Go on for so long after the last answer.")] = 0,
+    cluster: Annotated[
+        Path | None, Option(metavar="FILE", help="Launch nodes, as `start` would.")
+    ] = None,
     resources: Annotated[
-        str | None, _flag("JSON", "What the head offers under --cluster (default nothing).")
+        str | None,
+        Option(metavar="JSON", help="What the head offers under --cluster (default nothing)."),
     ] = None,
-    events: Annotated[bool, _flag(None, "List each change with its reason.", "--events")] = False,
-    as_json: Annotated[bool, _flag(None, "Print the report as JSON.", "--json")] = False,
-    plot: Annotated[Path | None, _flag("FILE", "Plot load, replicas and waits.")] = None,
+    events: Annotated[bool, Option("--events", help="List each change with its reason.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Plot load, replicas and waits.")
+    ] = None,
 ) -> None:
     """Run a trace through the autoscaler, and report its cost, waits and starts.
 
@@ -56,6 +61,8 @@ def simulate(
 
     Example: miniserve simulate trace.csv --startup 5 --set max_replicas=20 --compare num_replicas=8
     """
+    from miniserve.cli.inputs.simulation_options import read_configs
+    from miniserve.cli.output import simulation_report
     from miniserve.config import ClusterConfig
     from miniserve.config.yaml_file import read_options
     from miniserve.tools.plot import check
@@ -68,31 +75,38 @@ def simulate(
         check(plot)
     if resources and not cluster:
         raise ConfigError("--resources goes with --cluster.")
-    base = _options(settings or [], "--set")
-    config = _config(base, {}, "--set")
-    configs = {_describe(config): config}
-    for text in compare or []:
-        config = _config(base, _options(_split(text), "--compare"), f"--compare {text!r}")
-        configs[_describe(config)] = config
-    nodes = read_options(cluster, ClusterConfig) if cluster else None
-    head = flags.resources(resources)
+    configs = {
+        simulation_report.describe_config(config): config
+        for config in read_configs(settings or [], compare or [])
+    }
+    cluster_config = None
+    if cluster:
+        cluster_config = read_options(cluster, ClusterConfig)
+    head_resources = flags.parse_resources(resources)
     requests = read_trace(trace, service_time)
     if requests.durations is None:
         raise ConfigError(f"{trace} has no duration_s. Give one for all with --service-time S.")
 
     results = {}
-    for name, config in configs.items():
-        simulation = Simulation(config, startup, Nodes(nodes, config, head) if nodes else None)
-        results[name] = simulation.run(requests.arrivals, requests.durations, tail)
-    reports = [_report(name, result) for name, result in results.items()]
+    for label, config in configs.items():
+        nodes = None
+        if cluster_config:
+            nodes = Nodes(cluster_config, config, head_resources)
+        simulation = Simulation(config, startup, nodes)
+        results[label] = simulation.run(requests.arrivals, requests.durations, tail)
+
+    reports = [simulation_report.make_report(label, result) for label, result in results.items()]
     if as_json:
-        print(json.dumps(reports[0] | ({"compared": reports[1:]} if compare else {})))
+        document = reports[0]
+        if compare:
+            document["compared"] = reports[1:]
+        print(json.dumps(document))
     else:
         span = f"{len(requests.arrivals):,} requests over {requests.arrivals[-1]:,.1f} s"
-        print(f"{span}; a replica starts in {startup:g} s\n\n{_table(reports)}")
-        for name, result in results.items() if events else ():
-            print(f"\n{name}")
-            for (when, count), reason in zip(result.timeline, result.reasons, strict=True):
-                print(f"{when:10.2f} s  → {count}: {reason}")
+        print(f"{span}; a replica starts in {startup:g} s\n")
+        print(simulation_report.format_table(reports))
+        if events:
+            for label, result in results.items():
+                print(f"\n{simulation_report.format_scalings(label, result)}")
     if plot:
         plot_simulation(requests.arrivals, requests.durations, results, plot)

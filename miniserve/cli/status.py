@@ -1,20 +1,22 @@
-"""`miniserve status` and `miniserve dashboard`."""
+"""`miniserve status`: prints the state of an instance, once or repeatedly."""
 
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 from typer import Option
 
 from miniserve.cli.inputs import flags
-from miniserve.exceptions import MiniserveError
+from miniserve.cli.inputs.names import check_app_exists
 from miniserve.instance.client import Client, Json
+
+_WATCH_INTERVAL_S = 1
 
 
 def status(
-    name: Annotated[str | None, Option("--name", "-n", help="Only this application.")] = None,
+    name: flags.OnlyApp = None,
     watch: Annotated[
         bool, Option("--watch", "-w", help="Again each second, until Ctrl-C.")
     ] = False,
@@ -26,34 +28,47 @@ def status(
     Example: miniserve status --watch
     """
     client = Client.require(address)
-    found = client.status()
-    if name is not None and name not in found["applications"]:
-        known = ", ".join(found["applications"]) or "none"
-        raise MiniserveError(f"there is no application {name!r}. There are: {known}.")
-
-    def repeat(show: Callable[[Json], object]) -> None:
-        latest = found
-        while True:
-            apps = {key: app for key, app in latest["applications"].items() if name in (None, key)}
-            show(latest | {"applications": apps})
-            if not watch:
-                return
-            time.sleep(1)
-            latest = client.status()
+    first = client.status()
+    if name is not None:
+        check_app_exists(first, name)
+    statuses: Iterable[Json] = [first]
+    if watch:
+        statuses = _poll(client, first)
+    if name is not None:
+        statuses = (_with_only_app(latest, name) for latest in statuses)
 
     if as_json:
-        repeat(lambda latest: print(json.dumps(latest, indent=None if watch else 2)))
-        return
+        for latest in statuses:
+            print(json.dumps(latest, indent=None if watch else 2))
+    else:
+        _print_tables(client, statuses, watch)
+
+
+def _poll(client: Client, first: Json) -> Iterator[Json]:
+    yield first
+    while True:
+        time.sleep(_WATCH_INTERVAL_S)
+        yield client.status()
+
+
+def _with_only_app(status: Json, app_name: str) -> Json:
+    apps = {name: app for name, app in status["applications"].items() if name == app_name}
+    return status | {"applications": apps}
+
+
+def _print_tables(client: Client, statuses: Iterable[Json], watch: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    from miniserve.cli.output.status_table import render
+    from miniserve.cli.output.status_table import render_status
 
+    pages = (render_status(client, status) for status in statuses)
     if not sys.stdout.isatty():
-        end = "\n\n" if watch else "\n"
-        repeat(lambda latest: print(*render(client, latest), sep="\n", end=end))
+        for page in pages:
+            print(page.plain_text(), end="\n\n" if watch else "\n")
     elif watch:
         with Live(auto_refresh=False) as live:
-            repeat(lambda latest: live.update(render(client, latest), refresh=True))
+            for page in pages:
+                live.update(page, refresh=True)
     else:
-        repeat(lambda latest: Console().print(render(client, latest)))
+        Console().print(next(pages))

@@ -1,4 +1,4 @@
-"""`miniserve worker`."""
+"""`miniserve worker`: starts a node that joins a running head."""
 
 import os
 import socket
@@ -6,27 +6,23 @@ from typing import Annotated
 
 from typer import Option
 
-from miniserve.cli.foreground import _draining, stop_on_signals
-from miniserve.cli.inputs import flags
-from miniserve.cli.inputs.instance_flags import _tls
-from miniserve.cli.output import progress
+from miniserve.cli.foreground import interrupt_on_signals, until_node_ends
+from miniserve.cli.inputs.instance_flags import InstanceFlags, with_instance_flags
+from miniserve.cli.output.console import say
 from miniserve.exceptions import ConfigError
 from miniserve.instance.client import split_address, url_of
 from miniserve.instance.launch import WorkerProcess
 
+_MAX_NODE_ID_LENGTH = 200
 
+
+@with_instance_flags
 def worker(
     address: Annotated[str, Option("--address", "-a", metavar="HOST:PORT", help="The head's.")],
     node_id: Annotated[str | None, Option("--node-id", help="Default: host name and pid.")] = None,
-    host: flags.Host = None,
-    port: flags.Port = None,
-    resources: flags.Resources = None,
-    proxies: flags.Proxies = 1,
-    access_log: flags.AccessLog = None,
-    advertise_host: flags.AdvertiseHost = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    tls_ca: flags.TlsCa = None,
+    *,
+    instance: InstanceFlags,
+    # These two are for the providers, which launch nodes with this command.
     node_type: Annotated[str | None, Option("--node-type", hidden=True)] = None,
     exit_with: Annotated[str | None, Option("--exit-with", hidden=True)] = None,
 ) -> None:
@@ -35,26 +31,26 @@ def worker(
     Example: miniserve worker --address 10.0.0.1:8265 --host 0.0.0.0
     """
     node_id = node_id or f"{socket.gethostname()}-{os.getpid()}"
-    if not node_id.isprintable() or len(node_id) > 200:
-        raise ConfigError("--node-id should be at most 200 printable characters.")
-    if tls_ca and not tls_cert:
+    if not node_id.isprintable() or len(node_id) > _MAX_NODE_ID_LENGTH:
+        raise ConfigError(
+            f"--node-id should be at most {_MAX_NODE_ID_LENGTH} printable characters."
+        )
+    if instance.tls_ca and not instance.tls_cert:
         raise ConfigError(
             "under TLS a worker needs --tls-cert and --tls-key too, for its replicas."
         )
-    stop_on_signals()
+    interrupt_on_signals()
     node = WorkerProcess(
         join=split_address(address),
         node_id=node_id,
         node_type=node_type,
-        http_options=flags.given(host=host, port=port),
-        advertise_host=advertise_host,
-        resources=flags.resources(resources),
-        proxies=proxies,
-        access_log=flags.absolute(access_log),
         exit_with=exit_with,
-        **_tls(tls_cert, tls_key, tls_ca),
+        **instance.node_settings(),
     )
     node.wait_until_ready()
-    with _draining(node):
-        url = url_of(advertise_host or host or "127.0.0.1", node.port)
-        progress.say(f"Node {node_id} has joined" + (f", and serves at {url}" if node.port else ""))
+    with until_node_ends(node):
+        message = f"Node {node_id} has joined"
+        if node.port:
+            host = instance.advertise_host or instance.host or "127.0.0.1"
+            message += f", and serves at {url_of(host, node.port)}"
+        say(message)

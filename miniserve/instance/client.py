@@ -1,5 +1,10 @@
-"""The admin API's client, for the command line and for `serve.*`. It imports nothing heavy."""
+"""The HTTP client of the admin API, for the command line and for `serve.run` and its like.
 
+It uses only the standard library, so that a command starts quickly. `events.py` and `waiting.py`
+build on it.
+"""
+
+import contextlib
 import http.client
 import json
 import os
@@ -18,104 +23,182 @@ Json = dict[str, Any]
 ELAPSED_HEADER = "miniserve-elapsed-s"
 """How long ago a deploy began, so that changes made during its upload count as later ones."""
 CONFIG_PATH_HEADER = "miniserve-config-path"
-
-_TIMEOUT_S = 60
+"""The `path` of a ConfigError as JSON, by which the command finds the line in a config file."""
+MAX_RECORDS = 10_000
+"""The most events or log lines that one request can ask for."""
 BUILD_TIMEOUT_S = 3700
-# A controller that is restarting drops the requests that it held.
-_READ_ATTEMPTS = 5
+"""Longer than the controller waits for a build, so that its error arrives first."""
+
+_DEFAULT_TIMEOUT_S = 60
+_DEFAULT_ADMIN_PORT = 8265
+_REMOTE_GET_ATTEMPTS = 5
+_RETRY_DELAY_S = 0.1
+_SHUTDOWN_POLL_S = 0.01
 
 
 class UnreachableError(MiniserveError):
-    pass
+    """No instance is running, or it did not answer."""
 
 
 class NotFoundError(MiniserveError):
-    pass
+    """The instance has no application, deployment or deploy of that name or number."""
 
 
 @dataclass(frozen=True)
 class Client:
+    """An instance's admin address and credentials. Each request opens its own connection."""
+
     host: str
     port: int
     token: str = field(repr=False)
     tls_ca: str | None = None
     uses_tls: bool = False
     socket: str | None = None
-    """The controller's Unix socket, for an instance on this machine."""
+    """The controller's Unix socket, if the instance was found in MINISERVE_HOME."""
 
     @classmethod
     def find(cls, address: str | None = None) -> "Client | None":
-        """The instance at the address, or at MINISERVE_ADDRESS, or else in MINISERVE_HOME."""
+        """Return a client for the first of these that applies, or None.
+
+        1. `address`.
+        2. Inside a replica, the replica's own instance.
+        3. The address in MINISERVE_ADDRESS.
+        4. The instance that is running in MINISERVE_HOME.
+        """
         if own and not address:
             return own
-        if address := address or os.environ.get("MINISERVE_ADDRESS"):
-            tls_ca = os.environ.get("MINISERVE_TLS_CA") or None
-            uses_tls = bool(tls_ca) or address.startswith("https://")
-            return cls(*split_address(address), home.token(home.path()), tls_ca, uses_tls)
-        if not (facts := home.running(home.path())):
-            return None
-        token, tls_ca = home.token(home.path()), facts["tls_ca"]
-        return cls(facts["host"], facts["port"], token, tls_ca, bool(tls_ca), facts["socket"])
+        address = address or os.environ.get("MINISERVE_ADDRESS")
+        if address:
+            return cls._at_address(address)
+        return cls._in_home()
 
     @classmethod
     def require(cls, address: str | None = None) -> "Client":
-        if client := cls.find(address):
-            return client
-        raise UnreachableError(
-            f"no miniserve instance is running in {home.path()}. Start one with `miniserve start` "
-            "or `miniserve run MODULE:APP`, or name one with --address."
+        """Like `find`, but raise UnreachableError if there is no instance."""
+        client = cls.find(address)
+        if client is None:
+            raise UnreachableError(
+                f"no miniserve instance is running in {home.path()}. Start one with "
+                "`miniserve start` or `miniserve run MODULE:APP`, or name one with --address."
+            )
+        return client
+
+    @classmethod
+    def _at_address(cls, address: str) -> "Client":
+        host, port = split_address(address)
+        tls_ca = os.environ.get("MINISERVE_TLS_CA") or None
+        uses_tls = bool(tls_ca) or address.startswith("https://")
+        return cls(host, port, home.token(home.path()), tls_ca, uses_tls)
+
+    @classmethod
+    def _in_home(cls) -> "Client | None":
+        published = home.running(home.path())
+        if not published:
+            return None
+        return cls(
+            host=published["host"],
+            port=published["port"],
+            token=home.token(home.path()),
+            tls_ca=published["tls_ca"],
+            uses_tls=bool(published["tls_ca"]),
+            socket=published["socket"],
         )
 
     @property
     def url(self) -> str:
         return url_of(self.host, self.port, self.uses_tls)
 
+    @property
+    def is_local(self) -> bool:
+        """True if the instance was found in MINISERVE_HOME, and so runs on this machine."""
+        return bool(self.socket)
+
+    def status(self) -> Json:
+        status: Json = self.get("applications/")
+        return status
+
+    def upload(self, data: bytes) -> str:
+        """Store a blob on the head, and return its name."""
+        name: str = self.send("POST", "blobs", data, BUILD_TIMEOUT_S)["name"]
+        return name
+
+    def scale(self, app: str, deployment: str, counts: Json) -> DeployResult:
+        return self._change(app, f"deployments/{_quote_name(deployment)}/scale", counts)
+
+    def restart(self, app: str, deployment: str | None) -> DeployResult:
+        return self._change(app, "restart", {"deployment": deployment})
+
+    def rollback(self, app: str, deploy_number: int | None) -> DeployResult:
+        return self._change(app, "rollback", {"to": deploy_number})
+
+    def _change(self, app: str, action: str, body: Json) -> DeployResult:
+        result: DeployResult = self.send("POST", f"applications/{_quote_name(app)}/{action}", body)
+        return result
+
+    def delete(self, app: str) -> None:
+        if not app:  # The path for an empty name is the one that deletes every application.
+            raise NotFoundError(f"there is no application {app!r}.")
+        self.send("DELETE", f"applications/{_quote_name(app)}")
+
+    def wait_until_down(self) -> None:
+        """Wait until the instance stops answering and, if it is local, has released its home."""
+        with contextlib.suppress(UnreachableError):
+            while True:
+                self.send("GET", "events?limit=1")
+                time.sleep(_SHUTDOWN_POLL_S)
+        while self.is_local and home.is_locked(os.path.join(home.path(), "instance.lock")):
+            time.sleep(_SHUTDOWN_POLL_S)
+
     def get(self, path: str, **query: Any) -> Any:
-        given = urlencode({key: value for key, value in query.items() if value is not None})
+        """Send a GET, and repeat it if the connection is dropped, as when the controller restarts.
+
+        A query value of None is left out.
+        """
+        query_string = urlencode({key: value for key, value in query.items() if value is not None})
         attempts = 0
         while True:
+            attempts += 1
             try:
-                return self.send("GET", f"{path}?{given}")
+                return self.send("GET", f"{path}?{query_string}")
             except UnreachableError as error:
-                attempts += 1
                 was_dropped = isinstance(error.__cause__, ConnectionResetError | BrokenPipeError)
-                # On this machine, a port that still takes connections is held by a live worker.
-                if not was_dropped or (attempts >= _READ_ATTEMPTS and not self.socket):
+                # A local port that still accepts connections is held by a live worker, which
+                # will restart the controller. A remote one may belong to anything.
+                may_retry = self.is_local or attempts < _REMOTE_GET_ATTEMPTS
+                if not (was_dropped and may_retry):
                     raise
-                time.sleep(0.1)
+            time.sleep(_RETRY_DELAY_S)
 
     def send(
         self,
         method: str,
         path: str,
         body: Any = None,
-        timeout_s: float = _TIMEOUT_S,
+        timeout_s: float = _DEFAULT_TIMEOUT_S,
         began_at: float | None = None,
     ) -> Any:
-        """`path` is below /api/serve. A refusal is raised with the server's own words.
+        """Send one request to a path below /api/serve, and return the JSON of its response.
 
-        `began_at` is the `time.monotonic()` at which the deploy that this request sends began.
+        `body` is bytes or a JSON value. `began_at` is the `time.monotonic()` at which the deploy
+        that this request sends began. A refusal is raised with the server's own message.
         """
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
         connection = self._connect(timeout_s)
+        headers = {"authorization": f"Bearer {self.token}"}
+        if began_at is not None:
+            headers[ELAPSED_HEADER] = str(time.monotonic() - began_at)
         try:
-            headers = {"authorization": f"Bearer {self.token}"}
-            if began_at is not None:
-                headers[ELAPSED_HEADER] = str(time.monotonic() - began_at)
-            connection.request(method, f"/api/serve/{path}", data, headers)
+            connection.request(method, f"/api/serve/{path}", body, headers)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
             if response.status == 200:
-                return json.loads(text) if text else None
+                return json.loads(text or "null")
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise UnreachableError(f"no answer from miniserve at {self.url}: {error}") from error
         finally:
             connection.close()
-        if (where := response.getheader(CONFIG_PATH_HEADER)) is not None:
-            raise ConfigError(text, json.loads(where))
-        if response.status == 404:
-            raise NotFoundError(text)
-        raise (DeployFailedError if response.status == 400 else MiniserveError)(text)
+        raise _error_for(response, text)
 
     def _connect(self, timeout_s: float) -> http.client.HTTPConnection:
         if not self.uses_tls:
@@ -124,52 +207,40 @@ class Client:
             context = ssl.create_default_context(cafile=self.tls_ca)
         except OSError as error:
             raise ConfigError(f"cannot read the TLS authority {self.tls_ca}: {error}") from None
-        context.check_hostname = not self.tls_ca  # A private authority vouches for the head itself.
+        # A private authority signs only this cluster's certificates, so any host name will do.
+        context.check_hostname = not self.tls_ca
         return http.client.HTTPSConnection(self.host, self.port, timeout=timeout_s, context=context)
-
-    def status(self) -> Json:
-        status: Json = self.get("applications/")
-        return status
-
-    def upload(self, data: bytes) -> str:
-        name: str = self.send("POST", "blobs", data, BUILD_TIMEOUT_S)["name"]
-        return name
-
-    def alter(self, app: str, action: str, **body: Any) -> DeployResult:
-        result: DeployResult = self.send(
-            "POST", f"applications/{quote(app, safe='')}/{action}", body
-        )
-        return result
-
-    def delete(self, app: str) -> None:
-        if not app:  # Its path would be the one that deletes every application.
-            raise NotFoundError(f"there is no application {app!r}.")
-        self.send("DELETE", f"applications/{quote(app, safe='')}")
-
-    def wait_until_down(self) -> None:
-        try:
-            while True:
-                self.send("GET", "events?limit=1")
-                time.sleep(0.02)
-        except UnreachableError:
-            pass
-        while self.socket and home.is_locked(os.path.join(home.path(), "instance.lock")):
-            time.sleep(0.01)
 
 
 own: Client | None = None
-"""In a replica: its instance, which may be on another machine."""
+"""Set inside a replica to the client for its own instance, whose head may be another machine."""
 
 
 def split_address(address: str) -> tuple[str, int]:
-    try:
-        parts = urlsplit(address if "://" in address else f"//{address}")
+    """Return the host and port of `HOST`, `HOST:PORT` or a URL."""
+    url = address if "://" in address else f"//{address}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
         if parts.hostname:
-            return parts.hostname, parts.port or 8265
-    except ValueError:
-        pass
+            return parts.hostname, parts.port or _DEFAULT_ADMIN_PORT
     raise ConfigError(f"{address!r} is not an address of the form HOST:PORT.")
 
 
 def url_of(host: str, port: int, uses_tls: bool = False) -> str:
-    return f"{'https' if uses_tls else 'http'}://{home.address(host, port)}"
+    scheme = "https" if uses_tls else "http"
+    return f"{scheme}://{home.address(host, port)}"
+
+
+def _quote_name(name: str) -> str:
+    return quote(name, safe="")
+
+
+def _error_for(response: http.client.HTTPResponse, message: str) -> MiniserveError:
+    config_path = response.getheader(CONFIG_PATH_HEADER)
+    if config_path is not None:
+        return ConfigError(message, json.loads(config_path))
+    if response.status == 404:
+        return NotFoundError(message)
+    if response.status == 400:
+        return DeployFailedError(message)
+    return MiniserveError(message)

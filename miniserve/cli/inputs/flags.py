@@ -1,13 +1,18 @@
-"""The flags that several commands share."""
+"""The flags and arguments that several commands share, and functions that read their values.
+
+The flags that set up a node are in `instance_flags.py`.
+"""
 
 import json
 import math
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from miniserve.exceptions import ConfigError
+from miniserve.instance.client import MAX_RECORDS
 
 Address = Annotated[
     str | None,
@@ -15,8 +20,17 @@ Address = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 NoWait = Annotated[bool, Option("--no-wait", help="Return once the change is stored.")]
+OptionalApp = Annotated[
+    str | None, Argument(metavar="[APP]", help="The application, if there is more than one.")
+]
+OnlyApp = Annotated[str | None, Option("--name", "-n", help="Only this application.")]
+OutputPath = Annotated[
+    Path | None, Option("--output-path", "-o", metavar="FILE", help="In place of stdout.")
+]
 
-TargetName = Annotated[
+# What to deploy.
+
+Target = Annotated[
     str, Argument(metavar="TARGET", help="MODULE:APP, FILE.py, FILE.py:APP or CONFIG.yaml.")
 ]
 Arguments = Annotated[
@@ -40,72 +54,35 @@ RuntimeEnvJson = Annotated[
     str | None, Option("--runtime-env-json", metavar="JSON", help="A runtime_env, as JSON.")
 ]
 
-Host = Annotated[
-    str | None,
-    Option("--host", "--http-host", metavar="HOST", help="Where to listen (default: 127.0.0.1)."),
+# Which events or log lines to print.
+
+AppFilter = Annotated[str | None, Option("--app", "--name", help="Only this application's.")]
+DeploymentFilter = Annotated[str | None, Option("--deployment", help="Only this deployment's.")]
+Follow = Annotated[
+    bool, Option("--follow", "-f", help="Go on until Ctrl-C. JSON is then one object a line.")
 ]
-Port = Annotated[
-    int | None,
-    Option(
-        "--port",
-        "--http-port",
-        min=0,
-        max=65535,
-        metavar="PORT",
-        help="For HTTP (default: 8000; 0 picks one).",
-    ),
-]
-AdminPort = Annotated[
-    int | None,
-    Option(
-        "--admin-port",
-        min=0,
-        max=65535,
-        metavar="PORT",
-        help="For the admin API and for workers (default: 8265).",
-    ),
-]
-AdminHost = Annotated[
-    str | None, Option("--admin-host", metavar="HOST", help="For the admin port (default: --host).")
-]
-AdvertiseHost = Annotated[
-    str | None, Option("--advertise-host", metavar="HOST", help="How other nodes reach this one.")
-]
-Proxies = Annotated[
-    int, Option("--proxies", min=1, max=256, metavar="N", help="Proxy processes on the one port.")
-]
-RequestTimeout = Annotated[
-    float | None,
-    Option("--request-timeout", metavar="SECONDS", help="Queue time included; then 408."),
-]
-AccessLog = Annotated[
-    str | None, Option("--access-log", metavar="FILE", help="Append a JSON line for each request.")
-]
-Resources = Annotated[
-    str | None,
-    Option(
-        "--resources", metavar="JSON", help='In place of what is detected: {"CPU": 4, "GPU": 1}.'
-    ),
-]
-TlsCert = Annotated[
-    str | None,
-    Option("--tls-cert", metavar="FILE", help="Puts the admin port and links under TLS."),
-]
-TlsKey = Annotated[str | None, Option("--tls-key", metavar="FILE", help="That certificate's key.")]
-TlsCa = Annotated[
-    str | None, Option("--tls-ca", metavar="FILE", help="Who signed it (default: itself).")
+Tail = Annotated[
+    int, Option("--tail", min=1, max=MAX_RECORDS, metavar="N", help="How many of the latest.")
 ]
 
+_CPU_AND_GPU_SPELLINGS = ("cpu", "cpus", "num_cpus", "gpu", "gpus", "num_gpus")
 
-def given(**values: Any) -> dict[str, Any]:
+
+def without_none(**values: Any) -> dict[str, Any]:
+    """Drop the values of flags that were not given."""
     return {key: value for key, value in values.items() if value is not None}
 
 
-def absolute(path: str | None) -> str | None:
-    return path and os.path.abspath(path)
+def absolute_path(path: str | None) -> str | None:
+    if not path:
+        return path
+    return os.path.abspath(path)
 
 
-def json_object(text: str, flag: str) -> dict[str, Any]:
+def parse_json_object(text: str | None, flag: str) -> dict[str, Any]:
+    """Parse a flag's value. A flag that was not given counts as an empty object."""
+    if not text:
+        return {}
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -115,19 +92,13 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
     return value
 
 
-def resources(text: str | None) -> dict[str, float]:
-    amounts = json_object(text or "{}", "--resources")
+def parse_resources(text: str | None) -> dict[str, float]:
+    """Parse the value of `--resources`."""
+    amounts = parse_json_object(text, "--resources")
     for name, amount in amounts.items():
         if type(amount) not in (int, float) or not 0 <= amount < math.inf:
             raise ConfigError(f"--resources: {name} should be a number from 0 up, got {amount!r}.")
-        if name.lower() in ("cpu", "cpus", "num_cpus", "gpu", "gpus", "num_gpus") and name not in (
-            "CPU",
-            "GPU",
-        ):
+        # Another spelling would silently declare a custom resource.
+        if name.lower() in _CPU_AND_GPU_SPELLINGS and name not in ("CPU", "GPU"):
             raise ConfigError(f"--resources: write {name!r} as 'CPU' or 'GPU'.")
     return amounts
-
-
-App = Annotated[
-    str | None, Argument(metavar="[APP]", help="The application, if there is more than one.")
-]

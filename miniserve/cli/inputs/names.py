@@ -1,42 +1,109 @@
-"""Looks up the names that the user typed."""
+"""Finds the application, deployment or replica that a name on the command line refers to."""
 
-import re
+from collections.abc import Iterable
 
 from miniserve.exceptions import MiniserveError
-from miniserve.instance.client import Client, Json
+from miniserve.instance.client import MAX_RECORDS, Client, Json
+
+SYSTEM_PROCESSES = ("proxy", "controller", "worker", "builder")
+"""The processes other than replicas that have logs."""
 
 
-def _only_app(client: Client) -> str:
+def join_names(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"
+
+
+def name_error(problem: str, known: Iterable[str]) -> MiniserveError:
+    """Return an error that states the problem, and lists the names that would have been right."""
+    return MiniserveError(f"{problem}. There are: {join_names(known)}.")
+
+
+def check_app_exists(status: Json, name: str) -> None:
+    if name not in status["applications"]:
+        raise name_error(f"there is no application {name!r}", status["applications"])
+
+
+def named_or_only_app(client: Client, name: str | None) -> str:
+    """Return `name`, or if none was given, the name of the instance's only application."""
+    if name:
+        return name
     names: list[str] = list(client.status()["applications"])
     if len(names) != 1:
-        raise MiniserveError(f"name an application. There are: {', '.join(names) or 'none'}.")
+        raise name_error("name an application", names)
     return names[0]
 
 
-_MAX_LIMIT = 10_000
+def find_deployment(status: Json, name: str) -> tuple[str, str]:
+    """Return the application and the deployment for `DEPLOYMENT` or `APP/DEPLOYMENT`."""
+    apps = status["applications"]
+    owners = [app_name for app_name, app in apps.items() if name in app["deployments"]]
+    if len(owners) == 1:
+        return owners[0], name
+    if owners:
+        problem = f"several applications have a deployment {name!r}"
+        raise name_error(problem, _full_names(status, owners))
+    # A deployment's own name may contain a slash, so this reading comes last.
+    app_name, slash, deployment_name = name.partition("/")
+    if app_name and slash:
+        return app_name, deployment_name
+    raise name_error(f"there is no deployment {name!r}", _full_names(status, apps))
 
-_PROCESSES = ("proxy", "controller", "worker", "builder")
+
+def _full_names(status: Json, app_names: Iterable[str]) -> list[str]:
+    return [
+        f"{app_name}/{deployment_name}"
+        for app_name in app_names
+        for deployment_name in status["applications"][app_name]["deployments"]
+    ]
+
+
+def filter_for_name(client: Client, name: str | None) -> dict[str, str]:
+    """Return the `app`, `deployment` or `replica` filter that selects what has this name.
+
+    Something that was deleted is still found, by its events or its log lines.
+    """
+    if name is None:
+        return {}
+    status = client.status()
+    events = client.get("events", limit=MAX_RECORDS)
+    app_names = list(status["applications"])
+    deployment_names = sorted({deployment["name"] for deployment in _deployments(status)})
+
+    if name in app_names or any(event["app"] == name for event in events):
+        return {"app": name}
+    if name in deployment_names or any(event["deployment"] == name for event in events):
+        return {"deployment": name}
+    if name in SYSTEM_PROCESSES or deployment_of_replica(client, name):
+        return {"replica": name}
+    raise MiniserveError(
+        f"nothing is named {name!r}. Applications: {join_names(app_names)}. "
+        f"Deployments: {join_names(deployment_names)}."
+    )
+
+
+def deployment_of_replica(client: Client, replica_id: str) -> str | None:
+    """Return the deployment of a replica that is alive or has left log lines."""
+    replicas = live_replicas(client.status())
+    if replica_id in replicas:
+        return replicas[replica_id]
+    lines = client.get("logs", replica=replica_id, limit=1)
+    if replica_id and lines:
+        deployment_name: str = lines[0]["deployment"]
+        return deployment_name
+    return None
+
+
+def live_replicas(status: Json) -> dict[str, str]:
+    """Return the name of each replica's deployment, by the replica's id."""
+    return {
+        replica["replica_id"]: deployment["name"]
+        for deployment in _deployments(status)
+        for replica in deployment["replicas"]
+    }
 
 
 def _deployments(status: Json) -> list[Json]:
-    return [one for app in status["applications"].values() for one in app["deployments"].values()]
-
-
-def _resolve(client: Client, name: str | None) -> Json:
-    """What kind of thing a bare name is. One that was deleted is still known by its events."""
-    if name is None:
-        return {}
-    status, past = client.status(), client.get("events", limit=_MAX_LIMIT)
-    live = {
-        "app": list(status["applications"]),
-        "deployment": sorted({one["name"] for one in _deployments(status)}),
-    }
-    for kind, names in live.items():
-        if name in names or any(event[kind] == name for event in past):
-            return {kind: name}
-    if name in _PROCESSES or re.fullmatch(r".+-\d+", name):
-        return {"replica": name}
-    apps, deployments = (", ".join(names) or "none" for names in live.values())
-    raise MiniserveError(
-        f"nothing is named {name!r}. Applications: {apps}. Deployments: {deployments}."
-    )
+    deployments: list[Json] = []
+    for app in status["applications"].values():
+        deployments += app["deployments"].values()
+    return deployments

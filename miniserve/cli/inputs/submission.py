@@ -1,4 +1,8 @@
-"""What `run`, `deploy` and `build` are pointed at, as a config."""
+"""Turns the TARGET of `run`, `deploy` and `build` into a config, and submits it with its code.
+
+A target is an import path, a Python file or a config file. The first two become a config with one
+application. The command never imports the user's code: a builder on the head does that.
+"""
 
 import os
 import time
@@ -11,97 +15,155 @@ from miniserve.app import archive
 from miniserve.cli.inputs import flags
 from miniserve.exceptions import ConfigError
 from miniserve.instance.client import BUILD_TIMEOUT_S, Client, Json
+from miniserve.instance.deploy_result import DeployResult
 
-_CONFIG_ENDINGS = (".yaml", ".yml", ".json")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 @dataclass(frozen=True)
-class Target:
+class Submission:
+    """A config, and the places on this machine where its code is found."""
+
     config: Json
     folders: list[str]
-    """Where its modules are looked for, in order."""
-    file: Path | None = None
+    """Where the config's modules are looked for, in order."""
+    config_file: Path | None = None
 
     @property
-    def names(self) -> list[str]:
+    def app_names(self) -> list[str]:
         return [app.get("name", "default") for app in self.config["applications"]]
 
-    def submit(self, client: Client, action: str = "deploy", **how: bool) -> Any:
-        try:
-            return self._upload_and_send(client, action, how)
-        except ConfigError as error:
-            if self.file is None:
-                raise ConfigError(str(error).removeprefix("application 1: ")) from None
-            from miniserve.config.yaml_file import locate
+    def deploy(self, client: Client, *, prune: bool = False, dry_run: bool = False) -> DeployResult:
+        result: DeployResult = self._submit(client, "deploy", prune=prune, dry_run=dry_run)
+        return result
 
-            raise locate(self.file, error) from None
+    def build(self, client: Client) -> Json:
+        """Return the config with the options that the code sets. Nothing is deployed."""
+        config: Json = self._submit(client, "build")
+        return config
 
-    def _upload_and_send(self, client: Client, action: str, how: dict[str, bool]) -> Any:
-        """Upload each app's code from the first of `folders` to have it, then send the config."""
+    def _submit(self, client: Client, path: str, **options: bool) -> Any:
         began_at = time.monotonic()
-        extra = [os.path.abspath(one) for one in os.environ.get("PYTHONPATH", "").split(":") if one]
+        try:
+            body = {"config": self.config, "sources": self._upload_code(client), **options}
+            return client.send("POST", path, body, BUILD_TIMEOUT_S, began_at)
+        except ConfigError as error:
+            raise self._explain(error) from None
+
+    def _upload_code(self, client: Client) -> dict[str, Json]:
+        """Upload each application's code, and return the fields of its Source by its name."""
+        python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        sys_path = [os.path.abspath(folder) for folder in python_path if folder]
         sources = {}
         for index, app in enumerate(self.config["applications"]):
             try:
-                source = archive.capture(app, [*self.folders, *extra], client.upload)
+                source = archive.capture(app, self.folders + sys_path, client.upload)
             except ConfigError as error:
                 raise ConfigError(str(error), ["applications", index, "runtime_env"]) from None
-            sources[app.get("name", "default")] = source | {"sys_path": extra}
-        body = {"config": self.config, "sources": sources, **how}
-        return client.send("POST", action, body, BUILD_TIMEOUT_S, began_at)
+            sources[self.app_names[index]] = source | {"sys_path": sys_path}
+        return sources
+
+    def _explain(self, error: ConfigError) -> ConfigError:
+        """Return the error in terms of what the user wrote: a line in a file, or flags."""
+        from miniserve.config import ApplicationConfig
+        from miniserve.config.yaml_file import locate
+
+        if self.config_file:
+            return locate(self.config_file, error)
+        # The head refers to an unnamed application by its position in the config, and the user
+        # wrote no config. Checking the application alone finds the same fault without a position.
+        for app in self.config["applications"]:
+            if not app.get("name"):
+                try:
+                    ApplicationConfig.parse(app)
+                except ConfigError as error_without_position:
+                    return error_without_position
+        return error
 
 
-def read(target: str, pairs: Sequence[str] | None, app_dir: str | None, **app: Any) -> Target:
-    """`app` holds the flags that describe one application, None where they are not given."""
+def read_submission(
+    target: str, arguments: Sequence[str] | None, app_dir: str | None, **app_options: Any
+) -> Submission:
+    """`app_options` come from the flags that describe one application. None means not given."""
     if app_dir and not os.path.isdir(app_dir):
         raise ConfigError(f"--app-dir: there is no folder {app_dir}.")
-    folders = [os.path.abspath(app_dir)] if app_dir else []
-    app = flags.given(**app, args=_arguments(pairs or ()) or None)
-    if target.lower().endswith(_CONFIG_ENDINGS) and (":" not in target or os.path.exists(target)):
-        from miniserve.config import ServeConfig
-        from miniserve.config.yaml_file import read_options
+    app_options = flags.without_none(**app_options)
+    if arguments:
+        app_options["args"] = _parse_arguments(arguments)
 
-        if app:
-            raise ConfigError(f"with a config file, {next(iter(app))} goes in the file.")
-        config = read_options(Path(target), ServeConfig).model_dump(mode="json")
-        beside = os.path.dirname(os.path.abspath(target))
-        return Target(config, folders or [beside, os.getcwd()], Path(target))
-
-    path, _, attribute = target.rpartition(":") if ":" in target else (target, "", "")
-    if path.endswith(".py") or os.sep in path:
-        file = Path(app_dir or "", path)
-        if not file.is_file() or file.suffix != ".py":
-            raise ConfigError(f"there is no Python file {file}.")
-        if "." in file.stem:
-            raise ConfigError(
-                f"Python cannot import {file.name}: take the other dot out of its name."
-            )
-        # A file inside a package is imported as part of it, so that its relative imports work.
-        folder, module = Path(os.path.abspath(file)).parent, file.stem
-        while (folder / "__init__.py").exists() and folder != folder.parent:
-            folder, module = folder.parent, f"{folder.name}.{module}"
-        folders, target = [str(folder)], f"{module}:{attribute}"
-    return Target({"applications": [{"import_path": target, **app}]}, folders or [os.getcwd()])
+    if _is_config_file(target):
+        if app_options:
+            raise ConfigError(f"with a config file, {next(iter(app_options))} goes in the file.")
+        return _read_config_file(Path(target), app_dir)
+    import_path, folder = _resolve_import_path(target, app_dir)
+    return Submission({"applications": [{"import_path": import_path, **app_options}]}, [folder])
 
 
-def runtime_env(file: str | None, text: str | None, working_dir: str | None) -> Json | None:
-    if not (file or text or working_dir):
+def read_runtime_env(
+    file: str | None, json_text: str | None, working_dir: str | None
+) -> Json | None:
+    """Merge the three flags that give a runtime_env. Each overrides those before it."""
+    if not (file or json_text or working_dir):
         return None
     from miniserve.config import RuntimeEnv
     from miniserve.config.yaml_file import read_options
 
-    env = read_options(Path(file), RuntimeEnv).model_dump() if file else {}
-    env |= flags.json_object(text or "{}", "--runtime-env-json")
-    env |= flags.given(working_dir=flags.absolute(working_dir))
-    return RuntimeEnv.parse(env, "runtime_env").model_dump()
+    runtime_env: Json = {}
+    if file:
+        runtime_env = read_options(Path(file), RuntimeEnv).model_dump()
+    runtime_env |= flags.parse_json_object(json_text, "--runtime-env-json")
+    runtime_env |= flags.without_none(working_dir=flags.absolute_path(working_dir))
+    return RuntimeEnv.parse(runtime_env, "runtime_env").model_dump()
 
 
-def _arguments(pairs: Sequence[str]) -> dict[str, str]:
+def _parse_arguments(pairs: Sequence[str]) -> dict[str, str]:
     arguments: dict[str, str] = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
-        if not key or not equals or key in arguments:
-            fault = "is given twice" if key in arguments else "is not of the form KEY=VALUE"
-            raise ConfigError(f"the argument {pair!r} {fault}.")
+        if key in arguments:
+            raise ConfigError(f"the argument {pair!r} is given twice.")
+        if not key or not equals:
+            raise ConfigError(f"the argument {pair!r} is not of the form KEY=VALUE.")
         arguments[key] = value
     return arguments
+
+
+def _is_config_file(target: str) -> bool:
+    if not target.lower().endswith(_CONFIG_SUFFIXES):
+        return False
+    # With a colon it may be an import path, such as `main:apps.json`.
+    return ":" not in target or os.path.exists(target)
+
+
+def _read_config_file(path: Path, app_dir: str | None) -> Submission:
+    from miniserve.config import ServeConfig
+    from miniserve.config.yaml_file import read_options
+
+    config = read_options(path, ServeConfig).model_dump(mode="json")
+    if app_dir:
+        return Submission(config, [os.path.abspath(app_dir)], path)
+    return Submission(config, [os.path.abspath(path.parent), os.getcwd()], path)
+
+
+def _resolve_import_path(target: str, app_dir: str | None) -> tuple[str, str]:
+    """Return the import path for a module or a Python file, and the folder to import it from."""
+    location, colon, attribute = target.rpartition(":")
+    if not colon:
+        location = target
+        attribute = ""
+    is_file = location.endswith(".py") or os.sep in location
+    if not is_file:
+        return target, os.path.abspath(app_dir or os.curdir)
+
+    file = Path(app_dir or "", location)
+    if not file.is_file() or file.suffix != ".py":
+        raise ConfigError(f"there is no Python file {file}.")
+    if "." in file.stem:
+        raise ConfigError(f"Python cannot import {file.name}: take the other dot out of its name.")
+    # A file inside a package is imported as part of it, so that its relative imports work.
+    module = file.stem
+    folder = Path(os.path.abspath(file)).parent
+    while (folder / "__init__.py").exists() and folder != folder.parent:
+        module = f"{folder.name}.{module}"
+        folder = folder.parent
+    return f"{module}:{attribute}", str(folder)

@@ -1,26 +1,21 @@
-"""Writes a config file."""
+"""Writes the config file that `build` or `config` has made."""
 
 import sys
 from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import Json
 
-Output = Annotated[
-    Path | None, Option("--output-path", "-o", metavar="FILE", help="In place of stdout.")
-]
 
-
-def _write(values: Json, output: Path | None) -> None:
+def write_config(config: Json, path: Path | None) -> None:
+    """Write the config as YAML to `path`, or to stdout if there is none."""
     from miniserve.config.yaml_file import dump
 
-    if output is None:
-        sys.stdout.write(dump(values))
+    text = dump(config)
+    if path is None:
+        sys.stdout.write(text)
         return
     try:
-        output.write_text(dump(values), encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise MiniserveError(f"cannot write {output}: {error.strerror}.") from None
+        raise MiniserveError(f"cannot write {path}: {error.strerror}.") from None

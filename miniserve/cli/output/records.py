@@ -1,24 +1,30 @@
-"""Prints events and log lines."""
+"""Prints the records of `events` and `logs`, as text or as JSON."""
 
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable
 
+from miniserve.cli.output.console import format_time, say
 from miniserve.instance.client import Json
-from miniserve.instance.terminal import escape_controls
+
+Formatter = Callable[[Json], str]
+"""Returns the part of a record's line that follows its time."""
 
 
-def _show(
-    found: list[Json], later: Iterator[Json] | None, line: Callable[[Json], str] | None
-) -> None:
-    """Without `line`, as JSON."""
-    if line is None and later is None:
-        print(json.dumps(found, indent=2))
-        return
-    if not found and later is None:
+def print_records(records: list[Json], formatter: Formatter, *, as_json: bool) -> None:
+    """Print a complete list. As JSON, it is one array."""
+    if as_json:
+        print(json.dumps(records, indent=2))
+    elif records:
+        stream_records(records, formatter, as_json=False)
+    else:
         print("Nothing yet.", file=sys.stderr)
-    for one in chain(found, later or ()):
-        clock = time.strftime("%m-%d %H:%M:%S", time.localtime(one["time"]))
-        print(escape_controls(f"{clock}  {line(one)}") if line else json.dumps(one))
+
+
+def stream_records(records: Iterable[Json], formatter: Formatter, *, as_json: bool) -> None:
+    """Print each record as it arrives. As JSON, each is one object on its own line."""
+    for record in records:
+        if as_json:
+            print(json.dumps(record))
+        else:
+            say(f"{format_time(record['time'], '%m-%d %H:%M:%S')}  {formatter(record)}")

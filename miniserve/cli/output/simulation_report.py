@@ -1,59 +1,86 @@
-"""Reports a simulation."""
+"""The report of `simulate`, as JSON values and as text."""
 
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from miniserve.cli.inputs.simulation_options import OPTION_GROUPS
+from miniserve.config import DeploymentConfig
+from miniserve.tools.simulate.simulator import Result
 from miniserve.tools.table import align_columns
 
-if TYPE_CHECKING:
-    from miniserve.config import DeploymentConfig
-    from miniserve.tools.simulate.simulator import Result
+Report = dict[str, Any]
+
+_WAIT_QUANTILES = {"p50": 0.5, "p99": 0.99, "max": 1}
 
 
-def _describe(config: "DeploymentConfig") -> str:
+def describe_config(config: DeploymentConfig) -> str:
+    """Return the label of a config's row, such as `adaptive 1 to 20 max_ongoing_requests=4`."""
     options = config.model_dump(mode="json")
-    for group in ("autoscaling_config", "ray_actor_options"):
-        options |= options.pop(group, None) or {}
-    if scaling := config.scaling:
-        policy = "adaptive" if scaling.is_adaptive else "target"
-        name = f"{policy} {options.pop('min_replicas')} to {options.pop('max_replicas')}"
-    else:
-        name = f"fixed {config.initial_count}"
     options.pop("num_replicas", None)
-    values = {
-        key: f"{v:g}" if isinstance(v, float) else json.dumps(v) for key, v in options.items()
-    }
-    return " ".join([name, *(f"{key}={value}" for key, value in values.items())])
+    for group_name in OPTION_GROUPS:
+        options |= options.pop(group_name, None) or {}
+
+    if config.scaling:
+        policy = "adaptive" if config.scaling.is_adaptive else "target"
+        words = [f"{policy} {options.pop('min_replicas')} to {options.pop('max_replicas')}"]
+    else:
+        words = [f"fixed {config.initial_count}"]
+    words += [f"{name}={_format_value(value)}" for name, value in options.items()]
+    return " ".join(words)
 
 
-def _report(name: str, result: "Result") -> dict[str, Any]:
+def _format_value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    return json.dumps(value)
+
+
+def make_report(label: str, result: Result) -> Report:
+    """Return one simulation's figures, as `--json` prints them."""
     waits = sorted(wait for wait in result.waits if wait is not None)
-    shares = {"p50": 0.5, "p99": 0.99, "max": 1}
     report = {
-        "settings": name,
+        "settings": label,
         "requests": len(result.waits),
         "late_fraction": result.late_fraction,
         "replica_seconds": round(result.replica_seconds, 3),
         "starts": result.starts,
         "peak_replicas": max(count for _, count in result.timeline),
-        "wait_s": {
-            key: round(waits[math.ceil(q * len(waits)) - 1], 6) for key, q in shares.items()
-        },
+        "wait_s": {name: _quantile(waits, share) for name, share in _WAIT_QUANTILES.items()},
         "late_after_s": result.late_s,
         "refused": len(result.waits) - len(waits),
         "cut_off": result.cut_off,
         "duration_s": round(result.duration_s, 3),
-        "timeline": [[round(when, 6), count] for when, count in result.timeline],
+        "timeline": [[round(time, 6), count] for time, count in result.timeline],
     }
-    if nodes := result.nodes:
+    nodes = result.nodes
+    if nodes:
         report["node_seconds"] = round(nodes.seconds, 3)
         report["node_launches"] = nodes.launches
-        report["node_timeline"] = [[round(when, 6), count] for when, count in nodes.timeline]
+        report["node_timeline"] = [[round(time, 6), count] for time, count in nodes.timeline]
     return report
 
 
-def _table(reports: list[dict[str, Any]]) -> str:
+def _quantile(sorted_values: list[float], share: float) -> float:
+    rank = math.ceil(share * len(sorted_values))
+    return round(sorted_values[rank - 1], 6)
+
+
+def format_table(reports: list[Report]) -> str:
+    """Return a table with one row for each report."""
+    columns = _columns(reports)
+    rows = [list(columns)]
+    for report in reports:
+        rows.append([template.format(**report) for template in columns.values()])
+    last_column = len(columns) - 1
+    lines = [line.plain.rstrip() for line in align_columns(rows, left_aligned=[last_column])]
+    if "cut off" in columns:
+        lines.append("\ncut off: still running on a replica at its graceful_shutdown_timeout_s")
+    return "\n".join(lines)
+
+
+def _columns(reports: list[Report]) -> dict[str, str]:
+    """Return each column's heading, and the template that formats its cell from a report."""
     columns = {
         "replica-s": "{replica_seconds:,.0f}",
         "late": "{late_fraction:.2%} > {late_after_s:g} s",
@@ -62,15 +89,20 @@ def _table(reports: list[dict[str, Any]]) -> str:
         "starts": "{starts:,}",
         "peak": "{peak_replicas:,}",
     }
-    for key in ("refused", "cut_off"):
-        if any(report[key] for report in reports):
-            columns[key.replace("_", " ")] = f"{{{key}:,}}"
+    if any(report["refused"] for report in reports):
+        columns["refused"] = "{refused:,}"
+    if any(report["cut_off"] for report in reports):
+        columns["cut off"] = "{cut_off:,}"
     if "node_seconds" in reports[0]:
-        columns |= {"node-s": "{node_seconds:,.0f}", "launches": "{node_launches:,}"}
-    rows = [list(columns), *([cell.format(**r) for cell in columns.values()] for r in reports)]
-    names = ["settings", *(report["settings"] for report in reports)]
-    rows = [[*row, name] for row, name in zip(rows, names, strict=True)]
-    lines = [line.plain.rstrip() for line in align_columns(rows, left_aligned=[len(columns)])]
-    if "cut off" in columns:
-        lines.append("\ncut off: still running on a replica at its graceful_shutdown_timeout_s")
+        columns["node-s"] = "{node_seconds:,.0f}"
+        columns["launches"] = "{node_launches:,}"
+    columns["settings"] = "{settings}"
+    return columns
+
+
+def format_scalings(label: str, result: Result) -> str:
+    """Return each change of the replica count with its reason, one to a line."""
+    lines = [label]
+    for (time, count), reason in zip(result.timeline, result.reasons, strict=True):
+        lines.append(f"{time:10.2f} s  → {count}: {reason}")
     return "\n".join(lines)

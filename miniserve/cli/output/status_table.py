@@ -1,85 +1,127 @@
-"""The status as a table for people."""
+"""Renders the status for people: a table for each application, then a table of the nodes."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from miniserve.cli.output.progress import app_url
+from miniserve.cli.output.console import app_url
 from miniserve.instance.client import Client, Json
 from miniserve.instance.terminal import escape_controls
 from miniserve.tools.table import align_columns
 
-_HEADINGS = ("DEPLOYMENT", "STATUS", "READY", "RUNNING", "QUEUED", "REQ/S", "ERR/S", "P50", "P99")
-_COLOURS = {
-    **dict.fromkeys(("RUNNING", "HEALTHY", "ALIVE"), "green"),
-    **dict.fromkeys(("UNHEALTHY", "DEPLOY_FAILED", "UNREACHABLE"), "red"),
+_APP_HEADINGS = [
+    "DEPLOYMENT",
+    "STATUS",
+    "READY",
+    "RUNNING",
+    "QUEUED",
+    "REQ/S",
+    "ERR/S",
+    "P50",
+    "P99",
+]
+_NODE_HEADINGS = ["NODE", "STATUS", "REPLICAS", "RESERVED"]
+# Any other status is one of transition, and is yellow.
+_COLOUR_BY_STATUS = {
+    "RUNNING": "green",
+    "HEALTHY": "green",
+    "ALIVE": "green",
+    "UNHEALTHY": "red",
+    "DEPLOY_FAILED": "red",
+    "UNREACHABLE": "red",
 }
+_INDENT = "  "
+_MIN_WRAP_WIDTH = 20
 
 
 @dataclass
-class Lines:
-    """Printed plainly they stay whole. In a terminal they wrap below their own indent."""
+class StatusPage:
+    """The rendered lines. In a terminal, a long line wraps below its own indent."""
 
     lines: list[Text]
 
-    def __iter__(self) -> Iterator[str]:
-        return (line.plain.rstrip() for line in self.lines)
+    def plain_text(self) -> str:
+        """Return the lines without colour or wrapping, for a pipe or a file."""
+        return "\n".join(line.plain.rstrip() for line in self.lines)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for line in self.lines:
             indent = len(line.plain) - len(line.plain.lstrip())
-            for part in line[indent:].wrap(console, max(20, options.max_width - indent)):
+            width = max(_MIN_WRAP_WIDTH, options.max_width - indent)
+            for part in line[indent:].wrap(console, width):
                 yield Text(" " * indent) + part
 
 
-def render(client: Client, status: Json) -> Lines:
+def render_status(client: Client, status: Json) -> StatusPage:
     lines: list[Text] = []
     for name, app in status["applications"].items():
-        facts = [f"version {app['version']}", app_url(client, status, name) or "no route"]
-        if app["watched_for_s"]:
-            facts.append(f"watched for {app['watched_for_s']:.0f} s more")
-        title = [
-            Text(escape_controls(name), "bold"),
-            _state(app["status"]),
-            *map(Text, map(escape_controls, facts)),
-        ]
-        lines += [Text("  ").join(title), *_notes(app["message"], "  ", "yellow")]
-        deployments = app["deployments"].values()
-        heading, *rows = _table(_HEADINGS, [_row(one) for one in deployments], left=2)
-        lines.append(Text("  ") + heading)
-        for row, one in zip(rows, deployments, strict=True):
-            lines += [Text("  ") + row, *_notes(_explanation(one), "    ", "dim")]
+        lines.append(_app_title(name, app, app_url(client, status, name)))
+        lines += _notes(app["message"], _INDENT, "yellow")
+        lines += _deployment_table(list(app["deployments"].values()))
         lines.append(Text())
     if not lines:
         lines += [Text("No applications. Add one with `miniserve deploy MODULE:APP`."), Text()]
-    nodes = [_node(name, node) for name, node in status["nodes"].items()]
-    return Lines(lines + _table(("NODE", "STATUS", "REPLICAS", "RESERVED"), nodes, left=4))
+    node_rows = [_node_row(name, node) for name, node in status["nodes"].items()]
+    lines += _table(_NODE_HEADINGS, node_rows, text_columns=len(_NODE_HEADINGS))
+    return StatusPage(lines)
 
 
-def _row(deployment: Json) -> list[Text]:
+def _app_title(name: str, app: Json, url: str | None) -> Text:
+    parts = [
+        _escaped(name, "bold"),
+        _coloured_status(app["status"]),
+        _escaped(f"version {app['version']}"),
+        _escaped(url or "no route"),
+    ]
+    if app["watched_for_s"]:
+        parts.append(Text(f"watched for {app['watched_for_s']:.0f} s more"))
+    return Text("  ").join(parts)
+
+
+def _deployment_table(deployments: list[Json]) -> list[Text]:
+    """Return a row for each deployment, with an explanation below it."""
+    cells = [_deployment_row(deployment) for deployment in deployments]
+    heading, *rows = _table(_APP_HEADINGS, cells, text_columns=2)
+    lines = [Text(_INDENT) + heading]
+    for row, deployment in zip(rows, deployments, strict=True):
+        lines.append(Text(_INDENT) + row)
+        lines += _notes(_explanation(deployment), 2 * _INDENT, "dim")
+    return lines
+
+
+def _deployment_row(deployment: Json) -> list[Text]:
     recent = deployment["recent"]
-    ready = sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
+    ready = [replica for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
+    queued = Text(f"{deployment['queued']:,}")
+    if deployment["queued"]:
+        queued.stylize("yellow")
+    error_rate = Text(f"{recent['error_rps']:,.1f}")
+    if recent["error_rps"]:
+        error_rate.stylize("red")
     return [
-        Text(escape_controls(deployment["name"]), "bold"),
-        _state(deployment["status"]),
-        Text(f"{ready}/{deployment['target_num_replicas']}"),
+        _escaped(deployment["name"], "bold"),
+        _coloured_status(deployment["status"]),
+        Text(f"{len(ready)}/{deployment['target_num_replicas']}"),
         Text(f"{deployment['running']:,}"),
-        Text(f"{deployment['queued']:,}", "yellow" if deployment["queued"] else ""),
+        queued,
         Text(f"{recent['rps']:,.1f}"),
-        Text(f"{recent['error_rps']:,.1f}", "red" if recent["error_rps"] else ""),
-        Text(_duration(recent["p50_s"])),
-        Text(_duration(recent["p99_s"])),
+        error_rate,
+        Text(_format_duration(recent["p50_s"])),
+        Text(_format_duration(recent["p99_s"])),
     ]
 
 
 def _explanation(deployment: Json) -> str:
-    kinds = Counter((one["state"].lower(), one["version"]) for one in deployment["replicas"])
-    counts = [f"{n} {state} on {version or 'old code'}" for (state, version), n in kinds.items()]
-    lines = [f"replicas: {', '.join(counts) or 'none'}", f"why: {deployment['why']}"]
-    # The application's message already has the cause of a failure.
+    """Return lines that say which replicas there are, and why there are that many."""
+    groups = Counter(
+        f"{replica['state'].lower()} on {replica['version'] or 'old code'}"
+        for replica in deployment["replicas"]
+    )
+    replicas = ", ".join(f"{count} {group}" for group, count in groups.items())
+    lines = [f"replicas: {replicas or 'none'}", f"why: {deployment['why']}"]
+    # A failure is left out here, since the application's message has its cause.
     if deployment["status"] in ("UPDATING", "UPSCALING", "DOWNSCALING"):
         lines.append(f"now: {deployment['message']}")
     elif deployment["scalings"]:
@@ -87,36 +129,49 @@ def _explanation(deployment: Json) -> str:
     return "\n".join(lines)
 
 
-def _node(name: str, node: Json) -> list[Text]:
-    amounts = []
-    for kind, total in node["resources"].items():
-        used = total - node["free"].get(kind, 0)
-        scale, unit = (2**30, "GiB memory") if kind == "memory" else (1, kind)
-        amounts.append(f"{round(used / scale, 2):g}/{round(total / scale, 1):g} {unit}")
-    reserved = Text(escape_controls(", ".join(amounts)))
+def _node_row(name: str, node: Json) -> list[Text]:
+    reserved = [
+        _format_reserved(resource, total - node["free"].get(resource, 0), total)
+        for resource, total in node["resources"].items()
+    ]
     return [
-        Text(escape_controls(name)),
-        _state(node["status"]),
+        _escaped(name),
+        _coloured_status(node["status"]),
         Text(str(node["replicas"])),
-        reserved,
+        _escaped(", ".join(reserved)),
     ]
 
 
-def _table(headings: tuple[str, ...], rows: list[list[Text]], left: int) -> list[Text]:
-    """The first `left` columns align left."""
+def _format_reserved(resource: str, reserved: float, total: float) -> str:
+    unit = resource
+    if resource == "memory":
+        unit = "GiB memory"
+        reserved /= 2**30
+        total /= 2**30
+    return f"{round(reserved, 2):g}/{round(total, 1):g} {unit}"
+
+
+def _format_duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 0.9995:  # From here up, three digits of milliseconds would print as 1e+03.
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s"
+
+
+def _table(headings: list[str], rows: list[list[Text]], text_columns: int) -> list[Text]:
+    """The first `text_columns` columns align left, and the others right."""
     heading_row = [Text(heading, "dim") for heading in headings]
-    return align_columns([heading_row, *rows], left_aligned=range(left))
+    return align_columns([heading_row, *rows], left_aligned=range(text_columns))
 
 
 def _notes(text: str, indent: str, style: str) -> list[Text]:
     return [Text(indent + line, style) for line in escape_controls(text).splitlines()]
 
 
-def _state(name: str) -> Text:
-    return Text(name, _COLOURS.get(name, "yellow"))
+def _escaped(text: str, style: str = "") -> Text:
+    return Text(escape_controls(text), style)
 
 
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+def _coloured_status(status: str) -> Text:
+    return Text(status, _COLOUR_BY_STATUS.get(status, "yellow"))

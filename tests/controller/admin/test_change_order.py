@@ -138,6 +138,7 @@ def test_a_slow_deploy_keeps_the_http_options_of_a_later_one(app, shared):
 
 
 GATED_UPLOAD = """
+from miniserve.cli.inputs.submission import read_submission
 from miniserve.instance.client import Client
 
 upload = Client.upload
@@ -148,7 +149,7 @@ def gated_upload(client, data):
     return upload(client, data)
 
 Client.upload = gated_upload
-Client.require().submit("deploy", {"applications": [{"name": "APP", "import_path": "APP"}]}, ["."])
+read_submission("APP", [], None, name="APP").deploy(Client.require())
 """
 
 
