@@ -1,0 +1,21 @@
+"""The options under `logging_config`."""
+
+from typing import Literal
+
+from miniserve._unsupported import UNSUPPORTED
+from miniserve.config.base import Options
+from miniserve.config.fields import _option
+
+
+class LoggingConfig(Options):
+    """How replicas log."""
+
+    place = "inside logging_config"
+    unsupported = UNSUPPORTED["logging_config"]
+
+    encoding: Literal["TEXT", "JSON"] = _option("TEXT", "Lines of text, or of JSON.")
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | int = _option(
+        "INFO", "The lowest level that is written."
+    )
+    enable_access_log: bool = _option(False, "Log a line for each call.")
+    additional_log_standard_attrs: list[str] = _option([], "More LogRecord fields, for JSON.")
