@@ -8,13 +8,13 @@ from miniserve.config.application import ServeConfig as ServeConfig
 from miniserve.config.application import _prefix as _prefix
 from miniserve.config.autoscaling import AutoscalingConfig as AutoscalingConfig
 from miniserve.config.base import Options as Options
-from miniserve.config.base import fault as fault
 from miniserve.config.cluster import ClusterConfig as ClusterConfig
 from miniserve.config.cluster import NodeTypeConfig as NodeTypeConfig
 from miniserve.config.deployment import _AUTO as _AUTO
 from miniserve.config.deployment import ActorOptions as ActorOptions
 from miniserve.config.deployment import DeploymentConfig as DeploymentConfig
 from miniserve.config.deployment import _fraction as _fraction
+from miniserve.config.errors import fault as fault
 from miniserve.config.fields import MAX_REPLICAS as MAX_REPLICAS
 from miniserve.config.fields import Amount as Amount
 from miniserve.config.fields import Float as Float

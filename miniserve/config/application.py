@@ -7,8 +7,9 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from miniserve._unsupported import UNSUPPORTED
-from miniserve.config.base import Options, fault
+from miniserve.config.base import Options
 from miniserve.config.deployment import DeploymentConfig
+from miniserve.config.errors import fault
 from miniserve.config.fields import Json, Name, _option
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation

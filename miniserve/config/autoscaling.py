@@ -5,7 +5,8 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from miniserve._unsupported import UNSUPPORTED
-from miniserve.config.base import Options, fault
+from miniserve.config.base import Options
+from miniserve.config.errors import fault
 from miniserve.config.fields import MAX_REPLICAS, Float, Int, _option
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from miniserve.config.base import Options, fault
+from miniserve.config.base import Options
+from miniserve.config.errors import fault
 from miniserve.config.fields import Amount, Float, Int, Json, _option
 
 

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, field_validator, model_validator
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.autoscaling import AutoscalingConfig
-from miniserve.config.base import Options, fault
+from miniserve.config.base import Options
+from miniserve.config.errors import fault
 from miniserve.config.fields import MAX_REPLICAS, Amount, Float, Int, Json, Name, _no_bool, _option
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.runtime_env import RuntimeEnv

@@ -7,7 +7,8 @@ from typing import Self
 from pydantic import field_validator, model_validator
 
 from miniserve._unsupported import UNSUPPORTED
-from miniserve.config.base import Options, fault
+from miniserve.config.base import Options
+from miniserve.config.errors import fault
 from miniserve.config.fields import (
     Amount,
     Float,
