@@ -9,7 +9,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from miniserve.config.base import Options
-from miniserve.config.yaml_tree import Node, plain_value, read_tree
+from miniserve.config.yaml_tree import Node, read_tree
+from miniserve.config.yaml_values import plain_value
 from miniserve.exceptions import ConfigError
 
 T = TypeVar("T", bound=Options)
