@@ -1,7 +1,6 @@
 """The options of an application, and the top level of a config file."""
 
 import re
-from collections import Counter
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, model_validator
@@ -9,14 +8,14 @@ from pydantic import AfterValidator, model_validator
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
 from miniserve.config.deployment import DeploymentConfig
-from miniserve.config.errors import fault
-from miniserve.config.fields import Json, Name, _option
+from miniserve.config.errors import KeyPath, option_error
+from miniserve.config.fields import Json, Name, option
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation
 from miniserve.config.runtime_env import RuntimeEnv
 
 
-def _prefix(value: str) -> str:
+def check_route_prefix(value: str) -> str:
     if not value.startswith("/") or (value != "/" and value.endswith("/")):
         raise ValueError("should begin with '/' and not end with one")
     if re.search(r"[{}?#]", value) or not value.isprintable():
@@ -30,26 +29,31 @@ class ApplicationConfig(Options):
     place = "on an application"
     unsupported = UNSUPPORTED["application"]
 
-    name: Name = _option("default", "Unique in the instance.")
-    route_prefix: Annotated[str, AfterValidator(_prefix)] | None = _option(
+    name: Name = option("default", "A name that is unique in the instance.")
+    route_prefix: Annotated[str, AfterValidator(check_route_prefix)] | None = option(
         "/", "The path that it serves; null for no HTTP."
     )
-    import_path: str = _option(
+    import_path: str = option(
         ..., "`module:attribute`: an application, or a function that builds one.", restarts=True
     )
-    args: dict[str, Json] = _option({}, "The argument of that function.", restarts=True)
-    runtime_env: RuntimeEnv = _option(RuntimeEnv(), "Its processes' environment.", restarts=True)
-    deployments: list[DeploymentConfig] = _option([], "By name, options that replace the code's.")
-    logging_config: LoggingConfig | None = _option(None, "Unset, the file's.")
+    args: dict[str, Json] = option({}, "The argument of that function.", restarts=True)
+    runtime_env: RuntimeEnv = option(
+        RuntimeEnv(), "The environment of its processes.", restarts=True
+    )
+    deployments: list[DeploymentConfig] = option(
+        [], "Options that replace those in the code, by deployment name."
+    )
+    logging_config: LoggingConfig | None = option(None, "If unset, the file's.")
 
     @model_validator(mode="after")
-    def _named_once(self) -> Self:
+    def _check_deployment_names(self) -> Self:
         seen: set[str] = set()
         for index, override in enumerate(self.deployments):
+            path: KeyPath = ["deployments", index]
             if override.name is None:
-                raise fault("deployments", "each entry under deployments needs a name.", index)
+                raise option_error(path, "each entry under deployments needs a name.")
             if override.name in seen:
-                raise fault("deployments", f"deployment {override.name} is listed twice.", index)
+                raise option_error(path, f"deployment {override.name} is listed twice.")
             seen.add(override.name)
         return self
 
@@ -60,21 +64,28 @@ class ServeConfig(Options):
     place = "at the top of the file"
     unsupported = UNSUPPORTED["config file"]
 
-    proxy_location: ProxyLocation = _option(
+    proxy_location: ProxyLocation = option(
         ProxyLocation.EveryNode, "EveryNode, HeadOnly or Disabled.", restarts=True
     )
-    http_options: HTTPOptions = _option(HTTPOptions(), "The proxies.")
-    logging_config: LoggingConfig | None = _option(None, "For applications without their own.")
-    applications: list[ApplicationConfig] = _option(..., "What to serve.")
-    config_id: str | None = _option(None, "A label of your own. It has no effect.")
+    http_options: HTTPOptions = option(HTTPOptions(), "The options of the proxies.")
+    logging_config: LoggingConfig | None = option(None, "For applications without their own.")
+    applications: list[ApplicationConfig] = option(..., "What to serve.")
+    config_id: str | None = option(None, "A label of your own. It has no effect.")
 
     @model_validator(mode="after")
-    def _no_clash(self) -> Self:
-        for key in ("name", "route_prefix"):
-            seen: Counter[str] = Counter()
-            for index, app in enumerate(self.applications):
-                seen[value := getattr(app, key)] += 1
-                if value is not None and seen[value] > 1:
-                    text = f"two applications have the {key} {value!r}. Give each its own."
-                    raise fault("applications", text, index, key)
+    def _check_applications_differ(self) -> Self:
+        self._check_unique("name")
+        self._check_unique("route_prefix")
         return self
+
+    def _check_unique(self, key: str) -> None:
+        """Refuse two applications with the same value of the option `key`, other than None."""
+        seen: set[str] = set()
+        for index, app in enumerate(self.applications):
+            value = getattr(app, key)
+            if value is None:
+                continue
+            if value in seen:
+                message = f"two applications have the {key} {value!r}. Give each its own."
+                raise option_error(["applications", index, key], message)
+            seen.add(value)

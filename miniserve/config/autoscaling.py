@@ -1,4 +1,4 @@
-"""The options under `autoscaling_config`."""
+"""The options under `autoscaling_config`. The policies are in `policy/autoscaling/`."""
 
 from typing import ClassVar, Self
 
@@ -6,12 +6,23 @@ from pydantic import model_validator
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
-from miniserve.config.errors import fault
-from miniserve.config.fields import MAX_REPLICAS, Float, Int, _option
+from miniserve.config.errors import option_error
+from miniserve.config.fields import MAX_REPLICAS, Float, Int, option
+
+# Setting any of these selects the target policy.
+_TARGET_POLICY_OPTIONS = (
+    "target_ongoing_requests",
+    "upscale_delay_s",
+    "downscale_delay_s",
+    "downscale_to_zero_delay_s",
+    "upscaling_factor",
+    "downscaling_factor",
+    "look_back_period_s",
+)
 
 
 class AutoscalingConfig(Options):
-    """Bounds on the replica count, and the knobs of one of the two policies."""
+    """Bounds on the replica count, and the options of either the adaptive or the target policy."""
 
     place = "inside autoscaling_config"
     renamed: ClassVar = {
@@ -21,63 +32,77 @@ class AutoscalingConfig(Options):
         "smoothing_factor": ("upscaling_factor", "downscaling_factor"),
     }
     unsupported = UNSUPPORTED["autoscaling_config"]
-    _target_knobs: ClassVar = (
-        "target_ongoing_requests",
-        "upscale_delay_s",
-        "downscale_delay_s",
-        "downscale_to_zero_delay_s",
-        "upscaling_factor",
-        "downscaling_factor",
-        "look_back_period_s",
-    )
 
-    min_replicas: Int = _option(1, "The fewest replicas; 0 lets an idle deployment stop.", ge=0)
-    max_replicas: Int = _option(1, "The most replicas.", ge=1, le=MAX_REPLICAS)
-    initial_replicas: Int | None = _option(None, "The first count; unset, the minimum.", ge=0)
-    min_active_replicas: Int | None = _option(None, "A floor while there is traffic.", ge=1)
-    target_wait_s: Float = _option(1.0, "Adaptive: keep 99% of queue waits below this.", gt=0)
-    target_ongoing_requests: Float = _option(2.0, "Target: requests in flight a replica.", gt=0)
-    upscale_delay_s: Float = _option(30.0, "Target: how long a rise must be wished.", ge=0)
-    downscale_delay_s: Float = _option(600.0, "Target: how long a fall must be wished.", ge=0)
-    downscale_to_zero_delay_s: Float | None = _option(
-        None, "Target: the delay for the last replica; unset, downscale_delay_s.", ge=0
+    min_replicas: Int = option(1, "The fewest replicas; 0 lets an idle deployment stop.", ge=0)
+    max_replicas: Int = option(1, "The most replicas.", ge=1, le=MAX_REPLICAS)
+    initial_replicas: Int | None = option(
+        None, "The count at the first deploy; if unset, min_replicas.", ge=0
     )
-    upscaling_factor: Float | None = _option(
-        None, "Target: the share of the gap that one rise closes; unset, all.", gt=0
+    min_active_replicas: Int | None = option(
+        None, "The fewest replicas while there is traffic.", ge=1
     )
-    downscaling_factor: Float | None = _option(
-        None, "Target: the share of the gap that one fall closes; unset, all.", gt=0
+    target_wait_s: Float = option(1.0, "Adaptive: keep 99% of queue waits below this.", gt=0)
+    target_ongoing_requests: Float = option(2.0, "Target: requests in flight per replica.", gt=0)
+    upscale_delay_s: Float = option(
+        30.0, "Target: how long more replicas must be needed before they are added.", ge=0
     )
-    look_back_period_s: Float | None = _option(
-        None, "Target: the averaging window; unset, the shorter delay within 1 to 30 s.", gt=0
+    downscale_delay_s: Float = option(
+        600.0, "Target: how long replicas must be in excess before they are removed.", ge=0
     )
-    metrics_interval_s: Float | None = _option(
+    downscale_to_zero_delay_s: Float | None = option(
+        None, "Target: the delay for the last replica; if unset, downscale_delay_s.", ge=0
+    )
+    upscaling_factor: Float | None = option(
+        None, "Target: the share of the missing replicas that one step adds; if unset, all.", gt=0
+    )
+    downscaling_factor: Float | None = option(
+        None, "Target: the share of the excess replicas that one step removes; if unset, all.", gt=0
+    )
+    look_back_period_s: Float | None = option(
+        None,
+        "Target: the averaging window; if unset, the shorter delay, kept within 1 to 30 s.",
+        gt=0,
+    )
+    metrics_interval_s: Float | None = option(
         None, "No effect: routers report four times a second.", gt=0
     )
 
     @property
     def is_adaptive(self) -> bool:
-        return not self._target_knobs_set()
+        """True if the adaptive policy applies, because no option of the target policy is set."""
+        return not self._target_options_set()
 
-    def _target_knobs_set(self) -> list[str]:
-        given = self.model_fields_set
+    def _target_options_set(self) -> list[str]:
+        keys_set = self.model_fields_set
         return [
-            key for key in self._target_knobs if key in given and getattr(self, key) is not None
+            key
+            for key in _TARGET_POLICY_OPTIONS
+            if key in keys_set and getattr(self, key) is not None
         ]
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
-        low, high = self.min_replicas, self.max_replicas
-        if low > high:
-            raise fault("min_replicas", f"min_replicas ({low}) is above max_replicas ({high}).")
-        for key in ("initial_replicas", "min_active_replicas"):
-            if (count := getattr(self, key)) is not None and not low <= count <= high:
-                bounds = f"min_replicas ({low}) and max_replicas ({high})"
-                raise fault(key, f"{key} ({count}) is not between {bounds}.")
-        if "target_wait_s" in self.model_fields_set and (knobs := self._target_knobs_set()):
-            raise fault(
-                "target_wait_s",
-                f"target_wait_s tunes the adaptive policy, but {knobs[0]} selects the target "
-                "policy. Remove one of them.",
-            )
+    def _check_consistency(self) -> Self:
+        self._check_counts()
+        self._check_one_policy()
         return self
+
+    def _check_counts(self) -> None:
+        minimum = f"min_replicas ({self.min_replicas})"
+        maximum = f"max_replicas ({self.max_replicas})"
+        if self.min_replicas > self.max_replicas:
+            raise option_error(["min_replicas"], f"{minimum} is above {maximum}.")
+        for key in ("initial_replicas", "min_active_replicas"):
+            count = getattr(self, key)
+            if count is not None and not self.min_replicas <= count <= self.max_replicas:
+                raise option_error(
+                    [key], f"{key} ({count}) is not between {minimum} and {maximum}."
+                )
+
+    def _check_one_policy(self) -> None:
+        target_options = self._target_options_set()
+        if target_options and "target_wait_s" in self.model_fields_set:
+            raise option_error(
+                ["target_wait_s"],
+                f"target_wait_s tunes the adaptive policy, but {target_options[0]} selects the "
+                "target policy. Remove one of them.",
+            )

@@ -1,59 +1,75 @@
-"""How a group of options is checked, and how its faults are put into words."""
+"""`Options`, the base class of every group of options."""
 
-import difflib
 import logging
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import pydantic
-from pydantic_core import PydanticCustomError
 
-from miniserve.config.errors import _explain
-from miniserve.config.suggestions import name_hint
+from miniserve.config.errors import to_config_error, unknown_option_error
+from miniserve.config.suggestions import closest_name, name_hint
 
-# The validation context for what another miniserve process wrote: a newer one may know more keys.
 LENIENT = {"lenient": True}
+"""The validation context for what another miniserve process wrote. Unknown keys are ignored,
+since a newer release may have more options."""
 
+# An option of another group is suggested only for a very similar name. There are many of them, so
+# a looser match would often be a coincidence.
+_MIN_SIMILARITY_ACROSS_GROUPS = 0.9
+
+_JSON_SCHEMA_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
 
 log = logging.getLogger("miniserve")
 
 
-def _mend_bounds(schema: dict[str, Any]) -> None:
-    """pydantic writes a bound that follows a validator under its own name, not JSON Schema's."""
-    keywords = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
-    for name in keywords.keys() & schema.keys():
-        schema[keywords[name]] = schema.pop(name)
-    inner = [*schema.get("properties", {}).values(), *schema.get("anyOf", ())]
-    for part in [*inner, schema.get("additionalProperties")]:
-        if isinstance(part, dict):
-            _mend_bounds(part)
+def _use_standard_bounds(schema: dict[str, Any]) -> None:
+    """Give the bounds in a JSON Schema their standard keywords, in place.
+
+    pydantic writes a bound that follows a validator under its own name, such as `ge`.
+    """
+    for name, keyword in _JSON_SCHEMA_BOUNDS.items():
+        if name in schema:
+            schema[keyword] = schema.pop(name)
+    subschemas = [
+        *schema.get("properties", {}).values(),
+        *schema.get("anyOf", ()),
+        schema.get("additionalProperties"),
+    ]
+    for subschema in subschemas:
+        if isinstance(subschema, dict):
+            _use_standard_bounds(subschema)
 
 
 class Options(pydantic.BaseModel):
-    """A group of options. What was never set stays unset when the group is dumped."""
+    """A group of options. It refuses unknown keys, and dumps only the options that were set.
+
+    Leaving an option unset can mean something else than giving its default. For example, setting
+    any option of the target autoscaling policy selects that policy.
+    """
 
     model_config = pydantic.ConfigDict(
-        allow_inf_nan=False, hide_input_in_errors=True, json_schema_extra=_mend_bounds
+        allow_inf_nan=False, hide_input_in_errors=True, json_schema_extra=_use_standard_bounds
     )
 
     renamed: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """Older spellings, with the names that they stand for."""
+    """Older spellings, each with the options that it sets."""
     unsupported: ClassVar[Mapping[str, str]] = {}
-    """Ray Serve's options that miniserve lacks, with what to do instead."""
+    """Ray Serve's options that this group lacks: its section of `_unsupported.UNSUPPORTED`."""
     place: ClassVar[str] = ""
-    """Where this group is written, for a key that was put in the wrong one."""
+    """Where this group is written, for the error about an option that is in the wrong group."""
 
     @classmethod
     def parse(cls, values: Any, subject: str = "") -> Self:
-        """Validate, or raise a ConfigError that names the key and the cause."""
+        """Validate `values`, or raise a ConfigError that names `subject`, the key and the cause."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as invalid:
-            raise _explain(invalid.errors()[0], values, subject) from None
+            raise to_config_error(invalid.errors()[0], values, subject) from None
 
     def with_overrides(self, values: Mapping[str, Any], subject: str = "") -> Self:
-        """A copy in which each given key replaces the present value whole."""
+        """A copy in which each key of `values` replaces that option whole, without merging."""
         kept = self.model_dump()
+        # An older spelling sets only options that have no value, so remove those that it replaces.
         for key in values:
             for name in self.renamed.get(key, ()):
                 kept.pop(name, None)
@@ -68,26 +84,46 @@ class Options(pydantic.BaseModel):
     def _check_names(cls, values: Any, info: pydantic.ValidationInfo) -> Any:
         if not isinstance(values, Mapping) or info.context == LENIENT:
             return values
-        current = {key: value for key, value in values.items() if key not in cls.renamed}
-        for old, names in cls.renamed.items():
-            if old in values:
-                log.warning("%r is an older spelling: write %s", old, " and ".join(names))
-                current |= {name: values[old] for name in names if current.get(name) is None}
-        for key in current:
+        values = cls._replace_old_names(values)
+        for key in values:
             if key not in cls.model_fields:
-                context = {"text": cls._unknown(str(key)), "keys": (key,)}
-                raise PydanticCustomError("unknown_option", "{text}", context)
-        return current
+                raise unknown_option_error(key, _describe_unknown_option(cls, str(key)))
+        return values
 
     @classmethod
-    def _unknown(cls, key: str) -> str:
-        if key in cls.unsupported:
-            return f"miniserve has no option {key!r}: {cls.unsupported[key]}."
-        groups = [cls, *(group for group in Options.__subclasses__() if group.place)]
-        homes = {name: group for group in reversed(groups) for name in group.model_fields}
-        if key in homes:
-            return f"option {key!r} does not go here. It belongs {homes[key].place}."
-        close = difflib.get_close_matches(key, homes, n=1, cutoff=0.9)
-        if close and homes[close[0]] is not cls:
-            return f"unknown option {key!r}. Did you mean {close[0]!r}, {homes[close[0]].place}?"
-        return f"unknown option {key!r}. {name_hint(key, cls.model_fields)}"
+    def _replace_old_names(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate older spellings, with a warning. The current name wins if both are given."""
+        translated = {key: value for key, value in values.items() if key not in cls.renamed}
+        for old_name, new_names in cls.renamed.items():
+            if old_name not in values:
+                continue
+            log.warning("%r is an older spelling: write %s", old_name, " and ".join(new_names))
+            for name in new_names:
+                if translated.get(name) is None:
+                    translated[name] = values[old_name]
+        return translated
+
+
+def _describe_unknown_option(group: type[Options], key: str) -> str:
+    """The message for a key that `group` lacks: it is unsupported, misplaced or misspelled."""
+    if key in group.unsupported:
+        return f"miniserve has no option {key!r}: {group.unsupported[key]}."
+
+    groups = _groups_by_option(preferred=group)
+    if key in groups:
+        return f"option {key!r} does not go here. It belongs {groups[key].place}."
+
+    suggestion = closest_name(key, groups, _MIN_SIMILARITY_ACROSS_GROUPS)
+    if suggestion is not None and groups[suggestion] is not group:
+        return f"unknown option {key!r}. Did you mean {suggestion!r}, {groups[suggestion].place}?"
+    return f"unknown option {key!r}. {name_hint(key, group.model_fields)}"
+
+
+def _groups_by_option(preferred: type[Options]) -> dict[str, type[Options]]:
+    """The group that has each option. Of several, `preferred` wins, and then the first defined."""
+    groups = dict.fromkeys(preferred.model_fields, preferred)
+    for group in Options.__subclasses__():
+        if group.place:
+            for name in group.model_fields:
+                groups.setdefault(name, group)
+    return groups

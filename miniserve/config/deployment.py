@@ -8,15 +8,34 @@ from pydantic import BeforeValidator, field_validator, model_validator
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.autoscaling import AutoscalingConfig
 from miniserve.config.base import Options
-from miniserve.config.errors import fault
-from miniserve.config.fields import MAX_REPLICAS, Amount, Float, Int, Json, Name, _no_bool, _option
+from miniserve.config.errors import option_error
+from miniserve.config.fields import (
+    MAX_REPLICAS,
+    Amount,
+    Float,
+    Int,
+    Json,
+    Name,
+    option,
+    reject_bool,
+)
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.runtime_env import RuntimeEnv
 
+# What `num_replicas="auto"` means.
+AUTO_SCALING = AutoscalingConfig(min_replicas=1, max_replicas=100)
 
-def _fraction(value: Any) -> Any:
-    is_percent = isinstance(value, str) and value.strip().endswith("%")
-    if is_percent or (isinstance(_no_bool(value), int | float) and not 0 < value <= 1):
+# A replica needs a node that has its accelerator type, but does not use that resource up. It
+# reserves a token amount, so that 1,000 replicas fit into one unit.
+_ACCELERATOR_DEMAND = 0.001
+
+
+def check_fraction(value: Any) -> Any:
+    """Explain how to write a fraction to someone who gave a percentage, such as 20 or "20%"."""
+    reject_bool(value)
+    has_percent_sign = isinstance(value, str) and value.strip().endswith("%")
+    is_out_of_range = isinstance(value, int | float) and not 0 < value <= 1
+    if has_percent_sign or is_out_of_range:
         raise ValueError("should be a fraction above 0 and at most 1 (20% is written 0.2)")
     return value
 
@@ -27,28 +46,34 @@ class ActorOptions(Options):
     place = "inside ray_actor_options"
     unsupported = UNSUPPORTED["ray_actor_options"]
 
-    num_cpus: Amount | None = _option(None, "CPUs; unset, none, or 1 under --cluster.")
-    num_gpus: Amount | None = _option(None, "GPUs: a fraction of one, or a whole number.")
-    memory: Amount | None = _option(None, "Bytes of memory. They are counted, not enforced.")
-    resources: dict[str, Amount] | None = _option(None, "Custom resources.")
-    accelerator_type: str | None = _option(None, "Needs a node with `accelerator_type:NAME`.")
-    runtime_env: RuntimeEnv | None = _option(None, "More env_vars, and pip in place of the app's.")
+    num_cpus: Amount | None = option(None, "CPUs; if unset, none, or 1 under --cluster.")
+    num_gpus: Amount | None = option(None, "GPUs: a fraction of one, or a whole number.")
+    memory: Amount | None = option(None, "Bytes of memory. They are counted, not enforced.")
+    resources: dict[str, Amount] | None = option(None, "Custom resources.")
+    accelerator_type: str | None = option(None, "Needs a node with `accelerator_type:NAME`.")
+    runtime_env: RuntimeEnv | None = option(
+        None, "Adds to the application's env_vars, and replaces its pip."
+    )
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.num_gpus and self.num_gpus > 1 and self.num_gpus % 1:
-            raise fault("num_gpus", f"num_gpus above 1 must be whole, got {self.num_gpus}.")
+    def _check_consistency(self) -> Self:
+        gpus = self.num_gpus
+        if gpus is not None and gpus > 1 and gpus % 1 != 0:
+            raise option_error(["num_gpus"], f"num_gpus above 1 must be whole, got {gpus}.")
         if self.runtime_env and self.runtime_env.working_dir:
-            raise fault("runtime_env", "working_dir belongs in the application's runtime_env.")
+            message = "working_dir belongs in the application's runtime_env."
+            raise option_error(["runtime_env"], message)
         return self
 
     def demand(self, default_cpus: float = 0) -> dict[str, float]:
-        """The reservation, under the names that nodes use."""
-        cpus = default_cpus if self.num_cpus is None else self.num_cpus
-        amounts = {"CPU": cpus, "GPU": self.num_gpus, "memory": self.memory}
-        amounts |= self.resources or {}
+        """The resources that one replica reserves, under the names that nodes use for them."""
+        amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory}
+        if self.num_cpus is None:
+            amounts["CPU"] = default_cpus
+        if self.resources:
+            amounts.update(self.resources)
         if self.accelerator_type:
-            amounts[f"accelerator_type:{self.accelerator_type}"] = 0.001
+            amounts[f"accelerator_type:{self.accelerator_type}"] = _ACCELERATOR_DEMAND
         return {name: amount for name, amount in amounts.items() if amount}
 
 
@@ -62,95 +87,113 @@ class DeploymentConfig(Options):
     }
     unsupported = UNSUPPORTED["deployment"]
 
-    name: Name | None = _option(None, "Unset, the name of the class or function.", restarts=True)
-    num_replicas: int | Literal["auto"] | None = _option(
+    name: Name | None = option(None, "If unset, the name of the class or function.", restarts=True)
+    num_replicas: int | Literal["auto"] | None = option(
         1, "A fixed count, or `auto` to scale between 1 and 100."
     )
-    autoscaling_config: AutoscalingConfig | None = _option(None, "Scale with the load.")
-    max_ongoing_requests: Int = _option(
-        5, "Calls that one replica runs at once; unset, at least twice the largest batch.", ge=1
+    autoscaling_config: AutoscalingConfig | None = option(None, "Scale with the load.")
+    max_ongoing_requests: Int = option(
+        5, "Calls that one replica runs at once; if unset, at least twice the largest batch.", ge=1
     )
-    max_queued_requests: Int = _option(
+    max_queued_requests: Int = option(
         -1, "Calls that may wait at each caller; -1 leaves only the memory limit.", ge=-1
     )
-    user_config: Json = _option(None, "Handed to `reconfigure`, at the start and on each change.")
-    ray_actor_options: ActorOptions | None = _option(None, "What to reserve.", restarts=True)
-    max_replicas_per_node: Int | None = _option(None, "Spreads the replicas.", ge=1, le=100)
-    rolling_update_percentage: Annotated[float, BeforeValidator(_fraction)] = _option(
+    user_config: Json = option(None, "Passed to `reconfigure`, at the start and on each change.")
+    ray_actor_options: ActorOptions | None = option(None, "What a replica reserves.", restarts=True)
+    max_replicas_per_node: Int | None = option(None, "The most replicas on one node.", ge=1, le=100)
+    rolling_update_percentage: Annotated[float, BeforeValidator(check_fraction)] = option(
         0.2, "The share of the replicas that one step of an update replaces.", gt=0, le=1
     )
-    max_surge_percent: Int | None = _option(
-        None, "Extra replicas in an update; unset, one step; 0 stops first.", ge=0, le=100
+    max_surge_percent: Int | None = option(
+        None,
+        "Extra replicas in an update; if unset, one step; 0 stops old ones first.",
+        ge=0,
+        le=100,
     )
-    max_constructor_retry_count: Int = _option(3, "Failed starts in a row that fail it.", ge=1)
-    progress_deadline_s: Float = _option(600.0, "A deploy fails after so long a standstill.", gt=0)
-    rollback_window_s: Float = _option(60.0, "How long an update is watched afterwards.", ge=0)
-    health_check_period_s: Float = _option(10.0, "The time between health checks.", gt=0)
-    health_check_timeout_s: Float = _option(30.0, "A slower health check has failed.", gt=0)
-    graceful_shutdown_timeout_s: Float = _option(20.0, "A draining replica's time limit.", ge=0)
-    graceful_shutdown_wait_loop_s: Float = _option(
+    max_constructor_retry_count: Int = option(
+        3, "The deployment fails after this many failed starts in a row.", ge=1
+    )
+    progress_deadline_s: Float = option(
+        600.0, "A deploy fails after this long without progress.", gt=0
+    )
+    rollback_window_s: Float = option(
+        60.0, "How long a finished update is watched, to roll it back if it fails.", ge=0
+    )
+    health_check_period_s: Float = option(10.0, "The time between health checks.", gt=0)
+    health_check_timeout_s: Float = option(30.0, "A health check fails if it takes longer.", gt=0)
+    graceful_shutdown_timeout_s: Float = option(20.0, "How long a replica may take to drain.", ge=0)
+    graceful_shutdown_wait_loop_s: Float = option(
         2.0, "No effect: a replica exits as soon as its work ends.", ge=0
     )
-    logging_config: LoggingConfig | None = _option(None, "Unset, the application's.")
+    logging_config: LoggingConfig | None = option(None, "If unset, the application's.")
 
     @field_validator("num_replicas", mode="before")
     @classmethod
-    def _count(cls, value: Any) -> Any:
+    def _check_count(cls, value: Any) -> Any:
         if value is None or value == "auto":
             return value
-        if not re.fullmatch(r"[1-9][0-9]*(\.0)?", str(value)) or float(value) > MAX_REPLICAS:
+        # Matching the text accepts 2, 2.0 and "2", and refuses True.
+        is_positive_integer = re.fullmatch(r"[1-9][0-9]*(\.0)?", str(value))
+        if not is_positive_integer or float(value) > MAX_REPLICAS:
             raise ValueError(f"should be a whole number from 1 to {MAX_REPLICAS}, or 'auto'")
         return value
 
     @field_validator("max_queued_requests")
     @classmethod
-    def _not_zero(cls, value: int) -> int:
+    def _check_not_zero(cls, value: int) -> int:
         if value == 0:
             raise ValueError("should be -1, or at least 1")
         return value
 
     @model_validator(mode="before")
     @classmethod
-    def _auto_bounds(cls, values: Any) -> Any:
+    def _add_auto_maximum(cls, values: Any) -> Any:
+        """Beside `num_replicas="auto"`, max_replicas defaults to that of `AUTO_SCALING`."""
         if not isinstance(values, dict) or values.get("num_replicas") != "auto":
             return values
-        given = values.get("autoscaling_config")
-        given = given.model_dump() if isinstance(given, AutoscalingConfig) else given
-        if not isinstance(given, dict):
+        scaling = values.get("autoscaling_config")
+        if isinstance(scaling, AutoscalingConfig):
+            scaling = scaling.model_dump()
+        if not isinstance(scaling, dict):
             return values
-        return values | {"autoscaling_config": {"max_replicas": _AUTO.max_replicas} | given}
+        scaling = {"max_replicas": AUTO_SCALING.max_replicas} | scaling
+        return values | {"autoscaling_config": scaling}
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_consistency(self) -> Self:
         is_fixed = "num_replicas" in self.model_fields_set and isinstance(self.num_replicas, int)
         if is_fixed and self.autoscaling_config:
-            raise fault(
-                "num_replicas",
+            raise option_error(
+                ["num_replicas"],
                 f"num_replicas ({self.num_replicas}) fixes the count, and autoscaling_config "
                 "varies it. Remove one of them.",
             )
         return self
 
     def with_overrides(self, values: Any, subject: str = "") -> Self:
-        # A count given now replaces autoscaling chosen earlier, and the other way round.
-        earlier = self.model_dump()
+        """As for any group, except that a fixed count and autoscaling replace each other."""
+        kept = self.model_dump()
         if isinstance(values.get("num_replicas"), int):
-            earlier.pop("autoscaling_config", None)
+            kept.pop("autoscaling_config", None)
         elif values.get("autoscaling_config") and self.num_replicas != "auto":
-            earlier.pop("num_replicas", None)
-        return Options.with_overrides(self.parse(earlier), values, subject)
+            kept.pop("num_replicas", None)
+        return Options.with_overrides(self.parse(kept), values, subject)
 
     @property
     def scaling(self) -> AutoscalingConfig | None:
-        """The autoscaling in force, or None for a fixed count."""
-        return self.autoscaling_config or (_AUTO if self.num_replicas == "auto" else None)
+        """The autoscaling options that apply, or None for a fixed count."""
+        if self.autoscaling_config is not None:
+            return self.autoscaling_config
+        if self.num_replicas == "auto":
+            return AUTO_SCALING
+        return None
 
     @property
     def initial_count(self) -> int:
         """How many replicas a first deploy starts."""
-        if scaling := self.scaling:
+        scaling = self.scaling
+        if scaling is not None:
             return max(scaling.initial_replicas or 0, scaling.min_replicas)
-        return self.num_replicas if isinstance(self.num_replicas, int) else 1
-
-
-_AUTO = AutoscalingConfig(min_replicas=1, max_replicas=100)
+        if isinstance(self.num_replicas, int):
+            return self.num_replicas
+        return 1

@@ -1,6 +1,13 @@
-"""Turns pydantic's validation errors into a ConfigError for the user."""
+"""Turns pydantic's validation errors into a ConfigError that a user can act on.
 
-import re
+A message says where the option is, names it, and gives the cause:
+
+    application shop: deployment Ranker: max_ongoing_requests should be a number, got True.
+
+The error's `path` leads from the validated values to the wrong one. `yaml_file.py` follows it to
+find the line. A value that may be a secret is never put into a message.
+"""
+
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,57 +16,107 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from miniserve.exceptions import ConfigError
 
-_SECRETS = re.compile("env_vars|ssl_keyfile_password")
+KeyPath = list[str | int]
+"""The keys and list indexes that lead to a value, such as `["applications", 0, "name"]`."""
+
+_SECRET_OPTIONS = ("env_vars", "ssl_keyfile_password")
 
 
 class UnknownOptionError(ConfigError, TypeError):
-    """Also a TypeError, as an unknown keyword is anywhere in Python."""
+    """An option does not exist. It is a TypeError too, like any unknown keyword in Python."""
 
 
-def fault(key: str | int, message: str, *more_keys: str | int) -> PydanticCustomError:
-    """For a validator of a whole group to blame one of its keys."""
-    return PydanticCustomError("option", "{text}", {"text": message, "keys": (key, *more_keys)})
+def option_error(path: KeyPath, message: str) -> PydanticCustomError:
+    """The error for a validator of a whole group to raise about the option at `path` within it."""
+    return PydanticCustomError("option", "{text}", {"text": message, "keys": tuple(path)})
 
 
-def _explain(error: ErrorDetails, values: Any, subject: str) -> ConfigError:
+def unknown_option_error(key: Any, message: str) -> PydanticCustomError:
+    """Like `option_error`, for a key that the group lacks. It becomes an UnknownOptionError."""
+    return PydanticCustomError("unknown_option", "{text}", {"text": message, "keys": (key,)})
+
+
+def to_config_error(error: ErrorDetails, values: Any, subject: str) -> ConfigError:
+    """Word one error from the validation of `values`. The message begins with `subject`, if any."""
+    path = _path_in_input(error["loc"], values)
     context = error.get("ctx", {})
-    path = _written_path(error["loc"], values)
     if "keys" in context:
-        text, where, path = error["msg"], path, [*path, *context["keys"]]
+        # From `option_error` or `unknown_option_error`: the message is complete.
+        group_path = path
+        path = [*group_path, *context["keys"]]
+        text = error["msg"]
     elif error["type"] == "missing":
-        text, where = f"{error['loc'][-1]!r} is required.", path
+        group_path = path
+        text = f"{error['loc'][-1]!r} is required."
+    else:
+        group_path, name = _split_at_last_key(path)
+        text = _describe_wrong_value(error, name, path)
+
+    parts = [subject, *_describe_path(group_path, values), text]
+    message = ": ".join(part for part in parts if part)
+    if error["type"] == "unknown_option":
+        return UnknownOptionError(message, path)
+    return ConfigError(message, path)
+
+
+def _describe_wrong_value(error: ErrorDetails, name: str, path: KeyPath) -> str:
+    if error["type"] == "model_type":
+        cause = "should be a mapping of options"
     else:
         cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        cause = "should be a mapping of options" if error["type"] == "model_type" else cause
-        # A wrong value may be a secret, or hold one further down.
-        is_secret = _SECRETS.search(f"{path} {error['input']}")
-        got = "" if is_secret else f", got {reprlib.repr(error['input'])}"
-        keys = [index for index, key in enumerate(path) if isinstance(key, str)]
-        name, where = (path[keys[-1]], path[: keys[-1]]) if keys else ("the value", [])
-        text = f"{name} {cause}{got}."
-    kind = UnknownOptionError if error["type"] == "unknown_option" else ConfigError
-    return kind(": ".join(filter(None, [subject, *_owners(where, values), text])), path)
+    if _may_be_secret(path, error["input"]):
+        return f"{name} {cause}."
+    return f"{name} {cause}, got {reprlib.repr(error['input'])}."
 
 
-def _written_path(location: Sequence[str | int], values: Any) -> list[str | int]:
-    """The part of pydantic's location that is in the input: it also names a union's branches."""
-    path: list[str | int] = []
+def _may_be_secret(path: KeyPath, value: Any) -> bool:
+    """True if the value is under a secret option, or has one anywhere inside it.
+
+    The value has the wrong shape, so it is searched as text.
+    """
+    text = f"{path} {value}"
+    return any(name in text for name in _SECRET_OPTIONS)
+
+
+def _path_in_input(location: Sequence[str | int], values: Any) -> KeyPath:
+    """The part of pydantic's location that exists in the input.
+
+    The location also has items of pydantic's own, such as the branch of a union that failed.
+    """
+    path: KeyPath = []
     for key in location:
-        in_list = isinstance(values, list) and isinstance(key, int)
-        if in_list or (isinstance(values, Mapping) and key in values):
+        is_index = isinstance(values, list) and isinstance(key, int)
+        is_key = isinstance(values, Mapping) and key in values
+        if is_index or is_key:
             path.append(key)
             values = values[key]
     return path
 
 
-def _owners(path: Sequence[str | int], values: Any) -> list[str]:
-    """Words for a path: ["deployments", 0] becomes "deployment Ranker"."""
+def _split_at_last_key(path: KeyPath) -> tuple[KeyPath, str]:
+    """Split a path into the path of a group and the name of an option, without later indexes."""
+    for position in reversed(range(len(path))):
+        key = path[position]
+        if isinstance(key, str):
+            return path[:position], key
+    return [], "the value"
+
+
+def _describe_path(path: KeyPath, values: Any) -> list[str]:
+    """Words for a path: `["deployments", 0]` becomes `["deployment Ranker"]`."""
     words: list[str] = []
     for key in path:
         values = values[key]
         if isinstance(key, int) and words:
-            name = values.get("name") if isinstance(values, Mapping) else None
-            words[-1] = f"{words[-1].removesuffix('s')} {name or key + 1}"
+            singular = words.pop().removesuffix("s")
+            words.append(f"{singular} {_item_label(values, key)}")
         else:
             words.append(str(key))
     return words
+
+
+def _item_label(item: Any, index: int) -> str:
+    """The name of an item of a list, or else its position counted from 1."""
+    if isinstance(item, Mapping) and item.get("name"):
+        return str(item["name"])
+    return str(index + 1)

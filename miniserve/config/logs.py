@@ -4,7 +4,7 @@ from typing import Literal
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
-from miniserve.config.fields import _option
+from miniserve.config.fields import option
 
 
 class LoggingConfig(Options):
@@ -13,9 +13,9 @@ class LoggingConfig(Options):
     place = "inside logging_config"
     unsupported = UNSUPPORTED["logging_config"]
 
-    encoding: Literal["TEXT", "JSON"] = _option("TEXT", "Lines of text, or of JSON.")
-    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | int = _option(
+    encoding: Literal["TEXT", "JSON"] = option("TEXT", "Lines of text, or of JSON.")
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | int = option(
         "INFO", "The lowest level that is written."
     )
-    enable_access_log: bool = _option(False, "Log a line for each call.")
-    additional_log_standard_attrs: list[str] = _option([], "More LogRecord fields, for JSON.")
+    enable_access_log: bool = option(False, "Log a line for each call.")
+    additional_log_standard_attrs: list[str] = option([], "More LogRecord fields, for JSON.")

@@ -8,17 +8,17 @@ from pydantic import field_validator, model_validator
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
-from miniserve.config.errors import fault
+from miniserve.config.errors import option_error
 from miniserve.config.fields import (
     Amount,
     Float,
     Int,
-    _option,
+    option,
 )
 
 
 class ProxyLocation(enum.StrEnum):
-    """Which nodes take HTTP."""
+    """Which nodes run a proxy, and so accept HTTP requests."""
 
     EveryNode = "EveryNode"
     HeadOnly = "HeadOnly"
@@ -31,34 +31,46 @@ class HTTPOptions(Options):
     place = "inside http_options"
     unsupported = UNSUPPORTED["http_options"]
 
-    host: str = _option("127.0.0.1", "The address to listen on.", restarts=True)
-    port: Int = _option(8000, "The port; 0 picks a free one.", restarts=True, ge=0, le=65535)
-    root_path: str = _option("", "The path under which another proxy mounts this one.")
-    request_timeout_s: Amount | None = _option(None, "Queue time included; then 408. 0 is none.")
-    keep_alive_timeout_s: Amount = _option(90.0, "An idle connection is closed after this.")
-    read_timeout_s: Float = _option(
-        30.0, "For a request's headers, and between pieces of its body; then 408.", gt=0
+    host: str = option("127.0.0.1", "The address to listen on.", restarts=True)
+    port: Int = option(8000, "The port; 0 picks a free one.", restarts=True, ge=0, le=65535)
+    root_path: str = option("", "The path under which another proxy mounts this one.")
+    request_timeout_s: Amount | None = option(
+        None, "The time limit of a request, queueing included; then 408. 0 is no limit."
     )
-    max_header_bytes: Int = _option(2**16, "The request line and headers; more is 431.", ge=256)
-    max_body_bytes: Int = _option(2**32, "A body, or a WebSocket message; more is 413.", ge=0)
-    max_connections: Int = _option(20_000, "Open connections a proxy; more get 503.", ge=1)
-    max_queued_bytes: Int = _option(2**28, "Waiting requests a deployment; more is 503.", ge=1)
-    trusted_proxies: list[str] = _option([], "Networks whose X-Forwarded-* headers are believed.")
-    ssl_certfile: str | None = _option(None, "Serve HTTPS with this certificate.", restarts=True)
-    ssl_keyfile: str | None = _option(None, "The certificate's key.", restarts=True)
-    ssl_keyfile_password: str | None = _option(None, "The key's password.", restarts=True)
-    ssl_ca_certs: str | None = _option(None, "Further certificate authorities.", restarts=True)
+    keep_alive_timeout_s: Amount = option(90.0, "An idle connection is closed after this.")
+    read_timeout_s: Float = option(
+        30.0,
+        "The time limit for a request's headers, and between pieces of its body; then 408.",
+        gt=0,
+    )
+    max_header_bytes: Int = option(
+        2**16, "The size of the request line and headers; more gets 431.", ge=256
+    )
+    max_body_bytes: Int = option(
+        2**32, "The size of a body, or of a WebSocket message; more gets 413.", ge=0
+    )
+    max_connections: Int = option(20_000, "Open connections per proxy; more get 503.", ge=1)
+    max_queued_bytes: Int = option(
+        2**28, "The total size of the queued requests per deployment; more gets 503.", ge=1
+    )
+    trusted_proxies: list[str] = option([], "Networks whose X-Forwarded-* headers are trusted.")
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate.", restarts=True)
+    ssl_keyfile: str | None = option(None, "The certificate's key.", restarts=True)
+    ssl_keyfile_password: str | None = option(None, "The key's password.", restarts=True)
+    ssl_ca_certs: str | None = option(None, "Further certificate authorities.", restarts=True)
 
     @field_validator("trusted_proxies")
     @classmethod
-    def _networks(cls, values: list[str]) -> list[str]:
+    def _normalize_networks(cls, values: list[str]) -> list[str]:
         try:
             return [str(ipaddress.ip_network(value, strict=False)) for value in values]
         except ValueError:
             raise ValueError("should hold addresses or networks, such as 10.0.0.0/8") from None
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_consistency(self) -> Self:
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
-            raise fault("ssl_certfile", "give both ssl_certfile and ssl_keyfile, or neither.")
+            raise option_error(
+                ["ssl_certfile"], "give both ssl_certfile and ssl_keyfile, or neither."
+            )
         return self

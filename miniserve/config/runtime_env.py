@@ -1,4 +1,4 @@
-"""The options under `runtime_env`."""
+"""The options under `runtime_env`, on an application or in a deployment's `ray_actor_options`."""
 
 import json
 from typing import Annotated, Any
@@ -7,11 +7,19 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
-from miniserve.config.fields import _option
+from miniserve.config.fields import option
 
 
-def _as_text(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, int | float) else value
+def number_to_text(value: Any) -> Any:
+    """Write a number or a boolean as JSON does. Any other value is left to be validated."""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    return value
+
+
+# The operating system allows no NUL in a variable, and no "=" in its name.
+_VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+_VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(number_to_text)]
 
 
 class RuntimeEnv(Options):
@@ -20,21 +28,23 @@ class RuntimeEnv(Options):
     place = "inside runtime_env"
     unsupported = UNSUPPORTED["runtime_env"]
 
-    env_vars: dict[
-        Annotated[str, Field(pattern=r"^[^=\x00]+$")],
-        Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_text)],
-    ] = _option({}, "Environment variables. Their values appear in no status or log.")
-    working_dir: str | None = _option(None, "A folder, copied to every node, to run in.")
-    pip: list[str] | str = _option([], "Requirements, or a file of them, for a cached environment.")
+    env_vars: dict[_VariableName, _VariableValue] = option(
+        {}, "Environment variables. Their values appear in no status or log."
+    )
+    working_dir: str | None = option(None, "A folder to run in. It is copied to every node.")
+    pip: list[str] | str = option([], "Requirements, or a file of them, for a cached environment.")
 
     @field_validator("pip", mode="before")
     @classmethod
-    def _packages(cls, value: Any) -> Any:
-        return value["packages"] if isinstance(value, dict) and [*value] == ["packages"] else value
+    def _unwrap_packages(cls, value: Any) -> Any:
+        """Accept Ray's longer form, `pip: {packages: [...]}`."""
+        if isinstance(value, dict) and value.keys() == {"packages"}:
+            return value["packages"]
+        return value
 
     @field_validator("working_dir")
     @classmethod
-    def _local(cls, value: str | None) -> str | None:
+    def _check_is_local(cls, value: str | None) -> str | None:
         if value and "://" in value:
             raise ValueError("should be a local folder (fetch a remote URI first)")
         return value

@@ -1,4 +1,4 @@
-"""Prints docs/options.md from the declarations in miniserve/config/__init__.py."""
+"""Prints docs/options.md from the declarations in miniserve/config/."""
 
 import json
 
