@@ -1,74 +1,128 @@
-"""Reads and writes config files, and puts the file and the line on each fault."""
+"""Reads and writes config files. Every error about a file's content begins with `file:line:`.
 
+Reading goes from bytes to text here, to nodes in `yaml_tree.py`, to values in `yaml_values.py`, and
+to options in `Options.parse`. The nodes are kept to find the line of a wrong option.
+"""
+
+import codecs
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from miniserve.config.base import Options
-from miniserve.config.yaml_tree import Node, read_tree
-from miniserve.config.yaml_values import plain_value
+from miniserve.config.yaml_tree import STR_TAG, YamlError, compose, line_of
+from miniserve.config.yaml_values import plain_value, to_value
 from miniserve.exceptions import ConfigError
 
-T = TypeVar("T", bound=Options)
+MAX_BYTES = 512 * 1024
+
+# Text that is written without quotes, unless it would be read as another type.
+_SIMPLE_TEXT = re.compile(r"[A-Za-z_/][\w./:-]*")
+_NO_LINE_WRAPPING = 2**30
+
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 
-def read_options(path: Path, group: type[T]) -> T:
-    """Read a file of options, or raise a ConfigError that begins with `file:line:`."""
-    tree = read_tree(path)
-    values = tree.plain()
+def read_options(path: Path, group: type[OptionsT]) -> OptionsT:
+    """Read a YAML or JSON file as a group of options, or raise a ConfigError."""
+    root = _read_tree(path)
+    values = to_value(root)
     if isinstance(values, dict):
         # As in Compose files, these keys are a place to keep anchors.
         values = {key: value for key, value in values.items() if not key.startswith("x-")}
     try:
         return group.parse(values)
     except ConfigError as error:
-        raise _located(path, tree, error) from None
+        raise _with_line(error, path, root) from None
 
 
 def locate(path: Path, error: ConfigError) -> ConfigError:
-    """The same error, with the place in the file that its `path` leads to."""
+    """Add the file and the line to an error that was found after the file had been read."""
     try:
-        return _located(path, read_tree(path), error)
+        root = _read_tree(path)
     except ConfigError:
         # The file has changed since it was read.
         return type(error)(f"{path}: {error}", error.path)
+    return _with_line(error, path, root)
 
 
-def _located(path: Path, node: Node, error: ConfigError) -> ConfigError:
-    for key in error.path:
-        children: dict[Any, Node] = node.children()
-        if key not in children:
+def _read_tree(path: Path) -> Node:
+    text = _read_text(path)
+    try:
+        return compose(text)
+    except YamlError as error:
+        raise ConfigError(f"{path}:{error.line}: {error}") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the file: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path}: the file is over {MAX_BYTES // 1024} KiB. Move data out of it.")
+    try:
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8")
+        return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.end].splitlines())
+        raise ConfigError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _with_line(error: ConfigError, path: Path, root: Node) -> ConfigError:
+    line = _find_line(root, error.path)
+    return type(error)(f"{path}:{line}: {error}", error.path)
+
+
+def _find_line(root: Node, keys: Sequence[str | int]) -> int:
+    """The line of the last of `keys` that is in the tree. An index stands for its item's line."""
+    node = root
+    line = line_of(root)
+    for wanted in keys:
+        if isinstance(node, MappingNode):
+            entries = {key.value: (key, value) for key, value in node.value}
+            if wanted not in entries:
+                break
+            key, node = entries[wanted]
+            line = line_of(key)
+        elif isinstance(node, SequenceNode) and wanted in range(len(node.value)):
+            node = node.value[wanted]
+            line = line_of(node)
+        else:
             break
-        node = children[key]
-    text = str(error)
-    if node.may_be_secret():
-        text = re.sub(r", got .*", ".", text, flags=re.DOTALL)
-    return type(error)(f"{path}:{node.line}: {text}", error.path)
+    return line
 
 
 class _Representer(SafeRepresenter):
+    """Writes no aliases, and quotes any text that `read_options` might read as something else."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
     def represent_text(self, text: str) -> Any:
-        is_plain = re.fullmatch(r"[A-Za-z_/][\w./:-]*", text) and plain_value(text) == text
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+        if _SIMPLE_TEXT.fullmatch(text) and plain_value(text) == text:
+            return self.represent_scalar(STR_TAG, text)
+        return self.represent_scalar(STR_TAG, text, style='"')
 
 
 _Representer.add_representer(str, _Representer.represent_text)
 
 
 def dump(values: dict[str, Any]) -> str:
-    """JSON-like values as YAML, in their own order, that reads back unchanged."""
+    """Write JSON values as YAML that reads back unchanged. Keys keep their order."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer = _Representer
     yaml.default_flow_style = False
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 2**30
+    yaml.width = _NO_LINE_WRAPPING
     yaml.indent(mapping=2, sequence=4, offset=2)
     text = io.StringIO()
     yaml.dump(values, text)

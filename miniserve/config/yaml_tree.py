@@ -1,178 +1,238 @@
-"""A YAML file as a tree that knows its lines.
+"""Composes YAML text into a tree of ruamel's nodes, which know their lines.
 
-It is built from the parser's events, so that limits hold before an alias is expanded, no tag runs
-code, and every value is one that JSON can carry. No message quotes a value: it may be a secret.
+ruamel parses and composes. This module adds the rules of a config file:
+
+- The size and the depth are limited as they would be with every alias written out. In the tree an
+  alias shares the nodes of its anchor, so a file is refused before anything is expanded.
+- There is one document, and no tag beyond the types of JSON.
+- A key is text, and appears once in its mapping. Merge keys (`<<`) are resolved.
+- No message quotes a value, because it may be a secret.
 """
 
-import codecs
+import copy
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.events import AliasEvent, NodeEvent, ScalarEvent
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from miniserve.config.yaml_values import plain_value
-from miniserve.exceptions import ConfigError
-
-MAX_BYTES = 512 * 1024
 MAX_DEPTH = 50
 MAX_EXPANDED = 4_000_000
-"""Characters with every alias written out, counting ten more for each value."""
+"""The most characters in a file with every alias written out."""
+# Each node counts as this many more characters, so that empty values reach the limit too.
+_NODE_SIZE = 10
 
-_TAGS = {
-    None,
-    *(f"tag:yaml.org,2002:{t}" for t in ["str", "int", "float", "bool", "null", "map", "seq"]),
+STR_TAG = "tag:yaml.org,2002:str"
+_JSON_TAGS = {
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")
 }
+# YAML's tag for a plain scalar whose type is not resolved yet. `yaml_values.py` resolves it.
+_UNRESOLVED_TAG = "?"
+
+_TOO_DEEP = f"values nest more than {MAX_DEPTH} deep."
 
 
-class Node(NamedTuple):
-    line: int
-    value: "str | list[Node] | dict[str, Node]"
-    quoted: bool = False
-    size: int = 10
-    depth: int = 0
+class YamlError(Exception):
+    """The text is not valid YAML, or breaks a rule of config files, on `line`."""
 
-    def children(self) -> "dict[Any, Node]":
-        if isinstance(self.value, list):
-            return dict(enumerate(self.value))
-        return self.value if isinstance(self.value, dict) else {}
-
-    def plain(self, keys: tuple[str, ...] = ()) -> Any:
-        if isinstance(self.value, dict):
-            return {key: node.plain((*keys[-2:], key)) for key, node in self.value.items()}
-        if isinstance(self.value, list):
-            return [node.plain() for node in self.value]
-        # A variable is text as it was written: 1.10 is not 1.1.
-        is_variable = keys[-3:-1] == ("runtime_env", "env_vars")
-        return self.value if self.quoted or is_variable else plain_value(self.value)
-
-    def may_be_secret(self) -> bool:
-        children = self.children()
-        return "env_vars" in children or any(map(Node.may_be_secret, children.values()))
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
 
 
-def read_tree(path: Path) -> Node:
+def line_of(item: Node | NodeEvent) -> int:
+    """The line, counted from 1, on which a node or a parser's event begins."""
+    return int(item.start_mark.line) + 1
+
+
+def is_plain(node: Node) -> bool:
+    """True for a scalar that is neither quoted nor tagged as a string."""
+    return node.tag == _UNRESOLVED_TAG
+
+
+def compose(text: str) -> Node:
+    """The root node of the one document in `text`. Empty documents around it are ignored."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _ConfigComposer
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot read the file: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path}: the file is over {MAX_BYTES // 1024} KiB. Move data out of it.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8")).lstrip(
-            "\ufeff"
-        )
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
-    return _Builder(path, text).document()
+        documents: list[Node] = [node for node in yaml.compose_all(text) if node.value != ""]
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise YamlError(line, "there is a control character. Save the file as UTF-8.") from None
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except (AssertionError, OverflowError, ValueError):
+        # ruamel raises these, without a position, for a bad %YAML version or \U escape.
+        message = "what follows is not valid YAML. Check its escapes."
+        raise YamlError(yaml.composer.last_line, message) from None
+
+    if not documents:
+        raise YamlError(1, "the file is empty.")
+    return documents[0]
 
 
-class _Builder:
-    def __init__(self, path: Path, text: str) -> None:
-        self.path, self.text = path, text
-        self.events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
-        self.anchors: dict[str, Node] = {}
-        self.line = 1
+def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:
+    position = error.problem_mark
+    line = position.line + 1
+    if text.startswith("\t", position.index):
+        return YamlError(line, "YAML allows no tab here. Use spaces.")
+    cause = _without_excerpt(error.problem)
+    if error.context_mark:
+        cause += f" {error.context} from line {error.context_mark.line + 1}"
+    return YamlError(line, f"this is not valid YAML: {cause}. Check indentation and quotes.")
 
-    def fault(self, message: str, line: int = 0) -> ConfigError:
-        return ConfigError(f"{self.path}:{line or self.line}: {message}")
 
-    def document(self) -> Node:
-        found = None
-        while not isinstance(event := self.take(), events.StreamEndEvent):
-            if isinstance(event, events.NodeEvent) and (node := self.node(event, ())).value != "":
-                if found:
-                    raise self.fault(
-                        "a second document begins. Merge it into the first.", node.line
-                    )
-                found = node
-        if found is None:
-            raise self.fault("the file is empty.", 1)
-        return found
+def _without_excerpt(problem: str) -> str:
+    """ruamel's description of a syntax error, without the piece of the file that it quotes."""
+    problem = re.sub(r",? but .*", "", problem)
+    # In "expected ':'" and "could not find expected ':'", the quotes hold syntax, not the file.
+    if not problem.startswith(("expected", "could")):
+        problem = re.sub(" ['\"].*", "", problem)
+    return problem.replace("found character", "a value cannot begin with this character")
 
-    def take(self) -> Any:
-        try:
-            event = next(self.events)
-        except ReaderError as error:
-            line = self.text.count("\n", 0, error.position) + 1
-            raise self.fault(
-                "there is a control character. Save the file as UTF-8.", line
-            ) from None
-        except MarkedYAMLError as error:
-            mark, begun = error.problem_mark, error.context_mark
-            if self.text[mark.index : mark.index + 1] == "\t":
-                raise self.fault("YAML allows no tab here. Use spaces.", mark.line + 1) from None
-            # What the parser found is a piece of the file, so it is cut off.
-            cause = re.sub(r",? but .*", "", error.problem)
-            cause = (
-                cause if cause.startswith(("expected", "could")) else re.sub(" ['\"].*", "", cause)
-            )
-            cause = cause.replace("found character", "a value cannot begin with this character")
-            within = f" {error.context} from line {begun.line + 1}" if begun else ""
-            text = f"this is not valid YAML: {cause}{within}. Check indentation and quotes."
-            raise self.fault(text, mark.line + 1) from None
-        except (AssertionError, OverflowError, ValueError):
-            # The parser's own way to fail on a bad %YAML version or \U escape.
-            raise self.fault("what follows is not valid YAML. Check its escapes.") from None
-        self.line = event.start_mark.line + 1
-        return event
 
-    def node(self, event: Any, keys: tuple[str, ...]) -> Node:
-        line = self.line
-        if isinstance(event, events.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self.fault(
-                    "no finished &anchor above has this name. Quote text that begins with '*'."
-                )
-            return self.anchors[event.anchor]._replace(line=line)
-        if event.tag not in _TAGS:
-            raise self.fault("tags are not supported. Quote text that begins with '!'.")
-        if len(keys) > MAX_DEPTH:
-            raise self.fault(f"values nest more than {MAX_DEPTH} deep.")
-        if isinstance(event, events.ScalarEvent):
-            quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
-            node = Node(line, event.value, quoted, 10 + len(event.value))
-        else:
-            node = self.collection(isinstance(event, events.MappingStartEvent), keys)
-        if event.anchor:
-            self.anchors[event.anchor] = node
+class _Extent(NamedTuple):
+    """How large a node would be with every alias in it written out."""
+
+    characters: int
+    depth: int
+
+
+class _ConfigComposer(Composer):
+    """ruamel's composer, with the rules of a config file checked at each node."""
+
+    def __init__(self, loader: Any = None) -> None:
+        super().__init__(loader)
+        self.last_line = 1
+        """The line of the latest node, for an error that has no position."""
+        self._has_document = False
+        self._depth = 0
+        self._extents: dict[Node, _Extent] = {}
+        """Has an entry for each node that is finished."""
+
+    def compose_node(self, parent: Node | None, index: Node | int | None) -> Node:
+        """Compose the next node. For a value in a mapping, ruamel passes its key as `index`."""
+        event = self.parser.peek_event()
+        self.last_line = line_of(event)
+        if parent is None:
+            self._check_single_document(event)
+        if isinstance(event, AliasEvent):
+            return self._compose_alias(self.parser.get_event())
+        if event.tag is not None and event.tag not in _JSON_TAGS:
+            message = "tags are not supported. Quote text that begins with '!'."
+            raise YamlError(line_of(event), message)
+        # Checked on the way down as well as in `_measure`, because composing is recursive.
+        if self._depth > MAX_DEPTH:
+            raise YamlError(line_of(event), _TOO_DEEP)
+        # YAML lets an anchor be defined again. ruamel would warn, and quote the line.
+        self.anchors.pop(event.anchor, None)
+
+        self._depth += 1
+        node: Node = super().compose_node(parent, index)
+        self._depth -= 1
+
+        self._extents[node] = self._measure(node)
+        if isinstance(node, ScalarNode):
+            node.tag = _scalar_tag(event)
+        elif isinstance(node, MappingNode):
+            is_env_vars = isinstance(index, ScalarNode) and index.value == "env_vars"
+            _check_keys(node, is_env_vars)
+            _resolve_merge_keys(node)
         return node
 
-    def collection(self, is_mapping: bool, keys: tuple[str, ...]) -> Node:
-        line, size, depth = self.line, 10, 1
-        items: list[Node] = []
-        while not isinstance(event := self.take(), events.CollectionEndEvent):
-            key = items[-1].value if is_mapping and len(items) % 2 else ""
-            items.append(item := self.node(event, (*keys, key if isinstance(key, str) else "")))
-            size, depth = size + item.size, max(depth, item.depth + 1)
-            if size > MAX_EXPANDED:
-                raise self.fault(f"aliases expand to over {MAX_EXPANDED:,} characters.")
-            if depth > MAX_DEPTH:
-                raise self.fault(f"values nest more than {MAX_DEPTH} deep.")
-        return Node(line, self.mapping(items, keys) if is_mapping else items, False, size, depth)
+    def _check_single_document(self, root: NodeEvent) -> None:
+        if isinstance(root, ScalarEvent) and root.value == "":
+            return
+        if self._has_document:
+            raise YamlError(line_of(root), "a second document begins. Merge it into the first.")
+        self._has_document = True
 
-    def mapping(self, items: list[Node], keys: tuple[str, ...]) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
-        for key, node in zip(items[::2], items[1::2], strict=True):
-            if not isinstance(name := key.value, str):
-                raise self.fault("a key should be text. Quote a value that has braces.", key.line)
-            if keys[-1:] == ("env_vars",) and re.search(r"[=:]", name) and node.value == "":
-                raise self.fault("write a variable as `NAME: value`.", key.line)
-            if name == "<<" and not key.quoted:
-                for source in node.value if isinstance(node.value, list) else [node]:
-                    if not isinstance(source.value, dict):
-                        raise self.fault("'<<' merges a mapping, or a list of them.", key.line)
-                    merged = source.value | merged
-            elif name in own:
-                text = f"{name[:80]!r} is already set on line {own[name].line}. Remove one of them."
-                raise self.fault(text, key.line)
-            else:
-                own[name] = node._replace(line=key.line)
-        return merged | own
+    def _compose_alias(self, event: AliasEvent) -> Node:
+        """A shallow copy of the anchor's node, on the alias's line."""
+        target: Node | None = self.anchors.get(event.anchor)
+        # An anchor that is not finished would make a node contain itself.
+        if target is None or target not in self._extents:
+            message = "no finished &anchor above has this name. Quote text that begins with '*'."
+            raise YamlError(line_of(event), message)
+        alias = copy.copy(target)
+        alias.start_mark = event.start_mark
+        self._extents[alias] = self._extents[target]
+        return alias
+
+    def _measure(self, node: Node) -> _Extent:
+        """Add up the extents of a node's children, and refuse the one that passes a limit."""
+        if isinstance(node, ScalarNode):
+            return _Extent(characters=_NODE_SIZE + len(node.value), depth=0)
+        characters = _NODE_SIZE
+        depth = 1
+        for child in _children(node):
+            extent = self._extents[child]
+            characters += extent.characters
+            depth = max(depth, extent.depth + 1)
+            if characters > MAX_EXPANDED:
+                message = f"aliases expand to over {MAX_EXPANDED:,} characters."
+                raise YamlError(line_of(child), message)
+            if depth > MAX_DEPTH:
+                raise YamlError(line_of(child), _TOO_DEEP)
+        return _Extent(characters, depth)
+
+
+def _children(collection: Node) -> list[Node]:
+    """The items of a sequence, or the keys and values of a mapping."""
+    if isinstance(collection, SequenceNode):
+        return list(collection.value)
+    return [node for pair in collection.value for node in pair]
+
+
+def _scalar_tag(event: ScalarEvent) -> str:
+    """The tag to use in place of the one that ruamel resolved by the rules of YAML 1.2."""
+    if event.tag == STR_TAG or (event.tag is None and event.style):
+        return STR_TAG
+    return _UNRESOLVED_TAG
+
+
+def _is_merge_key(key: Node) -> bool:
+    return key.value == "<<" and is_plain(key)
+
+
+def _check_keys(mapping: MappingNode, is_env_vars: bool) -> None:
+    """Refuse a key that is not text, is repeated, or is a whole `NAME=value` under env_vars."""
+    lines: dict[str, int] = {}
+    for key, value in mapping.value:
+        line = line_of(key)
+        if not isinstance(key, ScalarNode):
+            raise YamlError(line, "a key should be text. Quote a value that has braces.")
+        name = key.value
+        # Such a key includes the variable's value, and later errors quote keys.
+        if is_env_vars and ("=" in name or ":" in name) and value.value == "":
+            raise YamlError(line, "write a variable as `NAME: value`.")
+        if _is_merge_key(key):
+            continue
+        if name in lines:
+            message = f"{name[:80]!r} is already set on line {lines[name]}. Remove one of them."
+            raise YamlError(line, message)
+        lines[name] = line
+
+
+def _resolve_merge_keys(mapping: MappingNode) -> None:
+    """Replace each `<<` by the entries that it merges.
+
+    The mapping's own entries win over merged ones, and an earlier source wins over a later one.
+    """
+    own: dict[str, tuple[Node, Node]] = {}
+    merged: dict[str, tuple[Node, Node]] = {}
+    for key, value in mapping.value:
+        if not _is_merge_key(key):
+            own[key.value] = (key, value)
+            continue
+        sources = value.value if isinstance(value, SequenceNode) else [value]
+        for source in sources:
+            if not isinstance(source, MappingNode):
+                raise YamlError(line_of(key), "'<<' merges a mapping, or a list of them.")
+            entries = {name.value: (name, child) for name, child in source.value}
+            merged = entries | merged
+    mapping.value = list((merged | own).values())

@@ -1,23 +1,62 @@
-"""What YAML's scalars mean."""
+"""Converts the nodes from `yaml_tree.py` to values that JSON can carry.
+
+ruamel's constructor is not used, because neither version of YAML reads a config as its author
+means it. YAML 1.2 lacks the `yes` and `no` that Ray Serve accepts, YAML 1.1 reads `12:30` as 750,
+and both make `2024-05-17` a date, which JSON lacks.
+"""
 
 import re
 from typing import Any
 
-# With yes, no, on and off, since that is how Ray Serve reads the same file.
-_WORDS = dict.fromkeys(("", "~", "null")) | {
-    word: word in ("true", "yes", "on") for word in ("true", "yes", "on", "false", "no", "off")
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from miniserve.config.yaml_tree import is_plain
+
+_WORDS = {
+    "": None,
+    "~": None,
+    "null": None,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
 }
+
+_DIGIT_SEPARATOR = re.compile(r"(?<=[0-9])_(?=[0-9])")
+# The lengths are bounded because Python refuses to convert a very long integer to or from text.
+_DECIMAL = re.compile(r"[-+]?[0-9]{1,1000}")
+_HEX_OR_OCTAL = re.compile(r"[-+]?(0x[0-9a-fA-F]{1,800}|0o[0-7]{1,800})")
+_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_INFINITY_OR_NAN = re.compile(r"[-+]?\.(inf|nan)")
+
+
+def to_value(node: Node, keys: tuple[str, ...] = ()) -> Any:
+    """The value of a node, with its aliases expanded. `keys` are those of the mappings above it."""
+    if isinstance(node, MappingNode):
+        return {key.value: to_value(child, (*keys, key.value)) for key, child in node.value}
+    if isinstance(node, SequenceNode):
+        return [to_value(child) for child in node.value]
+    # An environment variable is the text as it was written: 1.10 must not become 1.1.
+    is_variable = keys[-3:-1] == ("runtime_env", "env_vars")
+    if is_plain(node) and not is_variable:
+        return plain_value(node.value)
+    return node.value
 
 
 def plain_value(text: str) -> Any:
-    """What an unquoted scalar means. A date stays text."""
-    if text.lower() in _WORDS and text in (text.lower(), text.upper(), text.title()):
-        return _WORDS[text.lower()]
-    digits = re.sub(r"(?<=[0-9])_(?=[0-9])", "", text)
-    if re.fullmatch(r"[-+]?([0-9]{1,1000}|0x[0-9a-fA-F]{1,800}|0o[0-7]{1,800})", digits):
-        return int(digits, 10 if digits.lstrip("-+").isdigit() else 0)
-    if re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", digits):
-        return float(digits)
-    if re.fullmatch(r"[-+]?\.(inf|nan)", text.lower()):
+    """What an unquoted scalar means: None, a boolean, a number, or else the text itself."""
+    lower = text.lower()
+    if lower in _WORDS and text in (lower, text.upper(), text.title()):
+        return _WORDS[lower]
+    number = _DIGIT_SEPARATOR.sub("", text)
+    if _DECIMAL.fullmatch(number):
+        return int(number)
+    if _HEX_OR_OCTAL.fullmatch(number):
+        return int(number, base=0)
+    if _FLOAT.fullmatch(number):
+        return float(number)
+    if _INFINITY_OR_NAN.fullmatch(lower):
         return float(text.replace(".", ""))
     return text

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from miniserve.config import ClusterConfig, ServeConfig, yaml_tree
+from miniserve.config import ClusterConfig, ServeConfig, yaml_file
 from miniserve.config.yaml_file import dump, locate, read_options
 from miniserve.exceptions import ConfigError
 
@@ -126,6 +126,17 @@ def test_a_fault_names_its_line_and_cause(refusal, old, new, line, words):
     assert words in message
 
 
+def test_an_anchor_may_be_defined_again_without_a_warning_that_quotes_the_line(read, recwarn):
+    text = CLEAN.replace("TOKEN: hunter2", "A: &v one\n        B: &v hunter2\n        C: *v")
+    assert read(text).applications[0].runtime_env.env_vars["C"] == "hunter2"
+    assert not recwarn
+
+
+def test_a_fault_in_an_aliased_item_is_on_the_line_of_the_alias(refusal):
+    message = refusal("x-app: &app {name: shop}\napplications:\n- import_path: a:b\n- *app\n")
+    assert message == "serve.yaml:4: application shop: 'import_path' is required."
+
+
 def test_a_legacy_encoding_is_refused_rather_than_misread(refusal):
     assert refusal(CLEAN.encode("latin-1")).startswith("serve.yaml:12: this is not UTF-8")
 
@@ -156,7 +167,7 @@ def test_no_error_shows_the_value_of_a_variable(refusal, old, new):
 
 
 def test_input_past_a_limit_is_refused(refusal):
-    assert "over 512 KiB" in refusal("#" * (yaml_tree.MAX_BYTES + 1))
+    assert "over 512 KiB" in refusal("#" * (yaml_file.MAX_BYTES + 1))
     assert "nest more than 50" in refusal("a: " + "[" * 200)
     chain = "".join(f"x-{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(60))
     assert "nest more than 50" in refusal("x-0: &a0 x\n" + chain)
