@@ -1,4 +1,8 @@
-"""Reads request traces: CSV or JSON Lines as people save them, and the proxy's access log."""
+"""Reads a trace of requests, for `miniserve load --trace` and `miniserve simulate`.
+
+A trace is CSV or JSON Lines as people save them, or the proxy's access log. `trace_table.py` splits
+the file into rows, `trace_notation.py` reads numbers and dates, and this module builds the `Trace`.
+"""
 
 import csv
 import io
@@ -7,10 +11,10 @@ import logging
 import math
 import re
 import reprlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -18,29 +22,220 @@ from miniserve.exceptions import ConfigError
 from miniserve.tools.trace_notation import Cell, LineError, read_seconds, read_times
 
 MAX_REQUESTS = 5_000_000
-MAX_LINE = 1_000_000
 MAX_SECONDS = 366 * 86400
+
+MAX_LINE = 1_000_000
+# The header is looked for in so many lines, and in so many characters of each.
 _MAX_TITLE_LINES = 50
-# By a header's letters alone: the column that it names, and how many of its unit make a second.
-_COLUMNS = {
-    "timestamp": ("timestamp", 1),
-    "timestamps": ("timestamp", 1),
-    "timestampms": ("timestamp", 1000),
-    "durations": ("duration_s", 1),
-    "durationms": ("duration_s", 1000),
-    "method": ("method", 1),
-    "path": ("path", 1),
-    "app": ("app", 1),
-}
+_MAX_HEADER_LENGTH = 10_000
+
+_SEPARATORS = ";,\t|"
+# 0x1a is the mark that some Windows programs put at the end of a file.
+_BLANK_CHARACTERS = " \t\n\x1a"
+# Backticks fence a table that was copied from Markdown.
+_COMMENT_PREFIXES = ("#", "```")
+_JSON_ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
 
 log = logging.getLogger("miniserve")
-_Lines = Iterator[tuple[int, str]]
-_Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+class _Column(NamedTuple):
+    name: str
+    per_second: int = 1
+    """For a column of times, how many of its unit make a second."""
+
+
+# By header, in lower case and without punctuation: "Duration (s)" is "durations".
+_COLUMNS = {
+    "timestamp": _Column("timestamp"),
+    "timestamps": _Column("timestamp"),
+    "timestampms": _Column("timestamp", per_second=1000),
+    "durations": _Column("duration_s"),
+    "durationms": _Column("duration_s", per_second=1000),
+    "method": _Column("method"),
+    "path": _Column("path"),
+    "app": _Column("app"),
+}
+_HEADER_PUNCTUATION = re.compile(r"[\s_()\[\]@-]")
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+
+
+class Row(NamedTuple):
+    line: int
+    values: dict[str, Any]
+    """By column: timestamp, duration_s, method, path and app, where the file has them."""
+
+
+class Table(NamedTuple):
+    """The rows of a trace, and what is needed to read the numbers in them."""
+
+    rows: Iterator[Row]
+    """Reads from the file as it is iterated."""
+    per_second: dict[str, int]
+    """By column, how many of its unit make a second. It is complete once `rows` is exhausted."""
+    separator: str = ""
+    """Empty for JSON Lines."""
+
+
+def read_table(file: io.BufferedReader) -> Table:
+    """Skip any title lines, up to the CSV header or the first JSON object."""
+    lines = _read_lines(file)
+    titles: list[_Line] = []
+    for line in itertools.islice(lines, _MAX_TITLE_LINES):
+        if line.text.lstrip().startswith("{"):
+            per_second: dict[str, int] = {}
+            rows = _json_rows(itertools.chain([line], lines), per_second, file.name)
+            return Table(rows, per_second)
+        if _JSON_ARRAY_START.match(line.text):
+            raise LineError(line.number, "this is a JSON array. Write one object on each line.")
+        header = _read_header(line)
+        if header is not None:
+            per_second = {column.name: column.per_second for column in header.columns.values()}
+            return Table(_csv_rows(lines, header), per_second, header.separator)
+        titles.append(line)
+    first_line = titles[0].number if titles else 1
+    raise LineError(first_line, "found no header with a 'timestamp' column, and no JSON object.")
+
+
+def _read_lines(file: io.BufferedReader) -> Iterator[_Line]:
+    """The lines of a file, without blank lines and comments."""
+    start = file.peek(4)[:4]
+    if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise LineError(1, "this is not text. Unpack it, or save it as CSV.")
+    encoding = "utf-8"
+    if start[:2] == b"\xff\xfe" or start[1:2] == b"\0":
+        encoding = "utf-16-le"
+    elif start[:2] == b"\xfe\xff" or start[:1] == b"\0":
+        encoding = "utf-16-be"
+    # A byte that does not decode is no error by itself: it may be in a title or in a column that
+    # is ignored, or end a log that is still being written.
+    with io.TextIOWrapper(file, encoding, errors="replace") as stream:
+        for number in itertools.count(1):
+            text = stream.readline(MAX_LINE + 1)
+            if not text:
+                return
+            if len(text) > MAX_LINE:
+                raise LineError(number, f"the line is longer than {MAX_LINE:,} characters.")
+            # In files that were joined, each part begins with its byte-order mark.
+            text = text.lstrip("\ufeff")
+            if text.strip(_BLANK_CHARACTERS) and not text.startswith(_COMMENT_PREFIXES):
+                yield _Line(number, text)
+
+
+def _find_columns(line: int, names: list[str]) -> dict[int, _Column]:
+    """The known columns among a header's cells or an object's keys, by position."""
+    columns: dict[int, _Column] = {}
+    for position, name in enumerate(names):
+        column = _COLUMNS.get(_HEADER_PUNCTUATION.sub("", name.lower()))
+        if column is None:
+            continue
+        if any(earlier.name == column.name for earlier in columns.values()):
+            raise LineError(line, f"two columns give the {column.name}. Remove one.")
+        columns[position] = column
+    return columns
+
+
+class _Header(NamedTuple):
+    cells: list[str]
+    columns: dict[int, _Column]
+    separator: str
+
+
+def _read_header(line: _Line) -> _Header | None:
+    """The line as a CSV header, if some separator makes one of its cells the timestamp."""
+    # The most frequent separator is tried first. A single column has none and so gets ";", which
+    # leaves a comma in its numbers whole.
+    for separator in sorted(_SEPARATORS, key=line.text.count, reverse=True):
+        text = line.text[:_MAX_HEADER_LENGTH]
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+        columns = _find_columns(line.number, cells)
+        if any(column.name == "timestamp" for column in columns.values()):
+            return _Header(cells, columns, separator)
+    return None
+
+
+def _csv_rows(lines: Iterable[_Line], header: _Header) -> Iterator[Row]:
+    width = len(header.cells)
+    for line, cells in _split_csv(lines, header.separator):
+        if _has_content(cells[width:]):
+            raise LineError(
+                line,
+                f"{len(cells)} cells under {width} headers. "
+                f"Quote a cell that holds {header.separator!r}, or write 1,5 as 1.5.",
+            )
+        # Files that were joined repeat their header.
+        if cells == header.cells or not _has_content(cells):
+            continue
+        values = {
+            column.name: cells[position].strip()
+            for position, column in header.columns.items()
+            if position < len(cells)
+        }
+        yield Row(line, values)
+
+
+def _has_content(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _split_csv(lines: Iterable[_Line], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The number of the last line of each record, and its cells. A quoted cell may span lines."""
+    # The reader's own `line_num` would not count the lines that were skipped.
+    last_line = 0
+
+    def texts() -> Iterator[str]:
+        nonlocal last_line
+        for line in lines:
+            last_line = line.number
+            yield line.text
+
+    try:
+        for cells in csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True):
+            yield last_line, cells
+    except csv.Error as error:
+        raise LineError(last_line, f"this is not valid CSV ({error}). Check its quotes.") from None
+
+
+def _json_rows(lines: Iterable[_Line], per_second: dict[str, int], filename: str) -> Iterator[Row]:
+    """The rows of JSON Lines. The unit of each column is added to `per_second` when it appears."""
+    keys: list[str] = []
+    columns: dict[int, _Column] = {}
+    for index, line in enumerate(lines):
+        try:
+            record = orjson.loads(line.text)
+        except orjson.JSONDecodeError:
+            record = None
+        if record is None and index > 0 and not line.text.endswith("\n"):
+            # The file is a log that is still being written.
+            log.warning("%s:%d: left out the unfinished last line", filename, line.number)
+            return
+        if not isinstance(record, dict):
+            excerpt = reprlib.repr(line.text.strip())
+            raise LineError(line.number, f"{excerpt} is not one JSON object.")
+
+        # Most lines have the keys of the line above, so its columns are used again.
+        if list(record) != keys:
+            keys = list(record)
+            columns = _find_columns(line.number, keys)
+            _record_units(line.number, columns.values(), per_second)
+        values = {column.name: record[keys[position]] for position, column in columns.items()}
+        yield Row(line.number, values)
+
+
+def _record_units(line: int, columns: Iterable[_Column], per_second: dict[str, int]) -> None:
+    for column in columns:
+        earlier_unit = per_second.setdefault(column.name, column.per_second)
+        if column.per_second != earlier_unit:
+            raise LineError(line, "the unit differs from that of the lines above.")
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Requests in the order of their arrival. The lists are of one length."""
+    """Requests in the order of their arrival. Each list has one item per request."""
 
     arrivals: list[float]
     """Seconds since the first arrival."""
@@ -56,164 +251,102 @@ def read_trace(path: Path, service_time_s: float | None = None) -> Trace:
         raise ConfigError(f"--service-time should be 0 to {MAX_SECONDS} s, got {service_time_s}.")
     try:
         with open(path, "rb") as file:
-            return _Reader(path).read(_lines(file), service_time_s)
+            return _build_trace(path, read_table(file), service_time_s)
     except OSError as error:
         raise ConfigError(f"{path}: cannot read the trace: {error.strerror}.") from None
     except LineError as error:
         raise ConfigError(f"{path}:{error.line}: {error}") from None
 
 
-def _lines(file: io.BufferedReader) -> _Lines:
-    start = file.peek(4)[:4]
-    if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise LineError(1, "this is not text. Unpack it, or save it as CSV.")
-    encoding = "utf-8"
-    if start[:2] == b"\xff\xfe" or start[1:2] == b"\0":
-        encoding = "utf-16-le"
-    elif start[:2] == b"\xfe\xff" or start[:1] == b"\0":
-        encoding = "utf-16-be"
-    # The cells that matter are ASCII, so another column's legacy encoding does no harm.
-    with io.TextIOWrapper(file, encoding, errors="replace") as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise LineError(number, f"the line is longer than {MAX_LINE:,} characters.")
-            line = line.lstrip("\ufeff")
-            if line.strip(" \t\n\x1a") and not line.startswith(("#", "```")):
-                yield number, line
+@dataclass
+class _RawTrace:
+    """The requests in the order of the file, before their numbers and dates are read."""
 
+    timestamps: list[Cell] = field(default_factory=list)
+    durations: list[Cell] = field(default_factory=list)
+    requests: list[tuple[str | None, str | None]] = field(default_factory=list)
+    is_access_log: bool = False
+    unrouted: int = 0
+    """How many requests of an access log were left out because they matched no application."""
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.per_second = {"timestamp": 1, "duration_s": 1}
-        self.separator = ""
-
-    def read(self, lines: _Lines, service_time_s: float | None) -> Trace:
-        times: list[Cell] = []
-        durations: list[Cell] = []
-        requests: list[tuple[str | None, str | None]] = []
-        is_log, unrouted = False, 0
-        for line, row in self._rows(lines):
-            if "app" in row and "duration_s" in row:
-                is_log = True
-                if not row["app"] and row["duration_s"] in (None, ""):
-                    unrouted += 1
-                    continue
-            if row.get("timestamp") in (None, ""):
-                raise LineError(line, "there is no timestamp. Add one, or remove the line.")
-            if len(times) == MAX_REQUESTS:
-                raise LineError(line, f"a trace holds at most {MAX_REQUESTS:,} requests. Split it.")
-            times.append((line, row["timestamp"]))
-            durations.append((line, row.get("duration_s")))
-            requests.append(
-                (str(row.get("method") or "") or None, str(row.get("path") or "") or None)
-            )
-        if unrouted:
-            log.warning("%s: left out %d requests that matched no application", self.path, unrouted)
-        if not times:
-            raise ConfigError(f"{self.path}: the trace holds no requests.")
-
-        arrivals = read_times(times, self.per_second["timestamp"], self.separator)
-        order = sorted(range(len(times)), key=arrivals.__getitem__)
-        if arrivals[order[-1]] > MAX_SECONDS:
-            (first, early), (line, late) = times[order[0]], times[order[-1]]
-            text = (
-                f"{reprlib.repr(late)} is over a year after {reprlib.repr(early)} on line {first}"
-            )
-            raise LineError(line, f"timestamp {text}. Correct one of them, or split the trace.")
-        seconds = self._durations(durations, service_time_s, is_log)
-        return Trace(
-            [arrivals[index] for index in order],
-            seconds and [seconds[index] for index in order],
-            [requests[index] for index in order] if any(map(any, requests)) else None,
-        )
-
-    def _durations(self, cells: list[Cell], fill: float | None, is_log: bool) -> list[float] | None:
-        given = [cell for cell in cells if cell[1] not in (None, "")]
-        seconds = read_seconds(given, self.per_second["duration_s"], self.separator)
-        for (line, value), duration in zip(given, seconds, strict=True):
-            if not 0 <= duration <= MAX_SECONDS:
-                text = f"duration_s should be from 0 to a year, got {reprlib.repr(value)}."
-                raise LineError(line, text)
-        if fill is None and not given:
-            return None
-        if fill is None and is_log:
-            # A request that was refused or gave up would have taken as long as any other.
-            fill = math.fsum(seconds) / len(seconds)
-        known, filled = iter(seconds), []
-        for line, value in cells:
-            if (taken := fill if value in (None, "") else next(known)) is None:
-                raise LineError(line, "there is no duration_s. Add one, or give --service-time.")
-            filled.append(taken)
-        return filled
-
-    def _rows(self, lines: _Lines) -> _Rows:
-        first = 1
-        for index, (number, line) in enumerate(itertools.islice(lines, _MAX_TITLE_LINES)):
-            first = first if index else number
-            if line.lstrip().startswith("{"):
-                return self._json_rows(itertools.chain([(number, line)], lines))
-            if re.match(r"\s*\[\s*(\{|$)", line):
-                raise LineError(number, "this is a JSON array. Write one object on each line.")
-            # A lone column has no separator, and a comma in it is part of a number.
-            for self.separator in sorted(";,\t|", key=line.count, reverse=True):
-                header = next(csv.reader([line[:10_000]], **self._dialect()))
-                if "timestamp" in self._columns(number, header).values():
-                    return self._csv_rows(number, header, lines)
-        raise LineError(first, "found no header with a 'timestamp' column, and no JSON object.")
-
-    def _dialect(self) -> dict[str, Any]:
-        return {"delimiter": self.separator, "skipinitialspace": True}
-
-    def _columns(self, line: int, names: list[str]) -> dict[int, str]:
-        """The columns that matter, by their position."""
-        columns: dict[int, str] = {}
-        for index, name in enumerate(names):
-            if known := _COLUMNS.get(re.sub(r"[\s_()\[\]@-]", "", name.lower())):
-                if known[0] in columns.values():
-                    raise LineError(line, f"two columns give the {known[0]}. Remove one.")
-                columns[index], self.per_second[known[0]] = known
-        return columns
-
-    def _csv_rows(self, number: int, header: list[str], lines: _Lines) -> _Rows:
-        columns = self._columns(number, header)
-
-        def texts() -> Iterator[str]:
-            nonlocal number
-            for number, line in lines:  # noqa: B007
-                yield line
-
-        try:
-            for cells in csv.reader(texts(), strict=True, **self._dialect()):
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    text = (
-                        f"{len(cells)} cells under {len(header)} headers. Quote a cell that holds"
-                    )
-                    raise LineError(number, f"{text} {self.separator!r}, or write 1,5 as 1.5.")
-                # Files that were joined repeat their header.
-                if cells != header and any(map(str.strip, cells)):
-                    yield number, {columns[i]: cells[i].strip() for i in columns if i < len(cells)}
-        except csv.Error as error:
-            raise LineError(number, f"this is not valid CSV ({error}). Check its quotes.") from None
-
-    def _json_rows(self, lines: _Lines) -> _Rows:
-        keys: list[str] = []
-        units: dict[str, int | None] = {}
-        columns: dict[int, str] = {}
-        for index, (number, line) in enumerate(lines):
-            try:
-                row = orjson.loads(line)
-            except orjson.JSONDecodeError:
-                row = None
-            if row is None and index and not line.endswith("\n"):
-                # A log that is still being written.
-                log.warning("%s:%d: left out the unfinished last line", self.path, number)
+    def add(self, row: Row) -> None:
+        line, values = row
+        timestamp = Cell(line, values.get("timestamp"))
+        duration = Cell(line, values.get("duration_s"))
+        if "app" in values and "duration_s" in values:
+            self.is_access_log = True
+            if not values["app"] and duration.is_empty:
+                self.unrouted += 1
                 return
-            if not isinstance(row, dict):
-                raise LineError(number, f"{reprlib.repr(line.strip())} is not one JSON object.")
-            if keys != [*row]:
-                columns = self._columns(number, keys := [*row])
-                now = {name: self.per_second.get(name) for name in columns.values()}
-                if any(units.setdefault(name, unit) != unit for name, unit in now.items()):
-                    raise LineError(number, "the unit differs from that of the lines above.")
-            yield number, {name: row[keys[position]] for position, name in columns.items()}
+        if timestamp.is_empty:
+            raise LineError(line, "there is no timestamp. Add one, or remove the line.")
+        if len(self.timestamps) == MAX_REQUESTS:
+            raise LineError(line, f"a trace holds at most {MAX_REQUESTS:,} requests. Split it.")
+        self.timestamps.append(timestamp)
+        self.durations.append(duration)
+        method = _text_or_none(values.get("method"))
+        target = _text_or_none(values.get("path"))
+        self.requests.append((method, target))
+
+
+def _text_or_none(value: Any) -> str | None:
+    return str(value) if value else None
+
+
+def _build_trace(path: Path, table: Table, service_time_s: float | None) -> Trace:
+    raw = _RawTrace()
+    for row in table.rows:
+        raw.add(row)
+    if raw.unrouted:
+        log.warning("%s: left out %d requests that matched no application", path, raw.unrouted)
+    if not raw.timestamps:
+        raise ConfigError(f"{path}: the trace holds no requests.")
+
+    arrivals = read_times(raw.timestamps, table.per_second["timestamp"], table.separator)
+    order = sorted(range(len(arrivals)), key=arrivals.__getitem__)
+    if arrivals[order[-1]] > MAX_SECONDS:
+        raise _too_long_error(earliest=raw.timestamps[order[0]], latest=raw.timestamps[order[-1]])
+
+    durations = _read_durations(raw, table, service_time_s)
+    if durations is not None:
+        durations = [durations[index] for index in order]
+    requests = None
+    if any(method or target for method, target in raw.requests):
+        requests = [raw.requests[index] for index in order]
+    return Trace([arrivals[index] for index in order], durations, requests)
+
+
+def _too_long_error(earliest: Cell, latest: Cell) -> LineError:
+    return LineError(
+        latest.line,
+        f"timestamp {reprlib.repr(latest.value)} is over a year after "
+        f"{reprlib.repr(earliest.value)} on line {earliest.line}. "
+        "Correct one of them, or split the trace.",
+    )
+
+
+def _read_durations(raw: _RawTrace, table: Table, default_s: float | None) -> list[float] | None:
+    """The duration of each request, or None if there is neither any in the file nor a default."""
+    cells = [cell for cell in raw.durations if not cell.is_empty]
+    seconds = read_seconds(cells, table.per_second.get("duration_s", 1), table.separator)
+    for cell, duration in zip(cells, seconds, strict=True):
+        if not 0 <= duration <= MAX_SECONDS:
+            message = f"duration_s should be from 0 to a year, got {reprlib.repr(cell.value)}."
+            raise LineError(cell.line, message)
+
+    if default_s is None and not seconds:
+        return None
+    if default_s is None and raw.is_access_log:
+        # A request that was refused or gave up would have taken as long as any other.
+        default_s = math.fsum(seconds) / len(seconds)
+
+    remaining = iter(seconds)
+    durations = []
+    for cell in raw.durations:
+        if not cell.is_empty:
+            durations.append(next(remaining))
+        elif default_s is not None:
+            durations.append(default_s)
+        else:
+            raise LineError(cell.line, "there is no duration_s. Add one, or give --service-time.")
+    return durations
