@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from miniserve.exceptions import ConfigError
-from miniserve.tools import trace
+from miniserve.tools import trace, trace_table
 from miniserve.tools.trace import Trace, read_trace
 
 CLEAN = "timestamp,duration_s\n10,0.5\n11.5,0.25\n14,2\n"
@@ -91,7 +91,7 @@ def test_timestamps_are_seconds_or_dates(read, first, second):
         ('{"timestamp_ms": 1000}\n{"timestamp": 2}\n', 2, "unit"),
         ('[{"timestamp": 1}]', 1, "JSON array"),
         (b"PK\x03\x04", 1, "save it as CSV"),
-        pytest.param("timestamp\n" + "1" * (trace.MAX_LINE + 1), 2, "longer", id="long line"),
+        pytest.param("timestamp\n" + "1" * (trace_table.MAX_LINE + 1), 2, "longer", id="long line"),
     ],
 )
 def test_a_doubtful_trace_is_refused_with_the_line_and_the_cause(read, text, line, words):
