@@ -4,8 +4,8 @@ Reading goes from bytes to text here, to nodes in `yaml_tree.py`, to values in `
 to options in `Options.parse`. The nodes are kept to find the line of a wrong option.
 """
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,9 +69,8 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: the file is over {MAX_BYTES // 1024} KiB. Move data out of it.")
     try:
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8")
-        return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
+        # YAML has the encodings that JSON has: UTF-8, UTF-16 and UTF-32.
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = len(error.object[: error.end].splitlines())
         raise ConfigError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None

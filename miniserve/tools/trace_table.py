@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import logging
 import re
 import reprlib
@@ -27,6 +28,8 @@ _BLANK_CHARACTERS = " \t\n\x1a"
 # Backticks fence a table that was copied from Markdown.
 _COMMENT_PREFIXES = ("#", "```")
 
+# A brace alone would also match by chance in a binary file.
+_JSON_OBJECT_START = re.compile(r"""\s*\{\s*(["']|$)""")
 _JSON_ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
 
 log = logging.getLogger("miniserve")
@@ -80,7 +83,7 @@ def read_table(file: io.BufferedReader) -> Table:
     lines = _read_lines(file)
     titles: list[_Line] = []
     for line in itertools.islice(lines, _MAX_TITLE_LINES):
-        if line.text.lstrip().startswith("{"):
+        if _JSON_OBJECT_START.match(line.text):
             per_second: dict[str, int] = {}
             rows = _json_rows(itertools.chain([line], lines), per_second, file.name)
             return Table(rows, per_second)
@@ -92,19 +95,17 @@ def read_table(file: io.BufferedReader) -> Table:
             return Table(_csv_rows(lines, header), per_second, header.separator)
         titles.append(line)
     first_line = titles[0].number if titles else 1
-    raise LineError(first_line, "found no header with a 'timestamp' column, and no JSON object.")
+    raise LineError(
+        first_line,
+        "found no header with a 'timestamp' column, and no JSON object. "
+        "A trace is text in UTF-8 or UTF-16. If this is an archive or a spreadsheet, "
+        "unpack it or save it as CSV.",
+    )
 
 
 def _read_lines(file: io.BufferedReader) -> Iterator[_Line]:
     """The lines of a file, without blank lines and comments."""
-    start = file.peek(4)[:4]
-    if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise LineError(1, "this is not text. Unpack it, or save it as CSV.")
-    encoding = "utf-8"
-    if start[:2] == b"\xff\xfe" or start[1:2] == b"\0":
-        encoding = "utf-16-le"
-    elif start[:2] == b"\xfe\xff" or start[:1] == b"\0":
-        encoding = "utf-16-be"
+    encoding = json.detect_encoding(file.peek(4))
     # A byte that does not decode is no error by itself: it may be in a title or in a column that
     # is ignored, or end a log that is still being written.
     with io.TextIOWrapper(file, encoding, errors="replace") as stream:

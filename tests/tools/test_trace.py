@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 
@@ -90,6 +91,8 @@ def test_timestamps_are_seconds_or_dates(read, first, second):
         ('{"timestamp": 1}\n{"timestamp_ms": 2000}\n', 2, "unit"),
         ('{"timestamp_ms": 1000}\n{"timestamp": 2}\n', 2, "unit"),
         ('[{"timestamp": 1}]', 1, "JSON array"),
+        (gzip.compress(CLEAN.encode(), mtime=0), 1, "unpack it"),
+        (b"\x1f\x8b\x08\n{\x93\xfe\n", 1, "unpack it"),
         (b"PK\x03\x04", 1, "save it as CSV"),
         pytest.param("timestamp\n" + "1" * (trace_table.MAX_LINE + 1), 2, "longer", id="long line"),
     ],
@@ -123,6 +126,10 @@ def test_an_access_log_is_a_trace(read, caplog):
     )
     assert "unfinished last line" in caplog.text
     assert "matched no application" in caplog.text
+
+
+def test_a_log_that_ends_within_a_character_loses_only_its_last_line(read):
+    assert read('{"timestamp": 1}\n{"timestamp": 2, "app": "é'.encode()[:-1]) == Trace([0])
 
 
 def test_no_file_no_requests_and_too_many_are_refused(read, tmp_path, monkeypatch):
