@@ -125,7 +125,7 @@ def _read_column(
             most_cells_read = max(most_cells_read, len(values))
         if readings:
             return readings
-    # The notation that got furthest is probably the intended one, so blame the cell that stopped it.
+    # The notation that got furthest is probably the intended one. Blame the cell it stopped at.
     line, value = cells[most_cells_read]
     raise LineError(line, f"{name} should be {expected}, got {reprlib.repr(value)}.")
 
