@@ -18,6 +18,10 @@ MOVED = {
     "miniserve._deployment:Deployment": "miniserve.app.deployment:Deployment",
     "miniserve._deployment:deployment": "miniserve.api.deployment:deployment",
     "miniserve._ingress:ingress": "miniserve.api.ingress:ingress",
+    "miniserve._options:Options._only_what_was_set": (
+        "miniserve.config.base:Options._only_what_was_set"
+    ),
+    "miniserve._options:_mend_bounds": "miniserve.config.base:_use_standard_bounds",
     "miniserve.api:ApplicationStatus": "miniserve.api.status:ApplicationStatus",
     "miniserve.api:DeploymentStatus": "miniserve.api.status:DeploymentStatus",
     "miniserve.api:RunTarget": "miniserve.api.describe:RunTarget",
@@ -34,6 +38,10 @@ MOVED = {
     "miniserve.batching:_count": "miniserve.api.batch:_validate_count",
     "miniserve.batching:_wait": "miniserve.api.batch:_validate_wait",
     "miniserve.batching:batch": "miniserve.api.batch:batch",
+    "miniserve.config:AutoscalingConfig._agree": (
+        "miniserve.config:AutoscalingConfig._check_consistency"
+    ),
+    "miniserve.config:HTTPOptions._agree": "miniserve.config:HTTPOptions._check_consistency",
     "miniserve.multiplex:_get": "miniserve.api.multiplex:_get_model",
     "miniserve.multiplex:get_multiplexed_model_id": (
         "miniserve.api.multiplex:get_multiplexed_model_id"
