@@ -1,4 +1,53 @@
-"""Plain descriptions of an instance and of what it serves. They are sent, and they are stored."""
+"""The domain model: specs, which describe what an instance should serve. Read this first.
+
+A spec is plain data. The builder or `serve.run` makes it from the user's code. The controller
+stores it, and starts and stops replicas until what runs matches it.
+
+Applications, deployments and sources
+-------------------------------------
+An *application* (`AppSpec`) is what a user deploys, rolls back and deletes. It has a name, perhaps
+a route prefix, and one or more deployments.
+
+A *deployment* (`DeploymentSpec`) is one decorated class or function with its arguments and options.
+Each process that runs it is a *replica*. A deployment calls its *callees* through handles. The
+deployment that receives the application's HTTP requests is the *ingress*.
+
+A *source* (`Source`) says where a deployment's code comes from and in what environment it runs. It
+names a snapshot of the code, so a replica that starts later runs the same code, even if the files
+have been edited since.
+
+Versions and revisions
+----------------------
+A deployment's *version* is a hash of everything that a running replica cannot change. A *revision*
+is one version of a deployment together with its replicas. There is normally one. A rollout adds the
+revision of the new version, and drains the old one. Only the controller keeps revisions: see
+`controller/rollout/`.
+
+What restarts, and what changes in place
+----------------------------------------
+    A change to                                  Is carried out by
+    -------------------------------------------  ---------------------------------------------------
+    the code, args, env_vars or pip (`Source`),  a new version: new replicas replace the old ones
+    the callees, or an option that is declared
+    with `restarts=True`; `miniserve restart`
+
+    a field of `ReplicaConfig`, such as          sending it to the running replicas. Only removing
+    user_config or max_ongoing_requests          user_config replaces them
+
+    anything else, such as num_replicas, the     the controller and the routers. Replicas that stay
+    queue's limit or the route prefix            are not told
+
+Identity
+--------
+An application's *identity* is a hash of what decides its answers: each deployment's user_config,
+and its version without the count of restarts. Scaling and restarting keep the identity. A rollback
+uses it to find the last deploy that behaved differently.
+
+Changing this file
+------------------
+Specs and their hashes are stored, and are sent between releases. Never rename a field, and give a
+new one a default. If the hash of an unchanged spec changes, an upgrade restarts every replica.
+"""
 
 import hashlib
 import json
@@ -15,31 +64,9 @@ from miniserve.config import (
 )
 
 HEAD_NODE = "head"
+"""The id of the node that runs the controller."""
 
-
-class Record(BaseModel):
-    """Ignores unknown fields and defaults absent ones, so that neighbouring releases talk."""
-
-    model_config = ConfigDict(extra="ignore", hide_input_in_errors=True)
-
-
-def full_name(app: str, deployment: str) -> str:
-    return f"{app}#{deployment}"
-
-
-def digest(*values: Any) -> str:
-    """A short hash of JSON values, whatever the order of their keys."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
-
-
-def _fields_to_hash(record: Record, always: frozenset[str]) -> dict[str, Any]:
-    """The fields in `always`, and any other whose value is not its default.
-
-    So a field that is added to the record changes no hash until someone uses it.
-    """
-    included = always | record.model_dump(exclude_defaults=True).keys()
-    return record.model_dump(include=set(included))
-
+_DIGEST_LENGTH = 10
 
 # Stored versions and running replicas have hashes of exactly these fields. Never add to them.
 _ALWAYS_HASHED_OF_SOURCE = frozenset(
@@ -50,25 +77,138 @@ _ALWAYS_HASHED_OF_CONFIG = frozenset(
 )
 
 
+class Record(BaseModel):
+    """The base of what is stored or sent.
+
+    Unknown fields are ignored and missing ones get their defaults, so that one release can read
+    what another wrote.
+    """
+
+    model_config = ConfigDict(extra="ignore", hide_input_in_errors=True)
+
+
 class Source(Record):
-    """Where an application's code comes from, and the environment that it runs in."""
+    """Where a deployment's code comes from, and the environment that it runs in."""
 
     folder: str = ""
-    """The app's folder where it was deployed from."""
+    """The application's folder on the machine that deployed it."""
     archive: str | None = None
-    """The blob with that folder's Python files, or with all of a working_dir."""
+    """The name of the blob with that folder's Python files, or with all of a working_dir."""
     is_working_dir: bool = False
+    """True if the archive is a working_dir, so replicas run inside their copy of it."""
     cwd: str = ""
+    """The current folder of replicas that have no working_dir."""
     sys_path: list[str] = []
+    """More folders to import from, after `folder`."""
     import_path: str | None = None
-    """None when the application came from `serve.run`."""
+    """`module:attribute`, or None when the application came from `serve.run`."""
     args: dict[str, Any] = {}
+    """The argument for the function at `import_path`, if a function builds the application."""
     env_vars: dict[str, str] = Field(default={}, repr=False)
     pip: list[str] = []
 
 
+class DeploymentSpec(Record):
+    """The desired state of one deployment."""
+
+    name: str
+    config: DeploymentConfig = DeploymentConfig()
+    source: Source = Source()
+    callees: list[str] = []
+    """The names of the deployments that are bound among its arguments."""
+    pickled: str | None = None
+    """For `serve.run`: the name of the blob with the class and its arguments."""
+    pickled_code: str = ""
+    """Random if changes to the code cannot be detected, so that each run is a new version."""
+    restarts: int = 0
+    """Raised by `miniserve restart`, to make a new version of the same code."""
+    largest_batch: int = 0
+    """The largest max_batch_size of its `@serve.batch` methods, or 0 if there is none."""
+    can_reconfigure: bool = False
+    """True if the class has a `reconfigure` method, which a user_config requires."""
+    version: str = ""
+    """Set by `with_version` when the controller accepts the spec."""
+
+    def with_version(self, restarts: int) -> "DeploymentSpec":
+        """A copy with this count of restarts, and with the version that follows from it."""
+        source = _fields_to_hash(self.source, _ALWAYS_HASHED_OF_SOURCE)
+        # Deploying the same code from another shell or current folder restarts nothing.
+        source.pop("cwd", None)
+        source.pop("sys_path", None)
+        if self.source.is_working_dir:
+            # Replicas use only the copy, so the location of the original does not matter.
+            del source["folder"]
+        options = options_that_restart(self.config) | {"name": self.name}
+        version = digest(source, options, self.callees, self.pickled, self.pickled_code, restarts)
+        return self.model_copy(update={"version": version, "restarts": restarts})
+
+    @property
+    def reservation(self) -> ActorOptions:
+        """What one replica reserves: the ray_actor_options, or empty ones."""
+        return self.config.ray_actor_options or ActorOptions()
+
+    @property
+    def max_ongoing_requests(self) -> int:
+        """The limit that applies. If the option is unset, its default is raised to fit batches."""
+        if "max_ongoing_requests" in self.config.model_fields_set:
+            return self.config.max_ongoing_requests
+        # Twice, so that the next batch can gather while one runs.
+        return max(self.config.max_ongoing_requests, 2 * self.largest_batch)
+
+
+class AppSpec(Record):
+    """The desired state of one application."""
+
+    name: str
+    route_prefix: str | None = "/"
+    """None if the application takes no HTTP requests."""
+    deployments: list[DeploymentSpec] = Field(min_length=1)
+    """Callees come before their callers, so the last one is the ingress."""
+    docs_path: str | None = None
+    """Where a FastAPI ingress serves its documentation."""
+    logging_config: LoggingConfig | None = None
+    config: ApplicationConfig | None = None
+    """The config as it was submitted, or None when the application came from `serve.run`."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        # A spec is stored before it is acted on, so a wrong one would fail every later start too.
+        seen: set[str] = set()
+        for deployment in self.deployments:
+            if deployment.name in seen or not seen.issuperset(deployment.callees):
+                raise ValueError("should list each deployment once, after its callees")
+            seen.add(deployment.name)
+        return self
+
+    @property
+    def ingress(self) -> str:
+        """The name of the deployment that receives the application's requests."""
+        return self.deployments[-1].name
+
+    @property
+    def version(self) -> str:
+        """A hash of the versions of all its deployments."""
+        return digest([deployment.version for deployment in self.deployments])
+
+    @property
+    def identity(self) -> str:
+        """A hash of the code and each user_config. Replica counts and restarts do not affect it."""
+        parts = [
+            (deployment.with_version(restarts=0).version, deployment.config.user_config)
+            for deployment in self.deployments
+        ]
+        return digest(parts)
+
+    def find(self, name: str) -> DeploymentSpec | None:
+        """The deployment with this name, if there is one."""
+        for deployment in self.deployments:
+            if deployment.name == name:
+                return deployment
+        return None
+
+
 class ReplicaConfig(Record):
-    """The options that a running replica acts on.
+    """The options that a running replica acts on, and can change in place.
 
     A new field needs a default, the same as that of its option in DeploymentConfig.
     """
@@ -81,85 +221,32 @@ class ReplicaConfig(Record):
 
     @property
     def id(self) -> str:
-        """Two hashes, since only a change to the first calls `reconfigure`.
+        """The hash of user_config (empty if there is none), a colon, and the hash of the rest.
 
-        The controller computes it and sends it along. A replica echoes what it was sent.
+        They are separate because only a change to the first calls `reconfigure`. The controller
+        computes the id and sends it with the config. A replica echoes the id that it was sent.
         """
-        user = "" if self.user_config is None else digest(self.user_config)
+        user_hash = "" if self.user_config is None else digest(self.user_config)
         others = _fields_to_hash(self, _ALWAYS_HASHED_OF_CONFIG)
         others.pop("user_config", None)
-        return f"{user}:{digest(others)}"
+        return f"{user_hash}:{digest(others)}"
 
 
-class DeploymentSpec(Record):
-    name: str
-    config: DeploymentConfig = DeploymentConfig()
-    source: Source = Source()
-    callees: list[str] = []
-    pickled: str | None = None
-    """For `serve.run`: the blob with the class and its arguments."""
-    pickled_code: str = ""
-    """Random if that blob holds code, which makes it a new version every time."""
-    restarts: int = 0
-    largest_batch: int = 0
-    can_reconfigure: bool = False
-    version: str = ""
-
-    def with_version(self, restarts: int) -> "DeploymentSpec":
-        source = _fields_to_hash(self.source, _ALWAYS_HASHED_OF_SOURCE)
-        source.pop("cwd", None)
-        source.pop("sys_path", None)
-        if self.source.is_working_dir:
-            del source["folder"]
-        options = options_that_restart(self.config) | {"name": self.name}
-        version = digest(source, options, self.callees, self.pickled, self.pickled_code, restarts)
-        return self.model_copy(update={"version": version, "restarts": restarts})
-
-    @property
-    def reservation(self) -> ActorOptions:
-        return self.config.ray_actor_options or ActorOptions()
-
-    @property
-    def max_ongoing_requests(self) -> int:
-        if "max_ongoing_requests" in self.config.model_fields_set:
-            return self.config.max_ongoing_requests
-        # Twice, so that the next batch can gather while one runs.
-        return max(self.config.max_ongoing_requests, 2 * self.largest_batch)
+def full_name(app: str, deployment: str) -> str:
+    """A deployment's name that is unique in the instance. Neither part can contain "#"."""
+    return f"{app}#{deployment}"
 
 
-class AppSpec(Record):
-    name: str
-    route_prefix: str | None = "/"
-    deployments: list[DeploymentSpec] = Field(min_length=1)
-    """Callees come before their callers, so the last one is the ingress."""
-    docs_path: str | None = None
-    logging_config: LoggingConfig | None = None
-    config: ApplicationConfig | None = None
-    """As it was submitted. None when the application came from `serve.run`."""
+def digest(*values: Any) -> str:
+    """A short hash of JSON values, whatever the order of their keys."""
+    text = json.dumps(values, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
 
-    @model_validator(mode="after")
-    def _in_order(self) -> Self:
-        # A spec is stored before it is acted on, so a wrong one would fail every later start too.
-        seen: set[str] = set()
-        for one in self.deployments:
-            if one.name in seen or not seen.issuperset(one.callees):
-                raise ValueError("should list each deployment once, after its callees")
-            seen.add(one.name)
-        return self
 
-    @property
-    def ingress(self) -> str:
-        return self.deployments[-1].name
+def _fields_to_hash(record: Record, always: frozenset[str]) -> dict[str, Any]:
+    """The fields in `always`, and any other whose value is not its default.
 
-    @property
-    def version(self) -> str:
-        return digest([deployment.version for deployment in self.deployments])
-
-    @property
-    def identity(self) -> str:
-        """What it answers with: its code and user_config, whatever its counts and restarts."""
-        parts = [(one.with_version(0).version, one.config.user_config) for one in self.deployments]
-        return digest(parts)
-
-    def find(self, name: str) -> DeploymentSpec | None:
-        return next((one for one in self.deployments if one.name == name), None)
+    So a field that is added to the record changes no hash until someone uses it.
+    """
+    not_default = record.model_dump(exclude_defaults=True).keys()
+    return record.model_dump(include={*always, *not_default})
