@@ -1,4 +1,7 @@
-"""Reading the annotations of a user's function."""
+"""Reads the annotations of a user's function, which decide what the function is given.
+
+An application builder or an HTTP handler whose parameter is a pydantic model gets validated input.
+"""
 
 import inspect
 import typing
@@ -8,9 +11,11 @@ import pydantic
 
 
 def parameter_type(function: Any, parameter: str) -> Any:
-    """A parameter's type, evaluated if it is a string; None if that cannot be done."""
-    written = inspect.signature(function).parameters[parameter].annotation
-    holder = type("Holder", (), {"__annotations__": {parameter: written}})
+    """Return a parameter's annotation, evaluated if it is a string. None if that fails."""
+    annotation = inspect.signature(function).parameters[parameter].annotation
+    # `get_type_hints` fails if any one annotation cannot be evaluated, such as a name that is
+    # imported only for type checkers. So it is given a class that has this annotation alone.
+    holder = type("Holder", (), {"__annotations__": {parameter: annotation}})
     try:
         namespace = getattr(inspect.unwrap(function), "__globals__", {})
         return typing.get_type_hints(holder, namespace, {})[parameter]
@@ -18,6 +23,7 @@ def parameter_type(function: Any, parameter: str) -> Any:
         return None
 
 
-def is_pydantic_model(kind: Any) -> bool:
-    is_class = inspect.isclass(kind) and typing.get_origin(kind) is None
-    return is_class and issubclass(kind, pydantic.BaseModel)
+def is_pydantic_model(annotation: Any) -> bool:
+    if not inspect.isclass(annotation) or typing.get_origin(annotation) is not None:
+        return False
+    return issubclass(annotation, pydantic.BaseModel)

@@ -1,4 +1,8 @@
-"""`@serve.deployment`, and the applications that are bound from deployments."""
+"""`Deployment` and `Application`, the objects with which a user describes what to serve.
+
+`@serve.deployment` makes a `Deployment`, and its `bind` method makes an `Application`. Both are
+plain descriptions, and nothing runs until the application is deployed.
+"""
 
 import inspect
 from dataclasses import dataclass
@@ -22,7 +26,10 @@ S = TypeVar("S")
 
 
 class DeploymentOptions(TypedDict, total=False):
-    """For editors and type checkers. A test holds it to DeploymentConfig."""
+    """The keywords of `@serve.deployment` and `.options()`, for editors and type checkers.
+
+    `DeploymentConfig` documents and validates them. A test checks that both have the same names.
+    """
 
     name: str | None
     num_replicas: int | Literal["auto"] | None
@@ -44,15 +51,24 @@ class DeploymentOptions(TypedDict, total=False):
     logging_config: LoggingConfig | dict[str, Any] | None
 
 
+# Stored pickles hold instances of this class: keep the names of its attributes.
 class Deployment(Generic[T]):
-    """A class or a function, with the options to serve it by."""
+    """A class or a function, with the options for serving it. `@serve.deployment` makes one.
+
+        app = Model.options(num_replicas=4).bind("weights.pt")
+        serve.run(app)
+
+    The properties give the options as the code sets them, without a config file's overrides.
+    """
 
     def __init__(self, func_or_class: Any, config: DeploymentConfig) -> None:
         self.func_or_class = func_or_class
+        """The undecorated class or function, for a test that needs no server."""
         self._config = config
 
     @property
     def name(self) -> str:
+        """The `name` option, or else the name of the class or function."""
         return self._config.name or str(self.func_or_class.__name__)
 
     @property
@@ -74,15 +90,27 @@ class Deployment(Generic[T]):
     @property
     def ray_actor_options(self) -> dict[str, Any]:
         options = self._config.ray_actor_options
-        return options.model_dump() if options else {}
+        if options is None:
+            return {}
+        return options.model_dump()
 
     def options(self, **options: Unpack[DeploymentOptions]) -> "Deployment[T]":
-        """A copy in which the given options replace the present ones."""
+        """Return a copy of this deployment with the given options changed and the others kept.
+
+        Raises TypeError for an unknown option, and ConfigError for an invalid value.
+        """
         config = self._config.with_overrides(options, f"deployment {self.name}")
         return Deployment(self.func_or_class, config)
 
     def bind(self, *args: Any, **kwargs: Any) -> "Application[T]":
-        """Give the constructor's arguments. An Application among them becomes a handle."""
+        """Return an application whose replicas call the constructor with these arguments.
+
+            app = Pipeline.bind(Tokenizer.bind(), threshold=0.5)
+
+        An application among the arguments, also inside a container or an object, is deployed too
+        and reaches the constructor as a `DeploymentHandle`. One that is used twice is deployed
+        once. Raises TypeError if a function is given arguments.
+        """
         if (args or kwargs) and not inspect.isclass(self.func_or_class):
             raise TypeError(f"{self.name} is a function, so it has no constructor to bind to.")
         return Application(self, args, kwargs)
@@ -97,9 +125,14 @@ class Deployment(Generic[T]):
         return f"Deployment({self.name!r})"
 
 
+# Stored pickles hold instances of this class: keep the names of its fields.
 @dataclass(frozen=True, eq=False)
 class Application(Generic[T]):
-    """A deployment with its arguments: what `serve.run` and `miniserve run` take."""
+    """A deployment with its constructor's arguments. `Deployment.bind` makes one.
+
+    Deploy it with `serve.run` or `miniserve run`, and its deployment is the ingress. Or pass it to
+    the `bind` of another deployment, which then gets a handle to it.
+    """
 
     _deployment: Deployment[T]
     _args: tuple[Any, ...]
@@ -110,7 +143,10 @@ class Application(Generic[T]):
 
 
 class DecoratedClass(type):
-    """Never used at run time: it is how the mypy plugin shows a class that is a Deployment."""
+    """The metaclass that `miniserve.mypy` gives to a class that has `@serve.deployment`.
+
+    mypy then accepts `Model.bind()` and `Model.options()`. It is not used at run time.
+    """
 
     name: str
     func_or_class: Any

@@ -1,10 +1,15 @@
-"""From a bound Application to its deployments, each with handles in place of its callees."""
+"""Flattens a bound `Application` into a list of deployments, and describes that list as a spec.
+
+An application is a graph, because the arguments of `bind` may contain other applications. Each of
+those is a callee, and its caller's constructor gets a handle in its place.
+"""
 
 import copy
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from miniserve._unsupported import refusal
@@ -14,104 +19,149 @@ from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.spec import AppSpec, DeploymentSpec, Source
 
+# Arguments are searched for applications only this deep, well within Python's recursion limit.
 _MAX_DEPTH = 50
-_LEAVES = (str, bytes, int, float, type, type(inspect), logging.Logger)
+# These are not searched: they hold nothing, or they lead to much of the interpreter's state.
+_OPAQUE_TYPES = (str, bytes, int, float, type, ModuleType, logging.Logger)
+_COLLECTION_TYPES = (list, tuple, set, frozenset)
 
 
 @dataclass(frozen=True)
 class BoundDeployment:
+    """One deployment of an application, with handles in place of the callees in its arguments."""
+
     name: str
+    """Unique in the application: a second deployment that is named `Model` becomes `Model_1`."""
     config: DeploymentConfig
     target: Any
+    """The user's class or function."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     callees: list[str]
 
 
 def flatten(app: Application[Any], make_handle: Callable[[str], object]) -> list[BoundDeployment]:
-    """Callees before their callers. One bound object that is used twice is one deployment.
+    """List the deployments with callees before their callers, so that the ingress is last.
 
-    `make_handle` is given a callee's name, and returns the argument that replaces it.
+    An `Application` object that is used twice is one deployment. `make_handle` is given a callee's
+    name, and returns the argument that replaces it.
     """
-    found: dict[int, BoundDeployment] = {}
+    deployments: dict[int, BoundDeployment] = {}  # By the id of the Application.
 
-    def visit(node: Application[Any]) -> BoundDeployment:
-        if id(node) in found:
-            return found[id(node)]
-        callees: list[str] = []
+    def visit(current: Application[Any]) -> BoundDeployment:
+        if id(current) in deployments:
+            return deployments[id(current)]
+        callees: set[str] = set()
 
         def to_handle(callee: Application[Any]) -> object:
-            callees.append(visit(callee).name)
-            return make_handle(callees[-1])
+            name = visit(callee).name
+            callees.add(name)
+            return make_handle(name)
 
-        args, kwargs = _replace((node._args, node._kwargs), to_handle, {})
-        deployment = node._deployment
-        name, taken, suffix = deployment.name, {bound.name for bound in found.values()}, 0
-        while name in taken:
-            name = f"{deployment.name}_{(suffix := suffix + 1)}"
-        target = deployment.func_or_class
-        found[id(node)] = BoundDeployment(
-            name, deployment._config, target, args, kwargs, sorted({*callees})
+        args, kwargs = _replace_applications((current._args, current._kwargs), to_handle, seen={})
+        taken_names = {other.name for other in deployments.values()}
+        bound = BoundDeployment(
+            name=_unique_name(current._deployment.name, taken_names),
+            config=current._deployment._config,
+            target=current._deployment.func_or_class,
+            args=args,
+            kwargs=kwargs,
+            callees=sorted(callees),
         )
-        return found[id(node)]
+        deployments[id(current)] = bound
+        return bound
 
     visit(app)
-    return list(found.values())
+    return list(deployments.values())
 
 
 def describe(deployments: list[BoundDeployment], app_name: str, source: Source) -> AppSpec:
-    """The plain spec, as the code gives it: without overrides and versions."""
-    specs = [
-        DeploymentSpec(
-            name=bound.name,
-            config=bound.config,
+    """Return the spec as the code gives it. The controller adds overrides and versions later."""
+    specs = []
+    for deployment in deployments:
+        _refuse_rank_parameter(deployment)
+        spec = DeploymentSpec(
+            name=deployment.name,
+            config=deployment.config,
             source=source,
-            callees=bound.callees,
-            largest_batch=largest_batch_size(bound.target),
-            can_reconfigure=hasattr(bound.target, "reconfigure"),
+            callees=deployment.callees,
+            largest_batch=largest_batch_size(deployment.target),
+            can_reconfigure=hasattr(deployment.target, "reconfigure"),
         )
-        for bound in deployments
-    ]
-    for bound in deployments:
-        hook = getattr(bound.target, "reconfigure", None)
-        if inspect.isfunction(hook) and "rank" in inspect.signature(hook).parameters:
-            raise ConfigError(f"deployment {bound.name}: reconfigure: {refusal('rank')}")
-    asgi_app = get_asgi_app(deployments[-1].target)
-    return AppSpec(name=app_name, deployments=specs, docs_path=getattr(asgi_app, "docs_url", None))
+        specs.append(spec)
+    ingress = deployments[-1]
+    docs_path = getattr(get_asgi_app(ingress.target), "docs_url", None)
+    return AppSpec(name=app_name, deployments=specs, docs_path=docs_path)
 
 
-def _replace(value: Any, swap: Callable[[Any], Any], seen: dict[int, Any], depth: int = 0) -> Any:
-    """`value` with each Application inside it swapped. Only what holds one is copied."""
+def _refuse_rank_parameter(deployment: BoundDeployment) -> None:
+    """Ray Serve can pass a replica's rank to `reconfigure`, but replicas here have no rank."""
+    reconfigure = getattr(deployment.target, "reconfigure", None)
+    if inspect.isfunction(reconfigure) and "rank" in inspect.signature(reconfigure).parameters:
+        raise ConfigError(f"deployment {deployment.name}: reconfigure: {refusal('rank')}")
+
+
+def _unique_name(wanted: str, taken: Set[str]) -> str:
+    name = wanted
+    suffix = 0
+    while name in taken:
+        suffix += 1
+        name = f"{wanted}_{suffix}"
+    return name
+
+
+def _replace_applications(
+    value: Any,
+    replace: Callable[[Application[Any]], object],
+    seen: dict[int, Any],
+    depth: int = 0,
+) -> Any:
+    """Return `value` with each `Application` inside it replaced by `replace(application)`.
+
+    `value` is not changed. A container or an object is copied only if it holds an application.
+    `seen` maps the id of each visited value to its result, which ends cycles and keeps an object
+    that is shared by two arguments shared.
+    """
     if isinstance(value, Application):
-        return swap(value)
-    if isinstance(value, _LEAVES) or depth > _MAX_DEPTH or inspect.isroutine(value):
+        return replace(value)
+    if isinstance(value, _OPAQUE_TYPES) or depth > _MAX_DEPTH or inspect.isroutine(value):
         return value
     if id(value) in seen:
         return seen[id(value)]
     seen[id(value)] = value
 
-    parts: dict[Any, Any]
-    if isinstance(value, list | tuple | set | frozenset):
-        parts = dict(enumerate(value))
-    else:
-        parts = value if isinstance(value, dict) else _attributes(value)
-    swapped = {key: _replace(part, swap, seen, depth + 1) for key, part in parts.items()}
-    if all(swapped[key] is part for key, part in parts.items()):
+    parts = _parts_of(value)
+    new_parts = {}
+    for key, part in parts.items():
+        new_parts[key] = _replace_applications(part, replace, seen, depth + 1)
+    if any(new_parts[key] is not part for key, part in parts.items()):
+        seen[id(value)] = _copy_with_parts(value, new_parts)
+    return seen[id(value)]
+
+
+def _parts_of(value: Any) -> dict[Any, Any]:
+    """Return the items of a collection by index or key, or an object's attributes by name."""
+    if isinstance(value, _COLLECTION_TYPES):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
         return value
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name in getattr(type(value), "__slots__", ()):
+        if not name.startswith("__") and hasattr(value, name):
+            attributes[name] = getattr(value, name)
+    return attributes
 
-    if isinstance(value, list | tuple | set | frozenset):
-        altered = getattr(value, "_make", type(value))(swapped.values())
-    elif isinstance(value, dict):
-        (altered := copy.copy(value)).update(swapped)
+
+def _copy_with_parts(value: Any, parts: dict[Any, Any]) -> Any:
+    """Return a copy of `value` that holds `parts`, which has the form that `_parts_of` returns."""
+    if isinstance(value, _COLLECTION_TYPES):
+        # A named tuple is made from an iterable by `_make`, and the others by their constructor.
+        from_iterable = getattr(value, "_make", type(value))
+        return from_iterable(parts.values())
+    duplicate = copy.copy(value)
+    if isinstance(duplicate, dict):
+        duplicate.update(parts)
     else:
-        altered = copy.copy(value)
-        for name, part in swapped.items():
-            object.__setattr__(altered, name, part)
-    seen[id(value)] = altered
-    return altered
-
-
-def _attributes(value: object) -> dict[Any, Any]:
-    slots = getattr(type(value), "__slots__", ())
-    names = [name for name in slots if not name.startswith("__") and hasattr(value, name)]
-    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in names}}
+        for name, part in parts.items():
+            object.__setattr__(duplicate, name, part)  # This also works on a frozen dataclass.
+    return duplicate

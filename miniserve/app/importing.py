@@ -1,8 +1,11 @@
-"""Import an application in a builder or a replica, from the archive of its version."""
+"""Finds and imports the application that an import path names, in a builder or a replica.
+
+An import path is `module:attribute`, `module.attribute`, or a module alone. Its target is a bound
+application, or a function that builds one from the `args` of the config.
+"""
 
 import difflib
 import importlib
-import importlib.util
 import inspect
 import operator
 import os
@@ -12,59 +15,73 @@ from typing import Any
 
 import pydantic
 
+from miniserve.app import snapshot_importer
 from miniserve.app.annotations import is_pydantic_model, parameter_type
 from miniserve.app.deployment import Application, Deployment
-from miniserve.app.snapshot_importer import _Snapshot
 from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import ConfigError
 from miniserve.spec import Source
 
 
 def set_up_paths(source: Source, archive: str | None) -> None:
-    """Give this process the app's working folder and import path."""
+    """Give this process the application's working folder and `sys.path`.
+
+    `archive` is the path on this node of the snapshot's zip file, or of the unpacked working_dir.
+    """
     if source.is_working_dir and archive:
-        folder = cwd = archive
+        app_folder = archive
+        cwd = archive
     else:
-        folder, cwd = source.folder, source.cwd
+        app_folder = source.folder
+        cwd = source.cwd
         if archive:
-            sys.path_hooks.insert(0, _Snapshot(folder, archive).finder)
-            sys.path_importer_cache.clear()
-    if os.path.isdir(cwd):
+            snapshot_importer.install(app_folder, archive)
+    if os.path.isdir(cwd):  # It may exist only on the machine that deployed.
         os.chdir(cwd)
-    sys.path[:] = dict.fromkeys([*filter(None, [folder]), *source.sys_path, *sys.path])
+    paths = source.sys_path + sys.path
+    if app_folder:
+        paths.insert(0, app_folder)
+    sys.path[:] = dict.fromkeys(paths)  # Keeps the first of each.
 
 
 def find_target(import_path: str) -> tuple[str, Any]:
-    """The path in full, as `module:attribute`, and what it names."""
-    module_name, _, name = import_path.rpartition(":" if ":" in import_path else ".")
-    if not module_name and ":" not in import_path:
-        module_name, name = import_path, ""
-    module = _import(module_name, import_path)
-    members = vars(module).items()
-    apps = [key for key, value in members if isinstance(value, Application)]
-    if not name:
-        if "app" not in vars(module) and len(apps) != 1:
-            hint = f"one of {', '.join(apps)}" if apps else "such as `app = MyDeployment.bind()`"
-            raise ConfigError(f"name an application, {hint}, as {module.__name__}:NAME.")
-        name = apps[0] if len(apps) == 1 else "app"
+    """Import the module. Return the path in the form `module:attribute`, and what it names."""
+    if ":" in import_path:
+        module_name, _, attribute = import_path.rpartition(":")
+    elif "." in import_path:
+        module_name, _, attribute = import_path.rpartition(".")
+    else:
+        module_name = import_path
+        attribute = ""
+    if not module_name or module_name.startswith("."):
+        raise ConfigError(f"{import_path!r} is not of the form module:attribute.")
+
+    module = _import_module(module_name)
+    if not attribute:
+        attribute = _default_attribute(module)
     try:
-        return f"{module_name}:{name}", operator.attrgetter(name)(module)
+        target = operator.attrgetter(attribute)(module)
     except AttributeError:
-        functions = [key for key, value in members if inspect.isfunction(value)]
-        known = apps + difflib.get_close_matches(name, functions)
-        hint = name_hint(name, known) if known else "It binds no application."
-        raise ConfigError(f"module {module.__name__} has no attribute {name!r}. {hint}") from None
+        hint = _attribute_hint(module, attribute)
+        raise ConfigError(
+            f"module {module.__name__} has no attribute {attribute!r}. {hint}"
+        ) from None
+    return f"{module_name}:{attribute}", target
 
 
 def load_application(import_path: str, args: dict[str, Any]) -> Application[Any]:
-    """Raises ConfigError if the path is wrong, and whatever the user's code raises."""
+    """Return the application that the path names, calling the target if it is a function.
+
+    Raises ConfigError if the path or the args are wrong, and whatever the user's code raises.
+    """
     import_path, target = find_target(import_path)
+    subject = import_path
     if inspect.isfunction(target):
-        target, subject = _build(target, args), f"what {import_path} returns"
+        target = _call_with_args(target, args)
+        subject = f"what {import_path} returns"
     elif args and isinstance(target, Application):
         raise ConfigError(f"{import_path} is already bound, so it takes no args.")
-    else:
-        subject = import_path
+
     if isinstance(target, Deployment):
         raise ConfigError(f"{subject} is a deployment. Bind it: `app = {target.name}.bind()`.")
     if not isinstance(target, Application):
@@ -75,36 +92,70 @@ def load_application(import_path: str, args: dict[str, Any]) -> Application[Any]
     return target
 
 
-def _import(name: str, import_path: str) -> ModuleType:
-    if not name or name.startswith("."):
-        raise ConfigError(f"{import_path!r} is not of the form module:attribute.")
+def _import_module(name: str) -> ModuleType:
+    """Import the user's module. Raises ConfigError if it is missing, or another module hides it."""
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # The module is there, and one of its own imports is not.
+        is_module_or_parent = f"{name}.".startswith(f"{error.name}.")
+        if not is_module_or_parent:
+            raise  # The module exists, and one of its own imports does not.
         raise ConfigError(
             f"there is no module {name!r} in {sys.path[0]}, or installed. "
             "--app-dir sets the folder."
         ) from None
+    # A file such as `json.py` is ignored, because a module of that name is already imported.
     own_file = os.path.join(sys.path[0], f"{name}.py")
     if os.path.exists(own_file) and getattr(module, "__file__", None) != own_file:
         raise ConfigError(f"{own_file} has the name of {module!r}, which hides it. Rename it.")
     return module
 
 
-def _build(builder: Any, args: dict[str, Any]) -> Any:
-    parameters = list(inspect.signature(builder).parameters)
+def _application_names(module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if isinstance(value, Application)]
+
+
+def _default_attribute(module: ModuleType) -> str:
+    """Choose the target when the path names only a module: its only application, or else `app`."""
+    apps = _application_names(module)
+    if len(apps) == 1:
+        return apps[0]
+    if "app" in vars(module):
+        return "app"
+    hint = f"one of {', '.join(apps)}" if apps else "such as `app = MyDeployment.bind()`"
+    raise ConfigError(f"name an application, {hint}, as {module.__name__}:NAME.")
+
+
+def _attribute_hint(module: ModuleType, attribute: str) -> str:
+    """Suggest the module's applications, and its functions with a similar name."""
+    functions = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+    candidates = _application_names(module) + difflib.get_close_matches(attribute, functions)
+    if not candidates:
+        return "It binds no application."
+    return name_hint(attribute, candidates)
+
+
+def _call_with_args(function: Any, args: dict[str, Any]) -> Any:
+    """Call a function that builds an application, with the args as a dict or a pydantic model."""
+    parameters = list(inspect.signature(function).parameters)
     if not parameters and not args:
-        return builder()
+        return function()
     if len(parameters) != 1:
-        raise ConfigError(f"{builder.__name__} must take one parameter, for the args.")
-    model = parameter_type(builder, parameters[0])
+        raise ConfigError(f"{function.__name__} must take one parameter, for the args.")
+    model = parameter_type(function, parameters[0])
     if not is_pydantic_model(model):
-        return builder(args)
+        return function(args)
     try:
-        parsed = model.model_validate(args)
-    except pydantic.ValidationError as invalid:
-        faults = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in invalid.errors())
-        raise ConfigError(f"args of {builder.__name__}: {'; '.join(faults)}.") from None
-    return builder(parsed)
+        validated = model.model_validate(args)
+    except pydantic.ValidationError as error:
+        raise ConfigError(f"args of {function.__name__}: {_summarise(error)}.") from None
+    return function(validated)
+
+
+def _summarise(error: pydantic.ValidationError) -> str:
+    """Put pydantic's errors on one line, as `field: message; other.field: message`."""
+    faults = []
+    for detail in error.errors():
+        location = ".".join(map(str, detail["loc"]))
+        faults.append(f"{location}: {detail['msg']}")
+    return "; ".join(faults)

@@ -1,22 +1,28 @@
-"""Tracebacks for people."""
+"""Formats a user's exception for a person to read, in a log or in an error message."""
 
 import os
 import traceback
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback without miniserve's frames, or the import system's."""
-    whole = traceback.TracebackException.from_exception(error)
-    pending = [whole]
+    """Format the traceback without the frames of miniserve and of the import system."""
+    summary = traceback.TracebackException.from_exception(error)
+    pending = [summary]
     while pending:
         part = pending.pop()
-        part.stack[:] = [frame for frame in part.stack if not _is_machinery(frame.filename)]
-        pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    return "".join(whole.format()).rstrip()
+        part.stack[:] = [frame for frame in part.stack if not _is_internal(frame.filename)]
+        if part.__cause__ is not None:
+            pending.append(part.__cause__)
+        if part.__context__ is not None:
+            pending.append(part.__context__)
+        if part.exceptions is not None:  # The members of an exception group.
+            pending.extend(part.exceptions)
+    return "".join(summary.format()).rstrip()
 
 
-def _is_machinery(filename: str) -> bool:
-    is_import = filename.startswith("<frozen importlib")
-    return is_import or filename.startswith(_OURS) or filename.endswith("importlib/__init__.py")
+def _is_internal(filename: str) -> bool:
+    if filename.startswith(_PACKAGE_FOLDER):
+        return True
+    return filename.startswith("<frozen importlib") or filename.endswith("importlib/__init__.py")
