@@ -1,23 +1,42 @@
-"""A small, fast serving framework with Ray Serve's API: `import miniserve as serve`."""
+"""A small, fast serving framework with Ray Serve's API.
+
+    import miniserve as serve
+
+    @serve.deployment
+    def hello():
+        return "Hello"
+
+    serve.run(hello.bind(), blocking=True)
+
+Each public name is imported at its first use, so that the command line starts without loading
+pydantic or asyncio. Type checkers and editors see ordinary imports.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# Names load on first use, so that the command line starts without pydantic or asyncio.
-_HOMES = {
-    "api.run": ("delete", "run", "run_many", "shutdown", "start"),
-    "api.describe": ("RunTarget",),
-    "api.handles": ("get_app_handle", "get_deployment_handle"),
-    "api.status": ("status",),
-    "api.deployment": ("deployment",),
-    "app.deployment": ("Application", "Deployment"),
-    "api.ingress": ("ingress",),
-    "_context": ("get_replica_context",),
-    "api.batch": ("batch",),
-    "api.multiplex": ("get_multiplexed_model_id", "multiplexed"),
-    "config": ("HTTPOptions",),
+# A new public name goes here, in the imports for type checkers, and in `__all__`.
+_DEFINED_IN = {
+    "Application": "miniserve.app.deployment",
+    "Deployment": "miniserve.app.deployment",
+    "HTTPOptions": "miniserve.config",
+    "RunTarget": "miniserve.api.describe",
+    "batch": "miniserve.api.batch",
+    "delete": "miniserve.api.run",
+    "deployment": "miniserve.api.deployment",
+    "get_app_handle": "miniserve.api.handles",
+    "get_deployment_handle": "miniserve.api.handles",
+    "get_multiplexed_model_id": "miniserve.api.multiplex",
+    "get_replica_context": "miniserve._context",
+    "ingress": "miniserve.api.ingress",
+    "multiplexed": "miniserve.api.multiplex",
+    "run": "miniserve.api.run",
+    "run_many": "miniserve.api.run",
+    "shutdown": "miniserve.api.run",
+    "start": "miniserve.api.run",
+    "status": "miniserve.api.status",
 }
 _SUBMODULES = ("config", "exceptions", "handle", "metrics", "testing")
 
@@ -41,10 +60,10 @@ else:
             return importlib.import_module(__name__)
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
-        for home, names in _HOMES.items():
-            if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-                return globals()[name]
+        if name in _DEFINED_IN:
+            value = getattr(importlib.import_module(_DEFINED_IN[name]), name)
+            globals()[name] = value  # The next use finds it without calling this function.
+            return value
         from miniserve._unsupported import missing_name_error
 
         raise missing_name_error(__name__, name)

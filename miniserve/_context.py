@@ -1,4 +1,8 @@
-"""What the code inside a replica can know about the replica and the request that it serves."""
+"""What the code inside a replica can know about the replica and the request that it serves.
+
+The replica writes this state. Handles, batching, multiplexing and metrics read it here, so that
+none of them imports the replica. In any other process, the values keep their defaults.
+"""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -10,55 +14,73 @@ from miniserve.exceptions import MiniserveError
 
 
 class RequestContext(NamedTuple):
+    """The request that the running code serves. Its handle calls inherit the id and the route."""
+
     request_id: str = ""
     route: str = ""
     """The application's route prefix, for a request that began as HTTP."""
     model_id: str = ""
+    """The multiplexed model that the request asked for."""
     calls: set[Any] | None = None
-    """Its unfinished handle calls, which are cancelled with it. None where nothing owns them."""
+    """The request's unfinished handle calls, which are cancelled when the request is.
+
+    None outside a request, and in work that several requests share, such as a batch.
+    """
 
 
 @dataclass(frozen=True)
 class ReplicaID:
+    """Identifies a replica. It is an object, and not a string, because it is one in Ray Serve."""
+
     unique_id: str
 
 
 @dataclass
 class ReplicaContext:
-    """Which replica this is."""
+    """Describes a replica to the code that runs in it. `serve.get_replica_context` returns it."""
 
     app_name: str
     deployment: str
+    """The name of the deployment."""
     replica_id: ReplicaID
     servable_object: Any = None
+    """The replica's instance of the deployment's class, or the deployment's function."""
 
     @property
     def replica_tag(self) -> str:
+        """The replica's id as a string, as logs and metrics show it."""
         return self.replica_id.unique_id
 
+    # Hidden from type checkers, which would otherwise accept any attribute.
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            unknown = f"a replica context has no attribute {name!r}"
-            raise AttributeError(refusal(name) if name in ADVICE else unknown)
+            if name in ADVICE:
+                raise AttributeError(refusal(name))
+            raise AttributeError(f"a replica context has no attribute {name!r}")
 
 
 request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039
 
-
 is_importing = False
 """True while a builder or a replica imports the user's module."""
 
-# A replica sets these as it starts.
+# A replica sets these three as it starts.
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None
 """Tells the routers which multiplexed models are loaded here. Call it on the replica's loop."""
 announce_metrics: Callable[[], object] | None = None
-"""Has the replica send its metrics soon. Call it from any thread."""
+"""Makes the replica send its metrics to the controller soon. Call it from any thread."""
 
 
 def get_replica_context() -> ReplicaContext:
-    """Describe the replica that runs the calling code, from its constructor on."""
+    """Describe the replica that runs the calling code. This works in the constructor too.
+
+        context = serve.get_replica_context()
+        print(context.app_name, context.deployment, context.replica_tag)
+
+    Raises MiniserveError outside a deployment.
+    """
     if replica is None:
         raise MiniserveError("get_replica_context() works only inside a deployment.")
     return replica

@@ -1,4 +1,8 @@
-"""The errors that miniserve raises."""
+"""The errors that miniserve raises. All derive from `MiniserveError`.
+
+An exception that a deployment raises is not wrapped in one of these. The caller of a handle gets it
+as an instance of its own class, with the remote traceback in its text.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -18,14 +22,16 @@ __all__ = [
 
 
 class MiniserveError(Exception):
-    """The base of every error here."""
+    """The base class of miniserve's errors. It is also raised where no subclass applies."""
 
     @property
     def message(self) -> str:
+        """The same as `str(error)`."""
         return str(self)
 
 
 RayServeException = MiniserveError
+"""The name of the base class in Ray Serve, for programs that catch it."""
 
 
 class ConfigError(MiniserveError, ValueError):
@@ -44,27 +50,28 @@ class DeployFailedError(MiniserveError, RuntimeError):
 
 
 class BackPressureError(MiniserveError):
-    """The caller's queue for the deployment is full.
+    """The call was refused, because the caller already has `max_queued_requests` waiting.
 
-    The refused call did not run, but a deployment that passed this error on did.
+    The refused call did not run. If it was a nested call, the deployment that made it ran in part.
     """
 
 
 class DeploymentUnavailableError(MiniserveError):
-    """The deployment cannot start, or no longer exists.
+    """The deployment cannot start, or has been removed.
 
-    The refused call did not run, but a deployment that passed this error on did.
+    The refused call did not run. If it was a nested call, the deployment that made it ran in part.
     """
 
 
 class ReplicaDiedError(MiniserveError):
-    """The replica went away while it held the call, which may have run in part."""
+    """The replica died or disconnected during the call, which may have run and is not retried."""
 
 
 class RequestCancelledError(MiniserveError):
     """The response was read after its call had been cancelled."""
 
 
+# Hidden from type checkers, which would otherwise accept any name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""Here only so that importing from it says what to do instead."""
+"""Ray Serve has an `llm` module, and miniserve does not. Importing this says what to do instead."""
 
 from miniserve._unsupported import refusal
 

@@ -1,4 +1,4 @@
-"""A real instance for a test: on a free port, in a folder of its own, and gone afterwards."""
+"""`TestClient`, which serves an application on a real, temporary instance for a test."""
 
 import http.client
 import json as jsonlib
@@ -25,25 +25,37 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Response:
+    """An HTTP response, with its whole body in `content`. Header names ignore case."""
+
     status_code: int
     headers: Message
     content: bytes
 
     @property
     def text(self) -> str:
+        """The body, decoded as UTF-8."""
         return self.content.decode()
 
     def json(self) -> Any:
+        """Parse the body as JSON."""
         return jsonlib.loads(self.content)
 
 
 class TestClient(Generic[_T]):
-    """Serves an application until it is closed. Use it in a `with` block, one at a time.
+    """Serves an application on a free port until it is closed, and sends HTTP requests to it.
 
-    Meanwhile `serve.*` and the `miniserve` command, run from this process, address its instance.
+        with TestClient(Model.bind()) as client:
+            assert client.post("/", json={"text": "hello"}).status_code == 200
+
+    The instance has a temporary home folder, apart from any other instance. While the client is
+    open, the `serve` functions and any `miniserve` command that this process runs use its instance.
+    Replicas are other processes, so the test's mocks do not reach them.
+
+    Raises RuntimeError if this process is already serving, as it is while another client is open.
+    Raises DeployFailedError if the application does not start.
     """
 
-    __test__ = False
+    __test__ = False  # pytest would collect a class whose name starts with "Test".
 
     def __init__(
         self,
@@ -54,18 +66,19 @@ class TestClient(Generic[_T]):
     ) -> None:
         if run.owns_running_instance():
             raise RuntimeError("This process is already serving. Close that first.")
-        with ExitStack() as undo:
-            home = undo.enter_context(tempfile.TemporaryDirectory(prefix="miniserve-test-"))
-            undo.enter_context(
-                mock.patch.dict(os.environ, MINISERVE_HOME=home, MINISERVE_ADDRESS="")
-            )
-            undo.callback(run.shutdown)
+        # If a step raises, the stack undoes the earlier ones. Otherwise `close` does.
+        with ExitStack() as cleanup:
+            home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="miniserve-test-"))
+            environment = mock.patch.dict(os.environ, MINISERVE_HOME=home, MINISERVE_ADDRESS="")
+            cleanup.enter_context(environment)
+            cleanup.callback(run.shutdown)
             run.start(http_options={"port": 0, **(http_options or {})})
             self.handle: DeploymentHandle[_T] = run.run(app, route_prefix=route_prefix)
+            """A handle to the application's ingress."""
             self._port = Client.require().status()["http_options"]["port"]
             self.url = f"http://127.0.0.1:{self._port}"
-            """For any other HTTP or WebSocket client."""
-            self._undo = undo.pop_all()
+            """The server's address, for any other HTTP or WebSocket client."""
+            self._cleanup = cleanup.pop_all()
 
     def request(
         self,
@@ -78,16 +91,23 @@ class TestClient(Generic[_T]):
         json: Any = None,
         timeout: float = 60,
     ) -> Response:
-        sent = {name.lower(): value for name, value in (headers or {}).items()}
+        """Send a request on a new connection, and read the whole response, whatever its status.
+
+        `path` includes the route prefix, and `params` are added to its query string. The body is
+        `json` encoded as JSON, or else `content`. `timeout` is in seconds, for each socket
+        operation. `get`, `post`, `put`, `patch` and `delete` call this with their method.
+        """
+        request_headers = {name.lower(): value for name, value in (headers or {}).items()}
         if json is not None:
             content = jsonlib.dumps(json)
-            sent.setdefault("content-type", "application/json")
+            request_headers.setdefault("content-type", "application/json")
+        if isinstance(content, str):
+            content = content.encode()
         if params:
-            path += ("&" if "?" in path else "?") + urlencode(params, doseq=True)
+            separator = "&" if "?" in path else "?"
+            path += separator + urlencode(params, doseq=True)
         with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout)) as connection:
-            connection.request(
-                method, path, content.encode() if isinstance(content, str) else content, sent
-            )
+            connection.request(method, path, content, request_headers)
             response = connection.getresponse()
             return Response(response.status, response.headers, response.read())
 
@@ -98,7 +118,8 @@ class TestClient(Generic[_T]):
     delete = partialmethod(request, "DELETE")
 
     def close(self) -> None:
-        self._undo.close()
+        """Stop the instance, remove its folder and restore the environment variables."""
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
