@@ -12,46 +12,49 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    # A public name maps to its public location, which stays valid when its definition moves again.
+    "miniserve._deployment:Application": "miniserve:Application",
+    "miniserve._deployment:Deployment": "miniserve:Deployment",
+    "miniserve._deployment:deployment": "miniserve:deployment",
+    "miniserve._ingress:ingress": "miniserve:ingress",
+    "miniserve.api:RunTarget": "miniserve:RunTarget",
+    "miniserve.api:delete": "miniserve:delete",
+    "miniserve.api:get_app_handle": "miniserve:get_app_handle",
+    "miniserve.api:get_deployment_handle": "miniserve:get_deployment_handle",
+    "miniserve.api:run": "miniserve:run",
+    "miniserve.api:run_many": "miniserve:run_many",
+    "miniserve.api:shutdown": "miniserve:shutdown",
+    "miniserve.api:start": "miniserve:start",
+    "miniserve.api:status": "miniserve:status",
+    "miniserve.batching:batch": "miniserve:batch",
+    "miniserve.multiplex:get_multiplexed_model_id": "miniserve:get_multiplexed_model_id",
+    "miniserve.multiplex:multiplexed": "miniserve:multiplexed",
+    # The types that `serve.status` returns.
+    "miniserve.api:ApplicationStatus": "miniserve.api.status:ApplicationStatus",
+    "miniserve.api:DeploymentStatus": "miniserve.api.status:DeploymentStatus",
+    "miniserve.api:ServeStatus": "miniserve.api.status:ServeStatus",
+    "miniserve.api:Status": "miniserve.api.status:Status",
+    # What the stored bytecode of a batched or a multiplexed function uses.
     "miniserve._batcher:Batching": "miniserve.api.batch_queue:Batching",
     "miniserve._batcher:END": "miniserve.api.batch_queue:END",
-    "miniserve._deployment:Application": "miniserve.app.deployment:Application",
-    "miniserve._deployment:Deployment": "miniserve.app.deployment:Deployment",
-    "miniserve._deployment:deployment": "miniserve.api.deployment:deployment",
-    "miniserve._ingress:ingress": "miniserve.api.ingress:ingress",
+    "miniserve.batching:_count": "miniserve.api.batch:_validate_count",
+    "miniserve.batching:_wait": "miniserve.api.batch:_validate_wait",
+    "miniserve.multiplex:_get": "miniserve.api.multiplex:_get_model",
+    # The validators and serialisers in the pickled schema of a config class.
     "miniserve._options:Options._only_what_was_set": (
         "miniserve.config.base:Options._only_what_was_set"
     ),
     "miniserve._options:_mend_bounds": "miniserve.config.base:_use_standard_bounds",
-    "miniserve.api:ApplicationStatus": "miniserve.api.status:ApplicationStatus",
-    "miniserve.api:DeploymentStatus": "miniserve.api.status:DeploymentStatus",
-    "miniserve.api:RunTarget": "miniserve.api.describe:RunTarget",
-    "miniserve.api:ServeStatus": "miniserve.api.status:ServeStatus",
-    "miniserve.api:Status": "miniserve.api.status:Status",
-    "miniserve.api:delete": "miniserve.api.run:delete",
-    "miniserve.api:get_app_handle": "miniserve.api.handles:get_app_handle",
-    "miniserve.api:get_deployment_handle": "miniserve.api.handles:get_deployment_handle",
-    "miniserve.api:run": "miniserve.api.run:run",
-    "miniserve.api:run_many": "miniserve.api.run:run_many",
-    "miniserve.api:shutdown": "miniserve.api.run:shutdown",
-    "miniserve.api:start": "miniserve.api.run:start",
-    "miniserve.api:status": "miniserve.api.status:status",
-    "miniserve.batching:_count": "miniserve.api.batch:_validate_count",
-    "miniserve.batching:_wait": "miniserve.api.batch:_validate_wait",
-    "miniserve.batching:batch": "miniserve.api.batch:batch",
     "miniserve.config:AutoscalingConfig._agree": (
         "miniserve.config:AutoscalingConfig._check_consistency"
     ),
     "miniserve.config:HTTPOptions._agree": "miniserve.config:HTTPOptions._check_consistency",
-    "miniserve.multiplex:_get": "miniserve.api.multiplex:_get_model",
-    "miniserve.multiplex:get_multiplexed_model_id": (
-        "miniserve.api.multiplex:get_multiplexed_model_id"
-    ),
-    "miniserve.multiplex:multiplexed": "miniserve.api.multiplex:multiplexed",
 }
 """From the `module:name` that a release wrote to the `module:name` that it has today."""
 
 
 def loads(data: bytes) -> Any:
+    """Like `pickle.loads`, but it also finds the names in `MOVED`."""
     return _Unpickler(io.BytesIO(data)).load()
 
 

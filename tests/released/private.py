@@ -1,6 +1,6 @@
 """Every private name that these tests use. When code moves, only this file follows it."""
 
-from miniserve.app import archive
+from miniserve.app import archive, stored_pickles
 from miniserve.config import ApplicationConfig, DeploymentConfig, ServeConfig, options_that_restart
 from miniserve.spec import AppSpec, DeploymentSpec, ReplicaConfig
 from miniserve.wire import frames
@@ -21,6 +21,7 @@ __all__ = [
     "archive",
     "frames",
     "options_that_restart",
+    "stored_pickles",
 ]
 
 PROCESS_MODULES = (
