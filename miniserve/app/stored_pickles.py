@@ -62,9 +62,14 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
             return _import_module
-        moved_to = MOVED.get(f"{module}:{name}")
-        if moved_to is not None:
-            return pkgutil.resolve_name(moved_to)
+        path = f"{module}:{name}"
+        if path in MOVED:
+            return pkgutil.resolve_name(MOVED[path])
+        # A method has a dotted name, such as `Deployment.bind`, and moves with its class.
+        class_name, _, member = name.partition(".")
+        class_path = f"{module}:{class_name}"
+        if class_path in MOVED:
+            return pkgutil.resolve_name(f"{MOVED[class_path]}.{member}")
         return super().find_class(module, name)
 
 

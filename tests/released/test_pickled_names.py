@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import miniserve as serve
 from tests.released.private import stored_pickles
 
 # From each public name to the `module:name` by which a pickle of the release refers to it.
@@ -60,3 +61,8 @@ def test_the_class_of_a_public_value_loads_under_its_released_name(path):
 def test_a_name_that_released_peers_load_has_not_moved(path):
     value = pickle.loads(pickle_of(path))
     assert f"{value.__module__}:{value.__qualname__}" == path
+
+
+def test_a_method_of_a_moved_class_loads():
+    data = pickle_of("miniserve._deployment:Deployment.bind")
+    assert stored_pickles.loads(data) is serve.Deployment.bind
