@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from miniserve import _context
 from miniserve.app import graph, importing
-from miniserve.app.tracebacks import user_traceback
+from miniserve.app.tracebacks import has_user_frames, user_traceback
 from miniserve.exceptions import ConfigError
 from miniserve.instance import child
 from miniserve.instance.child import Launch
@@ -63,12 +63,12 @@ def _import_and_describe(task: Build, archive: str | None) -> AppSpec:
 
 def _explain(error: BaseException, task: Build) -> str:
     """Return the text for the person who deploys, with a traceback if their code raised."""
-    text = user_traceback(error)
-    if text.startswith("Traceback") or isinstance(error, SyntaxError):
-        return f"importing {task.source.import_path} failed:\n{text}"
+    # A module with a syntax error never ran, so it has no frame.
+    if has_user_frames(error) or isinstance(error, SyntaxError):
+        return f"importing {task.source.import_path} failed:\n{user_traceback(error)}"
     if isinstance(error, ConfigError):
         return str(error)
-    return text
+    return user_traceback(error)
 
 
 async def _send_answer(parent: socket.socket, answer: Answer) -> None:

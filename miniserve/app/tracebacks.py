@@ -22,6 +22,12 @@ def user_traceback(error: BaseException) -> str:
     return "".join(summary.format()).rstrip()
 
 
+def has_user_frames(error: BaseException) -> bool:
+    """True if the error passed through code outside miniserve and the import system."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(not _is_internal(frame.filename) for frame in frames)
+
+
 def _is_internal(filename: str) -> bool:
     if filename.startswith(_PACKAGE_FOLDER):
         return True
