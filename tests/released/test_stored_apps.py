@@ -1,21 +1,20 @@
 """Applications that the released `serve.run` stored still start and behave as they did."""
 
 import contextlib
+import json
+import shutil
 import sqlite3
+import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 
+from tests.released import release
 from tests.released.store_fixture import FIXTURE
 from tests.support.harness import Instance, wait_until
 
 needs_same_python = pytest.mark.skipif(
     sys.version_info[:2] != (3, 11), reason="the store holds code objects of Python 3.11"
-)
-needs_same_fastapi = pytest.mark.skipif(
-    (version("fastapi"), version("starlette")) != ("0.168.5", "1.11.2"),
-    reason="the store holds private objects of FastAPI 0.168.5 and Starlette 1.11.2",
 )
 
 
@@ -56,12 +55,61 @@ def test_a_multiplexed_loader_evicts_the_least_recently_used_model(restored):
     assert reply["loads"] == ["a", "b", "c", "b"]
 
 
+def stored_pickle(app):
+    """The pickle of an application's ingress in the fixture."""
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(FIXTURE.read_text())
+        query = "SELECT json FROM records WHERE kind = 'application' AND key = ?"
+        (record,) = db.execute(query, [app]).fetchone()
+        name = json.loads(record)["spec"]["deployments"][-1]["pickled"]
+        (data,) = db.execute("SELECT data FROM blobs WHERE name = ?", [name]).fetchone()
+    return data
+
+
+def skip_unless_the_release_loads(data, released):
+    """Skip if a pickle holds private objects of a library that the installed version lacks."""
+    # The first two lines must succeed, so that a broken setup fails the test and does not skip it.
+    program = (
+        "import miniserve, pickle, sys\n"
+        "print(miniserve.__file__, flush=True)\n"
+        "pickle.load(sys.stdin.buffer)"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", program], input=data, cwd=released, capture_output=True, timeout=60
+    )
+    assert ended.stdout.decode().startswith(str(released)), ended.stderr
+    if ended.returncode != 0:
+        reason = ended.stderr.decode().splitlines()[-1]
+        pytest.skip(f"the release cannot load this pickle with these libraries either: {reason}")
+
+
+def assert_shop_answers(instance, app):
+    assert ask(instance, app, "/total/3?discount=1").json() == {"total": 14}
+    assert ask(instance, app, "/total/0").json() == {"detail": "nothing to buy"}
+    assert ask(instance, app, "/total/many").status == 422
+
+
 @needs_same_python
-@needs_same_fastapi
-def test_a_fastapi_ingress_routes_and_validates(restored):
-    assert ask(restored, "shop", "/total/3?discount=1").json() == {"total": 14}
-    assert ask(restored, "shop", "/total/0").json() == {"detail": "nothing to buy"}
-    assert ask(restored, "shop", "/total/many").status == 422
+def test_a_fastapi_ingress_routes_and_validates(restored, released):
+    skip_unless_the_release_loads(stored_pickle("shop"), released)
+    assert_shop_answers(restored, "shop")
+
+
+def test_a_fastapi_ingress_that_the_release_pickles_with_the_installed_fastapi_runs(
+    restored, released
+):
+    for name in ("library.py", "script.py"):
+        shutil.copy(release.PROGRAMS / name, restored.folder)
+    program = """
+        import runpy
+
+        script = runpy.run_path("script.py")
+        serve.run(script["Shop"].bind(5), name="fresh", route_prefix="/fresh")
+        print(serve.__file__)
+    """
+    ended = restored.script(program, env=release.environment(released, restored.folder))
+    assert str(released) in ended.stdout
+    assert_shop_answers(restored, "fresh")
 
 
 @needs_same_python
