@@ -11,10 +11,11 @@ from miniserve import __version__
 from miniserve.app.archive import MAX_WORKING_DIR_BYTES
 from miniserve.config import Int, ServeConfig
 from miniserve.config.base import Options
-from miniserve.controller.admin import changes
+from miniserve.controller.admin import spec_edits
 from miniserve.controller.admin.body import read_body
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.routing import API, route
+from miniserve.controller.admin.specs import submitted
 from miniserve.controller.admin.status import instance_status
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
@@ -156,7 +157,7 @@ class ApplicationRoutes:
         specs = [one.spec for one in records if one.spec.config and one.phase != "deleting"]
         http = self._cluster.record.http_options.model_dump(mode="json")
         return ({"http_options": http} if http else {}) | {
-            "applications": [changes.submitted(spec) for spec in specs]
+            "applications": [submitted(spec) for spec in specs]
         }
 
     @route("POST", APP + "/deployments/{deployment}/scale")
@@ -166,21 +167,21 @@ class ApplicationRoutes:
         if not counts or ("num_replicas" in counts and len(counts) > 1):
             raise ConfigError("give either num_replicas, or min_replicas and max_replicas.")
         return await self._deploys.alter(
-            "scale", app, lambda it: changes.scaled(it.spec, deployment, counts)
+            "scale", app, lambda it: spec_edits.scaled(it.spec, deployment, counts)
         )
 
     @route("POST", APP + "/restart")
     async def restart(self, app: str, body: Restart) -> Any:
         """Replace the replicas with new ones of the same code, as a rolling update."""
         return await self._deploys.alter(
-            "restart", app, lambda it: changes.restarted(it.spec, body.deployment)
+            "restart", app, lambda it: spec_edits.restarted(it.spec, body.deployment)
         )
 
     @route("POST", APP + "/rollback")
     async def rollback(self, app: str, body: Rollback) -> Any:
         """Return to an earlier deploy: by default, the last good one of another version."""
         return await self._deploys.alter(
-            "rollback", app, lambda record: changes.earlier(record, body.to)
+            "rollback", app, lambda record: spec_edits.earlier(record, body.to)
         )
 
     @route("DELETE", APP)

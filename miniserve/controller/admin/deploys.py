@@ -9,8 +9,9 @@ import anyio.to_thread
 from miniserve.app import archive
 from miniserve.config import ApplicationConfig, HTTPOptions, ServeConfig, options_that_restart
 from miniserve.config.base import LENIENT
-from miniserve.controller.admin import changes
 from miniserve.controller.admin.change_order import Change, ChangeOrder, PendingChange
+from miniserve.controller.admin.spec_diff import differences
+from miniserve.controller.admin.specs import check_prefixes, completed, overridden, warnings_about
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.records import AppRecord
@@ -119,7 +120,7 @@ class Deploys:
         async def build_one(index: int, app: ApplicationConfig) -> None:
             try:
                 built = await self._run_builder(app, sources.get(app.name), warnings)
-                specs[index] = changes.overridden(built, app)
+                specs[index] = overridden(built, app)
                 specs[index].logging_config = app.logging_config or config.logging_config
             except ConfigError as error:
                 path: Any = ("applications", index, *(error.path or ["import_path"]))
@@ -171,7 +172,7 @@ class Deploys:
         specs = []
         for spec in built:
             spec.logging_config = spec.logging_config or self._cluster.settings.logging_config
-            specs.append(changes.completed(spec, self._present(spec.name)))
+            specs.append(completed(spec, self._present(spec.name)))
         names = {spec.name for spec in specs}
         left_out = []
         if pending.change.prunes:
@@ -180,7 +181,7 @@ class Deploys:
         result = self._commit(specs, removed, dry_run)
         if not dry_run:
             self._order.record(pending.change)
-        result["warnings"] += [text for spec in specs for text in changes.warnings_about(spec)]
+        result["warnings"] += [text for spec in specs for text in warnings_about(spec)]
         result["warnings"] += [
             f"application {name} was changed by a later request, so it is not pruned."
             for name in left_out
@@ -222,10 +223,8 @@ class Deploys:
     def _commit(self, specs: Sequence[AppSpec], removed: list[str], dry_run: bool) -> Result:
         controller, names = self._controller, {spec.name for spec in specs}
         staying = {name: app.record for name, app in controller.apps.items()}
-        changes.check_prefixes(
-            specs, {k: v for k, v in staying.items() if k not in {*names, *removed}}
-        )
-        found = {spec.name: changes.differences(self._present(spec.name), spec) for spec in specs}
+        check_prefixes(specs, {k: v for k, v in staying.items() if k not in {*names, *removed}})
+        found = {spec.name: differences(self._present(spec.name), spec) for spec in specs}
         last_event = self._cluster.events[-1].id if self._cluster.events else 0
         if not dry_run:
             controller.apply([spec for spec in specs if found[spec.name]], removed)
