@@ -1,6 +1,6 @@
-"""What has happened, on the admin API: events, logs, recent errors and the traffic's timeline."""
+"""The routes that tell what has happened: events, logs, recent errors and the traffic timeline."""
 
-from typing import Any, cast
+from typing import TypeVar, cast
 
 import anyio
 from pydantic import Field
@@ -10,34 +10,43 @@ from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.admin.routing import API, route
 from miniserve.controller.core import Controller, UnknownNameError
 from miniserve.controller.mailbox import Mailbox
+from miniserve.controller.records import Event
 from miniserve.controller.traffic import TIMELINE_S
+from miniserve.instance.client import MAX_RECORDS, Json
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import ReadLogs
 
-_NODE_ANSWER_S = 5
+# A node that takes longer to send its log lines is left out of the response.
+_READ_LOGS_TIMEOUT_S = 5
+
+T = TypeVar("T")
 
 
-class Filter(Options):
+class RecordQuery(Options):
+    """The query parameters that the events and logs routes share."""
+
     app: str | None = None
     deployment: str | None = None
     after: float = Field(0, description="An event's id, or a log line's time.")
-    limit: int = Field(200, ge=1, le=10_000)
+    limit: int = Field(200, ge=1, le=MAX_RECORDS)
 
-    def cut(self, found: list[Any]) -> list[Any]:
-        """The latest; or with `after`, the first since then, so that a reader can catch up."""
-        return found[: self.limit] if self.after else found[-self.limit :]
+    def apply_limit(self, records: list[T]) -> list[T]:
+        """Keep the latest records or, with `after`, the first, so that a reader misses none."""
+        if self.after:
+            return records[: self.limit]
+        return records[-self.limit :]
 
 
-class EventFilter(Filter):
+class EventQuery(RecordQuery):
     wait_s: float = Field(0, ge=0, le=30, description="How long to wait for a first one.")
 
 
-class LogFilter(Filter):
+class LogQuery(RecordQuery):
     replica: str | None = Field(None, description="Or proxy, controller, worker or builder.")
     node: str | None = Field(None, description="Times rise strictly only within one node.")
 
 
-class Window(Options):
+class TimelineQuery(Options):
     app: str
     deployment: str
     seconds: float = Field(TIMELINE_S, gt=0)
@@ -50,70 +59,78 @@ class ActivityRoutes:
         self._mailbox = mailbox
 
     @route("GET", API + "/events")
-    async def events(self, query: EventFilter) -> Any:
+    async def events(self, query: EventQuery) -> list[Json]:
         """Scaling, update, health and node decisions, oldest first."""
         self._check_names(query)
         with anyio.move_on_after(query.wait_s):
-            while not self._events(query):
+            while not self._matching_events(query):
                 await self._mailbox.next_step()
-        return [event.model_dump() for event in query.cut(self._events(query))]
-
-    def _events(self, wanted: Filter) -> list[Any]:
-        events = self._cluster.events
-        return [
-            event
-            for event in (events if events and events[-1].id > wanted.after else ())
-            if event.id > wanted.after
-            and wanted.app in (None, event.app)
-            and wanted.deployment in (None, event.deployment)
-        ]
+        events = query.apply_limit(self._matching_events(query))
+        return [event.model_dump() for event in events]
 
     @route("GET", API + "/logs")
-    async def logs(self, query: LogFilter) -> Any:
+    async def logs(self, query: LogQuery) -> list[Json]:
         """Output from every node, oldest first, that of dead replicas included."""
         self._check_names(query)
-        lines: list[dict[str, Any]] = []
+        lines: list[Json] = []
 
-        async def read(node_id: str, line: Channel) -> None:
+        async def read_from(node_id: str, channel: Channel) -> None:
             try:
-                found = await line.ask(ReadLogs(**query.model_dump()), _NODE_ANSWER_S)
-            except OSError:
+                node_lines = await channel.ask(ReadLogs(**query.model_dump()), _READ_LOGS_TIMEOUT_S)
+            except OSError:  # A lost link, or a timeout.
                 return
-            lines.extend(one | {"node_id": node_id} for one in found)
+            lines.extend(line | {"node_id": node_id} for line in node_lines)
 
         async with anyio.create_task_group() as tasks:
             for node_id, node in self._cluster.nodes.items():
                 if node.channel and query.node in (None, node_id):
-                    tasks.start_soon(read, node_id, cast(Channel, node.channel))
-        return query.cut(sorted(lines, key=lambda line: line["time"]))
+                    tasks.start_soon(read_from, node_id, cast(Channel, node.channel))
+        lines.sort(key=lambda line: line["time"])
+        return query.apply_limit(lines)
 
     @route("GET", API + "/errors")
-    async def errors(self) -> Any:
+    async def errors(self) -> list[Json]:
         """The latest exceptions of handlers, with their tracebacks, oldest first."""
         return list(self._controller.errors)
 
     @route("GET", API + "/timeline")
-    async def timeline(self, query: Window) -> Any:
+    async def timeline(self, query: TimelineQuery) -> Json:
         """One deployment's load, replicas, rate and latency, by the second."""
-        deployments, now = self._controller.app(query.app).deployments, self._cluster.now
+        deployments = self._controller.app(query.app).deployments
         if query.deployment not in deployments:
-            raise _no_deployment(query.deployment, set(deployments))
+            raise _unknown_deployment(query.deployment, set(deployments))
+        now = self._cluster.now
         points = deployments[query.deployment].traffic.timeline
         recent = [point._asdict() for point in points if point.time > now - query.seconds]
         return {"now": now, "points": recent}
 
-    def _check_names(self, wanted: Filter) -> None:
-        """What has been deleted still counts as a name, for as long as it has events."""
-        if wanted.after or not (wanted.app or wanted.deployment):
+    def _matching_events(self, query: RecordQuery) -> list[Event]:
+        events = self._cluster.events
+        # A waiting request asks after every step of the controller, and mostly nothing is new.
+        if not events or events[-1].id <= query.after:
+            return []
+        return [
+            event
+            for event in events
+            if event.id > query.after
+            and query.app in (None, event.app)
+            and query.deployment in (None, event.deployment)
+        ]
+
+    def _check_names(self, query: RecordQuery) -> None:
+        """Refuse a filter that names nothing. A deleted name is valid while it has events."""
+        if query.after:
+            return  # A follower's names were checked on its first request.
+        if not query.app and not query.deployment:
             return
         keys = {(event.app, event.deployment) for event in self._cluster.events}
         keys |= {deployment.key for deployment in self._controller.deployments()}
-        if wanted.app and wanted.app not in {app for app, _ in keys}:
-            self._controller.app(wanted.app)
-        names = {name for app, name in keys if name and wanted.app in (None, app)}
-        if wanted.deployment and wanted.deployment not in names:
-            raise _no_deployment(wanted.deployment, names)
+        if query.app and query.app not in {app for app, _ in keys}:
+            self._controller.app(query.app)  # Raises UnknownNameError unless it exists.
+        deployment_names = {name for app, name in keys if name and query.app in (None, app)}
+        if query.deployment and query.deployment not in deployment_names:
+            raise _unknown_deployment(query.deployment, deployment_names)
 
 
-def _no_deployment(name: str, known: set[str]) -> UnknownNameError:
+def _unknown_deployment(name: str, known: set[str]) -> UnknownNameError:
     return UnknownNameError(f"there is no deployment {name!r}. {name_hint_with_list(name, known)}")

@@ -1,9 +1,9 @@
-"""The admin API: Ray Serve's routes, and miniserve's own."""
+"""The routes that show and change applications: Ray Serve's, and miniserve's own."""
 
 import math
 from typing import Any
 
-import pydantic
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
@@ -13,24 +13,30 @@ from miniserve.config import Int, ServeConfig
 from miniserve.config.base import Options
 from miniserve.controller.admin import spec_edits
 from miniserve.controller.admin.body import read_body
+from miniserve.controller.admin.builds import Builds
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.routing import API, route
-from miniserve.controller.admin.specs import submitted
+from miniserve.controller.admin.specs import config_entry
 from miniserve.controller.admin.status import instance_status
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
 from miniserve.exceptions import ConfigError
-from miniserve.instance.client import ELAPSED_HEADER
-from miniserve.spec import AppSpec, Source
+from miniserve.instance.client import ELAPSED_HEADER, Json
+from miniserve.instance.deploy_result import DeployResult
+from miniserve.spec import AppSpec, DeploymentSpec, Source
 
+# An archive is larger than its files, since it is not compressed and has a header for each.
 _MAX_BLOB_BYTES = 2 * MAX_WORKING_DIR_BYTES
 
-APP = API + "/applications/{app}"
+_APP = API + "/applications/{app}"
+
+# The bodies of requests. Their class names appear in the OpenAPI document.
 
 
 class Deploy(Options):
-    config: Any = pydantic.Field(description="A config, as the body of the PUT.")
-    sources: dict[str, Source] = pydantic.Field({}, description="Uploaded code, by application.")
+    # Parsed separately, so that the path of an error starts at the top of the config.
+    config: Any = Field(description="A config, as the body of the PUT.")
+    sources: dict[str, Source] = Field({}, description="Uploaded code, by application.")
     prune: bool = False
     dry_run: bool = False
 
@@ -50,30 +56,16 @@ class Restart(Options):
 
 
 class Rollback(Options):
-    to: Int | None = pydantic.Field(None, description="The number of a deploy in the history.")
-
-
-def _elapsed_s(request: Request) -> float:
-    """How long the client spent on a deploy before this request, or 0 if it does not say."""
-    text = request.headers.get(ELAPSED_HEADER, "0")
-    invalid = ConfigError(f"the header {ELAPSED_HEADER} should be 0 or more seconds, got {text!r}.")
-    try:
-        elapsed_s = float(text)
-    except ValueError:
-        raise invalid from None
-    if not 0 <= elapsed_s < math.inf:
-        raise invalid
-    return elapsed_s
+    to: Int | None = Field(None, description="The number of a deploy in the history.")
 
 
 class ApplicationRoutes:
-    """Handlers read the controller directly, as they share its loop. Changes go by its mailbox."""
-
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster
         self._mailbox = mailbox
-        self._deploys = Deploys(controller, mailbox)
+        self._builds = Builds(controller, mailbox)
+        self._deploys = Deploys(controller, mailbox, self._builds)
 
     @route("GET", "/-/healthz", is_open=True)
     async def healthz(self) -> Response:
@@ -81,12 +73,12 @@ class ApplicationRoutes:
         return PlainTextResponse("success")
 
     @route("GET", "/api/ray/version")
-    async def version(self) -> Any:
+    async def version(self) -> Json:
         """The version, where Ray's command line looks for it."""
         return {"version": "4", "ray_version": f"miniserve {__version__}", "ray_commit": ""}
 
     @route("GET", API + "/applications/")
-    async def status(self) -> Any:
+    async def status(self) -> Json:
         """The status of the instance and of every application."""
         return instance_status(self._controller)
 
@@ -94,9 +86,9 @@ class ApplicationRoutes:
     async def replace(self, body: ServeConfig) -> Response:
         """Serve this config, and delete the applications that it leaves out.
 
-        It answers once the change is stored, before it is running.
+        The response comes once the change is stored, before it is running.
         """
-        await self._deploys.deploy(body, {}, prune=True, dry_run=False)
+        await self._deploys.deploy(body, sources={}, prune=True)
         return Response()
 
     @route("DELETE", API + "/applications/")
@@ -113,79 +105,103 @@ class ApplicationRoutes:
         return Response()
 
     @route("POST", API + "/blobs")
-    async def upload(self, request: Request) -> Any:
-        """Store an archive of code under its SHA-256, for a deploy to name."""
+    async def upload(self, request: Request) -> Json:
+        """Store an archive of code under its SHA-256, by which a deploy then refers to it."""
         data = await read_body(request, _MAX_BLOB_BYTES)
-        return {"name": await self._mailbox.ask(lambda: self._cluster.store.put_blob(data))}
+        name = await self._mailbox.ask(lambda: self._cluster.store.put_blob(data))
+        return {"name": name}
 
     @route("POST", API + "/deploy")
-    async def deploy(self, body: Deploy, request: Request) -> Any:
-        """Apply a config and leave other applications alone. It answers with what changes."""
-        config = ServeConfig.parse(body.config)
+    async def deploy(self, body: Deploy, request: Request) -> DeployResult:
+        """Apply a config, and leave other applications alone. The response lists the changes."""
         return await self._deploys.deploy(
-            config,
+            ServeConfig.parse(body.config),
             body.sources,
-            request.is_disconnected,
             prune=body.prune,
             dry_run=body.dry_run,
             elapsed_s=_elapsed_s(request),
+            is_client_gone=request.is_disconnected,
         )
 
     @route("POST", API + "/build")
-    async def build(self, body: Deploy) -> Any:
+    async def build(self, body: Deploy) -> Json:
         """The config with every deployment's options as its code sets them. Nothing is deployed."""
         config = ServeConfig.parse(body.config)
-        specs, _ = await self._deploys.build(config, body.sources)
-        built = config.model_dump(mode="json")
-        for app, spec in zip(built["applications"], specs, strict=True):
-            app["import_path"] = spec.deployments[-1].source.import_path
-            app["deployments"] = [
-                {"name": one.name} | one.config.model_dump(mode="json", exclude={"name"})
-                for one in spec.deployments
+        built = await self._builds.build(config, body.sources)
+        document = config.model_dump(mode="json")
+        for entry, spec in zip(document["applications"], built.specs, strict=True):
+            entry["import_path"] = spec.deployments[-1].source.import_path
+            entry["deployments"] = [
+                _deployment_entry(deployment) for deployment in spec.deployments
             ]
-        return built
+        return document
 
     @route("POST", API + "/run")
-    async def run(self, body: Run, request: Request) -> Any:
+    async def run(self, body: Run, request: Request) -> DeployResult:
         """Deploy applications that `serve.run` has described."""
         return await self._deploys.deploy_specs(body.applications, _elapsed_s(request))
 
     @route("GET", API + "/config")
-    async def config(self) -> Any:
+    async def config(self) -> Json:
         """The config that is running, env_vars included. Apps from `serve.run` have none."""
-        records = [app.record for app in self._controller.apps.values()]
-        specs = [one.spec for one in records if one.spec.config and one.phase != "deleting"]
-        http = self._cluster.record.http_options.model_dump(mode="json")
-        return ({"http_options": http} if http else {}) | {
-            "applications": [submitted(spec) for spec in specs]
-        }
+        document: Json = {}
+        http_options = self._cluster.record.http_options.model_dump(mode="json")
+        if http_options:
+            document["http_options"] = http_options
+        document["applications"] = [
+            config_entry(app.record.spec)
+            for app in self._controller.apps.values()
+            if app.record.spec.config and app.record.phase != "deleting"
+        ]
+        return document
 
-    @route("POST", APP + "/deployments/{deployment}/scale")
-    async def scale(self, app: str, deployment: str, body: Scale) -> Any:
+    @route("POST", _APP + "/deployments/{deployment}/scale")
+    async def scale(self, app: str, deployment: str, body: Scale) -> DeployResult:
         """Fix the replica count, or move the autoscaling bounds."""
         counts = body.model_dump(exclude_none=True)
-        if not counts or ("num_replicas" in counts and len(counts) > 1):
+        has_count = body.num_replicas is not None
+        has_bounds = body.min_replicas is not None or body.max_replicas is not None
+        if has_count == has_bounds:
             raise ConfigError("give either num_replicas, or min_replicas and max_replicas.")
-        return await self._deploys.alter(
-            "scale", app, lambda it: spec_edits.scaled(it.spec, deployment, counts)
+        return await self._deploys.edit(
+            "scale", app, lambda record: spec_edits.scaled(record.spec, deployment, counts)
         )
 
-    @route("POST", APP + "/restart")
-    async def restart(self, app: str, body: Restart) -> Any:
+    @route("POST", _APP + "/restart")
+    async def restart(self, app: str, body: Restart) -> DeployResult:
         """Replace the replicas with new ones of the same code, as a rolling update."""
-        return await self._deploys.alter(
-            "restart", app, lambda it: spec_edits.restarted(it.spec, body.deployment)
+        return await self._deploys.edit(
+            "restart", app, lambda record: spec_edits.restarted(record.spec, body.deployment)
         )
 
-    @route("POST", APP + "/rollback")
-    async def rollback(self, app: str, body: Rollback) -> Any:
+    @route("POST", _APP + "/rollback")
+    async def rollback(self, app: str, body: Rollback) -> DeployResult:
         """Return to an earlier deploy: by default, the last good one of another version."""
-        return await self._deploys.alter(
-            "rollback", app, lambda record: spec_edits.earlier(record, body.to)
+        return await self._deploys.edit(
+            "rollback", app, lambda record: spec_edits.rolled_back(record, body.to)
         )
 
-    @route("DELETE", APP)
+    @route("DELETE", _APP)
     async def delete(self, app: str) -> Response:
         """Drain and delete one application."""
         await self._deploys.delete(app)
         return Response()
+
+
+def _deployment_entry(deployment: DeploymentSpec) -> Json:
+    """Return a deployment's entry in a config file, with its name first."""
+    options = deployment.config.model_dump(mode="json", exclude={"name"})
+    return {"name": deployment.name, **options}
+
+
+def _elapsed_s(request: Request) -> float:
+    """How long the client spent on a deploy before this request, or 0 if it does not say."""
+    text = request.headers.get(ELAPSED_HEADER, "0")
+    invalid = ConfigError(f"the header {ELAPSED_HEADER} should be 0 or more seconds, got {text!r}.")
+    try:
+        elapsed_s = float(text)
+    except ValueError:
+        raise invalid from None
+    if not 0 <= elapsed_s < math.inf:
+        raise invalid
+    return elapsed_s

@@ -29,12 +29,15 @@ KEPT_CHANGES = 1000
 
 @dataclass(frozen=True)
 class Change:
+    """One request that changes applications."""
+
     kind: str
-    """Its name in messages, such as "rollback"."""
+    """The request's name in error messages, such as "rollback"."""
     apps: frozenset[str]
     requested_at: float
+    """On the clock of `time.monotonic()`."""
     prunes: bool = False
-    """It deletes every application that it does not name."""
+    """True if the change deletes every application that it does not name."""
     sets_http_options: bool = False
 
     @classmethod
@@ -58,15 +61,18 @@ class PendingChange:
         self.change = change
         self.build_scope = anyio.CancelScope()
         """Cancelled when the change is overtaken."""
-        self.refusal = ""
+        self.refusal: str | None = None
+        """The error message, once the change is overtaken."""
         self.apps_changed_later: set[str] = set()
         self.has_outdated_http_options = False
 
-    def give_way_to(self, other: Change) -> None:
+    def compare_with(self, other: Change) -> None:
+        """Apply the table at the top of this module, if the stored change `other` is later."""
         if other.requested_at <= self.change.requested_at:
             return
         self.apps_changed_later |= other.apps
-        self.has_outdated_http_options |= other.sets_http_options
+        if other.sets_http_options:
+            self.has_outdated_http_options = True
         overtaken = self.change.apps
         if not other.prunes:
             overtaken &= other.apps
@@ -83,10 +89,13 @@ class PendingChange:
 
 
 class ChangeOrder:
+    """Holds the pending changes and the latest stored ones, and compares them."""
+
     def __init__(self) -> None:
         self._pending: set[PendingChange] = set()
         self._stored: deque[Change] = deque()
         self._forgotten_until = -math.inf
+        """The latest request time among the stored changes that have been dropped."""
 
     @contextlib.contextmanager
     def pending(self, change: Change) -> Iterator[PendingChange]:
@@ -98,7 +107,7 @@ class ChangeOrder:
             )
         pending = PendingChange(change)
         for stored in self._stored:
-            pending.give_way_to(stored)
+            pending.compare_with(stored)
         pending.raise_if_overtaken()
         self._pending.add(pending)
         try:
@@ -107,13 +116,14 @@ class ChangeOrder:
             self._pending.remove(pending)
 
     def record(self, change: Change) -> None:
-        """Call this in the same mailbox action that stores the change."""
+        """Note that a change is stored. Call this in the mailbox action that stores it."""
         for pending in self._pending:
-            pending.give_way_to(change)
+            pending.compare_with(change)
         self._stored.append(change)
         if len(self._stored) > KEPT_CHANGES:
             forgotten = self._stored.popleft()
             self._forgotten_until = max(self._forgotten_until, forgotten.requested_at)
 
     def is_pending(self, app: str) -> bool:
-        return any(app in one.change.apps and not one.refusal for one in self._pending)
+        """True if a deploy of this application is building, and has not been overtaken."""
+        return any(app in pending.change.apps and not pending.refusal for pending in self._pending)

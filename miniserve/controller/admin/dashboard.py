@@ -1,4 +1,4 @@
-"""The dashboard's files. They need no token; the page gets its data from the admin API."""
+"""Serves the dashboard's static files. They need no token: the page's data comes from the API."""
 
 from pathlib import Path
 
@@ -6,6 +6,8 @@ from starlette.responses import Response
 
 from miniserve.controller.admin.routing import route
 
+_STATIC_FOLDER = Path(__file__).parent / "static"
+# The page shows text from users and clients and holds the token, so it may load only its own files.
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
@@ -19,18 +21,19 @@ class DashboardRoutes:
     @route("GET", "/", is_open=True)
     async def page(self) -> Response:
         """The dashboard."""
-        return _file("dashboard.html", "text/html")
+        return _static_file("dashboard.html", "text/html")
 
     @route("GET", "/dashboard.css", is_open=True)
     async def style(self) -> Response:
         """The dashboard's style sheet."""
-        return _file("dashboard.css", "text/css")
+        return _static_file("dashboard.css", "text/css")
 
     @route("GET", "/dashboard.js", is_open=True)
     async def script(self) -> Response:
         """The dashboard's script."""
-        return _file("dashboard.js", "text/javascript")
+        return _static_file("dashboard.js", "text/javascript")
 
 
-def _file(name: str, kind: str) -> Response:
-    return Response((Path(__file__).parent / "static" / name).read_bytes(), 200, _HEADERS, kind)
+def _static_file(name: str, media_type: str) -> Response:
+    content = (_STATIC_FOLDER / name).read_bytes()
+    return Response(content, headers=_HEADERS, media_type=media_type)

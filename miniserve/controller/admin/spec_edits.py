@@ -1,9 +1,9 @@
-"""The spec after a scale, restart or rollback."""
+"""Derives an application's next spec for a scale, a restart or a rollback. None needs a build."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from miniserve.config import DeploymentConfig
+from miniserve.config import ApplicationConfig, DeploymentConfig
 from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.core import UnknownNameError
 from miniserve.controller.records import AppRecord
@@ -11,57 +11,90 @@ from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.spec import AppSpec, DeploymentSpec
 
 
-def _find(spec: AppSpec, name: str) -> DeploymentSpec:
-    if found := spec.find(name):
-        return found
-    hint = name_hint_with_list(name, [one.name for one in spec.deployments])
-    raise UnknownNameError(f"application {spec.name} has no deployment {name!r}. {hint}")
+def scaled(spec: AppSpec, name: str, counts: Mapping[str, int]) -> AppSpec:
+    """Return the spec with new replica counts for the deployment `name`.
 
-
-def scaled(spec: AppSpec, name: str, counts: Mapping[str, Any]) -> AppSpec:
-    """`counts` has num_replicas, or else one or both of min_replicas and max_replicas."""
-    target, options = _find(spec, name), dict(counts)
+    `counts` has either num_replicas, or one or both of min_replicas and max_replicas.
+    """
+    deployment = _find_deployment(spec, name)
     if counts.get("num_replicas") == 0:
         raise ConfigError("a fixed count is at least 1. With a minimum of 0, it stops when idle.")
+    options: dict[str, Any] = dict(counts)
     if "num_replicas" not in counts:
-        # The bound that is not given stays, and a fixed count is both. A first count is past.
-        scaling, count = target.config.scaling, target.config.initial_count
-        kept = {"min_replicas": min(count, counts.get("max_replicas", count))}
-        kept["max_replicas"] = max(count, counts.get("min_replicas", count))
-        kept = scaling.model_dump(exclude={"initial_replicas"}) if scaling else kept
-        options = {"autoscaling_config": kept | options}
-    config = target.config.with_overrides(options, f"deployment {name}")
-    deployments = [
-        one.model_copy(update={"config": config}) if one is target else one
-        for one in spec.deployments
-    ]
-    submitted = spec.config
-    if submitted:  # So that `miniserve config` writes what is running.
-        overrides = {one.name: one for one in submitted.deployments}
-        overrides[name] = overrides.get(
-            name, DeploymentConfig.parse({"name": name})
-        ).with_overrides(options)
-        submitted = submitted.with_overrides({"deployments": list(overrides.values())})
-    return spec.model_copy(update={"deployments": deployments, "config": submitted})
+        options = {"autoscaling_config": _autoscaling_with_bounds(deployment.config, counts)}
+
+    config = deployment.config.with_overrides(options, f"deployment {name}")
+    spec = _with_deployment(spec, deployment.model_copy(update={"config": config}))
+    if spec.config:
+        # The submitted config changes too, so that `miniserve config` writes what is running.
+        app_config = _with_override(spec.config, name, options)
+        spec = spec.model_copy(update={"config": app_config})
+    return spec
+
+
+def _autoscaling_with_bounds(config: DeploymentConfig, bounds: Mapping[str, int]) -> dict[str, Any]:
+    """Return the autoscaling options with new bounds. A bound that is not given stays."""
+    if config.scaling:
+        # initial_replicas has had its effect, and may lie outside the new bounds.
+        return config.scaling.model_dump(exclude={"initial_replicas"}) | dict(bounds)
+    # A fixed count stands for both bounds, unless it would cross the one that is given.
+    count = config.initial_count
+    defaults = {
+        "min_replicas": min(count, bounds.get("max_replicas", count)),
+        "max_replicas": max(count, bounds.get("min_replicas", count)),
+    }
+    return defaults | dict(bounds)
+
+
+def _with_override(
+    app_config: ApplicationConfig, name: str, options: Mapping[str, Any]
+) -> ApplicationConfig:
+    overrides = {override.name: override for override in app_config.deployments}
+    if name not in overrides:
+        overrides[name] = DeploymentConfig.parse({"name": name})
+    overrides[name] = overrides[name].with_overrides(options)
+    return app_config.with_overrides({"deployments": list(overrides.values())})
 
 
 def restarted(spec: AppSpec, name: str | None) -> AppSpec:
-    chosen = [_find(spec, name)] if name else spec.deployments
-    deployments = [
-        one.with_version(one.restarts + 1) if one in chosen else one for one in spec.deployments
-    ]
-    return spec.model_copy(update={"deployments": deployments})
+    """Return the spec with a new version for the deployment `name`, or else for all of them."""
+    deployments = spec.deployments
+    if name:
+        deployments = [_find_deployment(spec, name)]
+    for deployment in deployments:
+        spec = _with_deployment(spec, deployment.with_version(deployment.restarts + 1))
+    return spec
 
 
-def earlier(record: AppRecord, number: int | None) -> AppSpec:
-    """The deploy of that number, or else the last good one whose code or user_config differs."""
-    for deploy in reversed(record.history):
-        is_good = deploy.outcome == "succeeded" and deploy.spec.identity != record.spec.identity
-        if deploy.number == number or (number is None and is_good):
-            return deploy.spec
+def rolled_back(record: AppRecord, number: int | None) -> AppSpec:
+    """Return the spec of the deploy `number`.
+
+    Without a number, that is the last successful deploy whose code or user_config differs.
+    """
+    name = record.spec.name
     if number is None:
-        raise MiniserveError(f"application {record.spec.name} has no earlier version to return to.")
-    kept = ", ".join(str(deploy.number) for deploy in record.history)
-    raise UnknownNameError(
-        f"application {record.spec.name} has no deploy {number}. There are: {kept}."
-    )
+        for deploy in reversed(record.history):
+            if deploy.outcome == "succeeded" and deploy.spec.identity != record.spec.identity:
+                return deploy.spec
+        raise MiniserveError(f"application {name} has no earlier version to return to.")
+
+    for deploy in reversed(record.history):
+        if deploy.number == number:
+            return deploy.spec
+    numbers = ", ".join(str(deploy.number) for deploy in record.history)
+    raise UnknownNameError(f"application {name} has no deploy {number}. There are: {numbers}.")
+
+
+def _find_deployment(spec: AppSpec, name: str) -> DeploymentSpec:
+    deployment = spec.find(name)
+    if deployment is None:
+        hint = name_hint_with_list(name, [other.name for other in spec.deployments])
+        raise UnknownNameError(f"application {spec.name} has no deployment {name!r}. {hint}")
+    return deployment
+
+
+def _with_deployment(spec: AppSpec, replacement: DeploymentSpec) -> AppSpec:
+    """Return the spec with `replacement` in place of the deployment of the same name."""
+    deployments = {deployment.name: deployment for deployment in spec.deployments}
+    deployments[replacement.name] = replacement
+    return spec.model_copy(update={"deployments": list(deployments.values())})

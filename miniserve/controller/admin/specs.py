@@ -1,66 +1,150 @@
-"""From what was submitted to the spec that should run, and how that differs from what does."""
+"""Combines what a builder found in the code with the submitted config, and checks the result.
+
+A deploy calls `apply_config` after each build, then `finalize` and the checks as it is stored.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from miniserve.config import ApplicationConfig
+from miniserve.config import ApplicationConfig, DeploymentConfig
 from miniserve.config.suggestions import name_hint
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError
-from miniserve.spec import AppSpec, DeploymentSpec
+from miniserve.spec import AppSpec, DeploymentSpec, Source
 
 
-def overridden(built: AppSpec, config: ApplicationConfig) -> AppSpec:
-    """A builder's spec, with the options that the config gives. Error paths start at the app."""
-    deployments = {spec.name: spec for spec in built.deployments}
+def apply_config(built: AppSpec, config: ApplicationConfig) -> AppSpec:
+    """Return a builder's spec, with the options of the config overriding those of the code.
+
+    The `path` of a ConfigError starts inside the application's entry in the config.
+    """
+    deployments = {deployment.name: deployment for deployment in built.deployments}
     for index, override in enumerate(config.deployments):
-        name, path = override.name or "", ("deployments", index)
+        name = override.name or ""
+        path = ("deployments", index)
         if name not in deployments:
             hint = name_hint(name, deployments)
             raise ConfigError(
                 f"{config.import_path} has no deployment {name!r}. {hint}", (*path, "name")
             )
-        options = override.model_dump(exclude={"name"})
-        try:
-            merged = deployments[name].config.with_overrides(options, f"deployment {name}")
-        except ConfigError as error:
-            raise ConfigError(str(error), (*path, *error.path)) from None
-        deployments[name] = deployments[name].model_copy(update={"config": merged})
-        _check_user_config(deployments[name], (*path, "user_config"))
-    for spec in deployments.values():
-        _check_user_config(spec)
-    given = {"route_prefix": config.route_prefix, "logging_config": config.logging_config}
+        deployments[name] = _apply_override(deployments[name], override, path)
+    for deployment in deployments.values():
+        _check_user_config(deployment)
     return built.model_copy(
-        update=given | {"deployments": [*deployments.values()], "config": config}
+        update={
+            "route_prefix": config.route_prefix,
+            "logging_config": config.logging_config,
+            "deployments": list(deployments.values()),
+            "config": config,
+        }
     )
 
 
-def _check_user_config(spec: DeploymentSpec, path: Sequence[str | int] = ()) -> None:
-    if spec.config.user_config is not None and not spec.can_reconfigure:
-        text = f"deployment {spec.name}: user_config needs a class with a `reconfigure` method."
-        raise ConfigError(text, path)
+def _apply_override(
+    deployment: DeploymentSpec, override: DeploymentConfig, path: Sequence[str | int]
+) -> DeploymentSpec:
+    options = override.model_dump(exclude={"name"})
+    try:
+        config = deployment.config.with_overrides(options, f"deployment {deployment.name}")
+    except ConfigError as error:
+        raise ConfigError(str(error), (*path, *error.path)) from None
+    deployment = deployment.model_copy(update={"config": config})
+    _check_user_config(deployment, (*path, "user_config"))
+    return deployment
 
 
-def completed(spec: AppSpec, present: AppSpec | None) -> AppSpec:
-    """With what each deployment inherits, and its version."""
+def _check_user_config(deployment: DeploymentSpec, path: Sequence[str | int] = ()) -> None:
+    if deployment.config.user_config is not None and not deployment.can_reconfigure:
+        raise ConfigError(
+            f"deployment {deployment.name}: user_config needs a class with a `reconfigure` method.",
+            path,
+        )
+
+
+def finalize(spec: AppSpec, current: AppSpec | None) -> AppSpec:
+    """Give each deployment what it inherits from the application, and compute its version.
+
+    `current` is the application's spec before this deploy, if it has one.
+    """
     deployments = []
-    for one in spec.deployments:
-        _check_user_config(one)
-        one = one.model_copy()
-        if spec.logging_config and not one.config.logging_config:
-            one.config = one.config.with_overrides({"logging_config": spec.logging_config})
-        if env := one.reservation.runtime_env:
-            pip = [f"-r {env.pip}"] if isinstance(env.pip, str) else env.pip
-            own = {"env_vars": one.source.env_vars | env.env_vars, "pip": pip or one.source.pip}
-            one.source = one.source.model_copy(update=own)
-        earlier = present and present.find(one.name)
-        deployments.append(one.with_version(earlier.restarts if earlier else 0))
+    for original in spec.deployments:
+        _check_user_config(original)
+        deployment = original.model_copy(update={"source": _source_with_runtime_env(original)})
+        if spec.logging_config and not deployment.config.logging_config:
+            inherited = {"logging_config": spec.logging_config}
+            deployment.config = deployment.config.with_overrides(inherited)
+        # The count of restarts is part of the version. Keeping it means that deploying unchanged
+        # code after `miniserve restart` restarts nothing.
+        deployments.append(deployment.with_version(_restarts_of(deployment.name, current)))
     return spec.model_copy(update={"deployments": deployments})
 
 
-def submitted(spec: AppSpec) -> dict[str, Any]:
-    """A config entry that deploys the same again, from any folder that has the code."""
-    assert spec.config
+def _source_with_runtime_env(deployment: DeploymentSpec) -> Source:
+    """Return the application's source, with the deployment's own runtime_env applied."""
+    source = deployment.source
+    runtime_env = deployment.reservation.runtime_env
+    if runtime_env is None:
+        return source
+    pip = runtime_env.pip
+    if isinstance(pip, str):
+        pip = [f"-r {pip}"]
+    return source.model_copy(
+        update={"env_vars": source.env_vars | runtime_env.env_vars, "pip": pip or source.pip}
+    )
+
+
+def _restarts_of(deployment_name: str, spec: AppSpec | None) -> int:
+    if spec is None:
+        return 0
+    deployment = spec.find(deployment_name)
+    if deployment is None:
+        return 0
+    return deployment.restarts
+
+
+def batch_size_warnings(spec: AppSpec) -> list[str]:
+    return [
+        f"deployment {deployment.name}: max_batch_size is {deployment.largest_batch}, but "
+        f"max_ongoing_requests is {deployment.max_ongoing_requests}, so a batch can never fill."
+        for deployment in spec.deployments
+        if deployment.largest_batch > deployment.max_ongoing_requests
+    ]
+
+
+def check_route_prefixes(specs: Sequence[AppSpec], others: Mapping[str, AppRecord]) -> None:
+    """Refuse a route prefix that two of `specs` share, or that one of the `others` holds."""
+    owner_by_prefix = _route_prefix_owners(others)
+    for index, spec in enumerate(specs):
+        if not spec.route_prefix:
+            continue
+        owner = owner_by_prefix.setdefault(spec.route_prefix, spec.name)
+        if owner == spec.name:
+            continue
+        condition = ""
+        if owner in others and others[owner].spec.route_prefix != spec.route_prefix:
+            condition = ", for as long as its update can be rolled back"
+        raise ConfigError(
+            f"application {spec.name}: the route_prefix {spec.route_prefix!r} belongs to "
+            f"application {owner}{condition}. Choose another, or delete that one.",
+            ("applications", index, "route_prefix"),
+        )
+
+
+def _route_prefix_owners(records: Mapping[str, AppRecord]) -> dict[str, str]:
+    """An application also holds the prefix of each spec that it may roll back to."""
+    owner_by_prefix = {}
+    for name, record in records.items():
+        if record.phase == "deleting":
+            continue
+        for spec in (record.spec, record.stable, record.previous):
+            if spec and spec.route_prefix:
+                owner_by_prefix[spec.route_prefix] = name
+    return owner_by_prefix
+
+
+def config_entry(spec: AppSpec) -> dict[str, Any]:
+    """Return a config entry that deploys the same spec again, from any folder with the code."""
+    assert spec.config, "an application from serve.run has no config"
     entry: dict[str, Any] = {"name": spec.name} | spec.config.model_dump(mode="json")
     source = spec.deployments[-1].source
     entry["import_path"] = source.import_path
@@ -69,31 +153,3 @@ def submitted(spec: AppSpec) -> dict[str, Any]:
     if spec.logging_config:
         entry["logging_config"] = spec.logging_config.model_dump(mode="json")
     return entry
-
-
-def warnings_about(spec: AppSpec) -> list[str]:
-    return [
-        f"deployment {one.name}: max_batch_size is {one.largest_batch}, but max_ongoing_requests "
-        f"is {one.max_ongoing_requests}, so a batch can never fill."
-        for one in spec.deployments
-        if one.largest_batch > one.max_ongoing_requests
-    ]
-
-
-def check_prefixes(specs: Sequence[AppSpec], others: Mapping[str, AppRecord]) -> None:
-    owners = {
-        spec.route_prefix: name
-        for name, record in others.items()
-        for spec in (record.spec, record.stable, record.previous)
-        if spec and record.phase != "deleting"
-    }
-    for index, spec in enumerate(specs):
-        if spec.route_prefix and owners.setdefault(spec.route_prefix, spec.name) != spec.name:
-            owner = owners[spec.route_prefix]
-            has_left = owner in others and others[owner].spec.route_prefix != spec.route_prefix
-            until = ", for as long as its update can be rolled back" if has_left else ""
-            raise ConfigError(
-                f"application {spec.name}: the route_prefix {spec.route_prefix!r} belongs to "
-                f"application {owner}{until}. Choose another, or delete that one.",
-                ("applications", index, "route_prefix"),
-            )

@@ -1,0 +1,130 @@
+"""Turns a config into specs, by asking the head's worker to run a builder for each application.
+
+The builder is a separate process, so the controller never imports the user's code.
+"""
+
+from dataclasses import dataclass, field
+from typing import cast
+
+import anyio
+import anyio.to_thread
+
+from miniserve.app import archive
+from miniserve.config import ApplicationConfig, ServeConfig
+from miniserve.config.base import LENIENT
+from miniserve.controller.admin.specs import apply_config
+from miniserve.controller.core import Controller
+from miniserve.controller.mailbox import Mailbox
+from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
+from miniserve.spec import HEAD_NODE, AppSpec, Source
+from miniserve.wire.channel import Channel
+from miniserve.wire.messages import Build
+
+# A last resort. The worker's own limits on pip and on the import are shorter.
+_BUILD_TIMEOUT_S = 3600
+# A controller that has just started may get a request before the head's worker has connected.
+_HEAD_CONNECT_TIMEOUT_S = 10
+
+
+@dataclass
+class BuildResult:
+    specs: list[AppSpec] = field(default_factory=list)
+    """One for each application, in the order of the config."""
+    warnings: list[str] = field(default_factory=list)
+
+
+class Builds:
+    def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
+        self._controller = controller
+        self._cluster = controller.cluster
+        self._mailbox = mailbox
+
+    async def build(self, config: ServeConfig, sources: dict[str, Source]) -> BuildResult:
+        """Build all applications concurrently. If several fail, raise the first in the config.
+
+        `sources` describes the code that the client has uploaded, by application.
+        """
+        result = BuildResult()
+        specs: dict[int, AppSpec] = {}
+        errors: dict[int, MiniserveError] = {}
+
+        async def build_app(index: int, app: ApplicationConfig) -> None:
+            try:
+                built, warnings = await self._run_builder(app, sources.get(app.name))
+                spec = apply_config(built, app)
+            except MiniserveError as error:
+                errors[index] = _error_in_app(error, index, app)
+                return
+            spec.logging_config = app.logging_config or config.logging_config
+            specs[index] = spec
+            result.warnings += warnings
+
+        async with anyio.create_task_group() as tasks:
+            for index, app in enumerate(config.applications):
+                tasks.start_soon(build_app, index, app)
+        if errors:
+            raise errors[min(errors)]
+        result.specs = [specs[index] for index in sorted(specs)]
+        return result
+
+    async def _run_builder(
+        self, app: ApplicationConfig, source: Source | None
+    ) -> tuple[AppSpec, list[str]]:
+        """Return the spec that the code describes, and the builder's warnings."""
+        if source is None:
+            source = await self._capture_on_head(app)
+        source = source.model_copy(
+            update={
+                "import_path": app.import_path,
+                "args": app.args,
+                "env_vars": app.runtime_env.env_vars,
+            }
+        )
+        try:
+            head = await self._head_channel()
+            answer = await head.ask(Build(app=app.name, source=source), _BUILD_TIMEOUT_S)
+        except OSError:  # A lost link, or a timeout.
+            raise MiniserveError("the head's worker did not answer.") from None
+        return AppSpec.model_validate(answer["spec"], context=LENIENT), answer["warnings"]
+
+    async def _head_channel(self) -> Channel:
+        """Wait for the head's worker to be connected. Raises TimeoutError if it is not."""
+        with anyio.fail_after(_HEAD_CONNECT_TIMEOUT_S):
+            while True:
+                head = self._cluster.nodes.get(HEAD_NODE)
+                if head and head.channel:
+                    return cast(Channel, head.channel)
+                await self._mailbox.next_step()
+
+    async def _capture_on_head(self, app: ApplicationConfig) -> Source:
+        """Snapshot the code of an application that came without an upload, from the head's disk."""
+        archives: list[bytes] = []
+        source_fields = await anyio.to_thread.run_sync(
+            archive.capture, app.model_dump(), self._code_folders(app.name), archives.append
+        )
+
+        def store_archives() -> None:
+            for data in archives:
+                self._cluster.store.put_blob(data)
+
+        await self._mailbox.ask(store_archives)
+        return Source(**source_fields)
+
+    def _code_folders(self, app_name: str) -> list[str]:
+        """Return where the application's code was before, then where the instance started."""
+        folders = [self._cluster.settings.cwd]
+        app = self._controller.apps.get(app_name)
+        if app:
+            source = app.record.spec.deployments[-1].source
+            if source.folder and not source.is_working_dir:
+                folders.insert(0, source.folder)
+        return folders
+
+
+def _error_in_app(error: MiniserveError, index: int, app: ApplicationConfig) -> MiniserveError:
+    """Name the application in the message, and make a config path start at the top."""
+    message = f"application {app.name}: {error}"
+    if isinstance(error, ConfigError):
+        path_in_app = error.path or ("import_path",)
+        return ConfigError(message, ("applications", index, *path_in_app))
+    return DeployFailedError(message)
