@@ -9,7 +9,8 @@ requested. When a change is stored, it is compared with every earlier change tha
 | Names another application | Goes on, but does not prune that application |
 | Sets `http_options` | Goes on, but does not set `http_options` |
 
-A change that is refused is never recorded, so it affects no other.
+A change that is refused is not recorded, so it affects no other. The one exception is the delete of
+an unknown application, because that application's first deploy may still be uploading.
 """
 
 import contextlib

@@ -100,10 +100,16 @@ class Deploys:
         change = Change.requested("delete", [app_name])
 
         def store() -> None:
-            exists = app_name in self._controller.apps
-            if exists or not self._order.is_pending(app_name):
-                self._controller.apply([], [self._controller.app(app_name).name])
+            if app_name in self._controller.apps:
+                self._controller.apply([], [app_name])
+                self._order.record(change)
+                return
+            # A first deploy that is still uploading is not known yet. Recording the delete
+            # cancels that deploy when it arrives, though the answer here is "no such application".
+            is_building = self._order.is_pending(app_name)
             self._order.record(change)
+            if not is_building:
+                self._controller.app(app_name)  # Raises UnknownNameError.
 
         await self._mailbox.ask(store)
 

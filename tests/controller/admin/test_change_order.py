@@ -153,15 +153,32 @@ read_submission("APP", [], None, name="APP").deploy(Client.require())
 """
 
 
+def start_slow_upload(app):
+    script = app.instance.write("upload.py", GATED_UPLOAD.replace("APP", app.name))
+    process = app.instance.spawn(script, program=[sys.executable])
+    wait_until(lambda: app.records("uploading"))
+    return process
+
+
 def test_a_change_during_a_deploy_s_upload_is_the_later_one(app, shared):
     app.deploy_model("v1")
-    script = shared.write("upload.py", GATED_UPLOAD.replace("APP", app.name))
-    slow = shared.spawn(script, program=[sys.executable])
-    wait_until(lambda: app.records("uploading"))
+    slow = start_slow_upload(app)
     shared.cli("delete", app.name)
     app.open_gate("go")
     assert_overtaken(slow, app, "delete")
     assert not names(shared)
+
+
+def test_a_delete_that_finds_nothing_cancels_a_first_deploy_that_is_uploading(app, shared):
+    app.write(SLOW_BUILD)
+    slow = start_slow_upload(app)
+    assert shared.admin(APPS + app.name, "DELETE").status == 404
+    app.open_gate("go")
+    assert_overtaken(slow, app, "delete")
+    assert not names(shared)
+
+    app.deploy_model("v1")
+    assert app.answer() == "v1"
 
 
 @pytest.mark.parametrize("elapsed", ["soon", "-1", "nan", "inf"])
