@@ -232,6 +232,11 @@ class ReplicaConfig(Record):
         return f"{user_hash}:{digest(others)}"
 
 
+def user_config_hash(config_id: str) -> str:
+    """The first of the two hashes in a `ReplicaConfig.id`. Empty if there is no user_config."""
+    return config_id.partition(":")[0]
+
+
 def full_name(app: str, deployment: str) -> str:
     """A deployment's name that is unique in the instance. Neither part can contain "#"."""
     return f"{app}#{deployment}"

@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from miniserve.config import HTTPOptions
 from miniserve.controller.control_channel import ControlChannel
 from miniserve.controller.nodes import ClusterNode
-from miniserve.controller.records import Event, InstanceRecord, NodeRecord
+from miniserve.controller.records import Event, EventKind, InstanceRecord, NodeRecord
 from miniserve.controller.routers import Routers
 from miniserve.controller.store import Store
 from miniserve.instance.settings import NodeSettings
@@ -19,15 +19,20 @@ KEPT_EVENTS = 1000
 _ROUTERS_RETURN_S = 1.5
 _UNOWNED_DRAIN_S = 20
 
-RecordEvent = Callable[..., Event]
-"""`Cluster.record_event`, with its subject filled in."""
+
+class RecordEvent(Protocol):
+    """`Cluster.record_event`, with the application and the deployment filled in."""
+
+    def __call__(
+        self, kind: EventKind, message: str, *, old: int | None = None, new: int | None = None
+    ) -> Event: ...
 
 
 class Cluster:
     def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.settings = settings
         self.store = store
-        self.now = self.began = now
+        self.now = self.started_at = now
         self.is_dirty = True
         """Something has changed that a pass should act on."""
         self.is_closing = False
@@ -35,7 +40,7 @@ class Cluster:
         self.nodes = {record.id: ClusterNode(record, now) for record in store.load(NodeRecord)}
         self.routers = Routers(self.send)
         self.events = deque(sorted(store.load(Event), key=lambda event: event.id))
-        self.can_supply: Callable[[Resources], bool] = lambda demand: False
+        self.can_launch_node_for: Callable[[Resources], bool] = lambda demand: False
         """Whether a node that fits the demand can be launched."""
         self.http_options = self.record.http_options.with_overrides(
             settings.http_options.model_dump()
@@ -45,9 +50,9 @@ class Cluster:
         self._outbox: list[tuple[ControlChannel, Message]] = []
 
     @property
-    def has_routers_back(self) -> bool:
+    def have_routers_reconnected(self) -> bool:
         """Routers need a moment to find a new controller. Until then, silence means nothing."""
-        return self.now - self.began > _ROUTERS_RETURN_S
+        return self.now - self.started_at > _ROUTERS_RETURN_S
 
     def set_http_options(self, options: HTTPOptions) -> None:
         self.record.http_options, self.record.http_options_set_in = options, self.settings.folder
@@ -90,19 +95,19 @@ class Cluster:
         self.store.put(self.record)
         return f"{deployment}-{self.record.replica_number}"
 
-    def open_rooms(self) -> list[NodeCapacity]:
+    def open_capacities(self) -> list[NodeCapacity]:
         reachable = (node for node in self.nodes.values() if node.channel)
-        return [node.room for node in reachable if not (node.record.is_draining or node.strays)]
+        return [node.capacity for node in reachable if not (node.record.is_draining or node.strays)]
 
     def spare_cpus(self) -> float:
         """The cores that nothing has reserved, here and on nodes yet to launch."""
-        cpus = sum(room.free.get("CPU", 0) for room in self.open_rooms())
+        cpus = sum(room.free.get("CPU", 0) for room in self.open_capacities())
         for name, kind in self.settings.cluster.node_types.items() if self.settings.cluster else ():
             joined = sum(node.record.type == name for node in self.nodes.values())
             cpus += max(0, kind.max_nodes - joined) * kind.resources.get("CPU", 0)
         return cpus
 
-    def record_event(self, kind: Any, message: str, **details: Any) -> Event:
+    def record_event(self, kind: EventKind, message: str, **details: Any) -> Event:
         number = self.events[-1].id + 1 if self.events else 1
         event = Event(id=number, time=self.now, kind=kind, message=message, **details)
         self.events.append(event)

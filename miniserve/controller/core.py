@@ -170,7 +170,7 @@ class Controller:
         for load in [*report.loads, *(DeploymentLoad(key=key) for key in router.busy_keys - busy)]:
             if deployment := self._find(load.key):
                 with self.apps[deployment.record.app].contained():
-                    deployment.traffic.add(router, load, report.span_s, cluster.now)
+                    deployment.handle_load(router, load, report.span_s)
                     if load.queued and not deployment.record.target and not self.is_recovering:
                         deployment.autoscale(cpu=0)
                         cluster.is_dirty = True
@@ -213,7 +213,7 @@ class Controller:
     def _hear_replica(self, node: ClusterNode, report: ReplicaReport) -> None:
         if replica := node.replicas.get(report.replica_id):
             with self.apps[replica.app].contained():
-                self._owner(replica).hear(replica, report)
+                self._owner(replica).handle_report(replica, report)
             if report.state == "exited":
                 self._ensure_removed(node, replica)
         elif report.state == "exited":
@@ -229,7 +229,7 @@ class Controller:
 
     def _lose(self, node: ClusterNode, replica: Replica) -> None:
         with self.apps[replica.app].contained():
-            self._owner(replica).lose(replica, None)
+            self._owner(replica).handle_exit(replica, None)
         self._ensure_removed(node, replica)
 
     def _ensure_removed(self, node: ClusterNode, replica: Replica) -> None:
@@ -237,7 +237,7 @@ class Controller:
         if replica.id not in node.replicas:
             return
         with self.apps[replica.app].contained(can_roll_back=False):
-            self._owner(replica).replicas.remove(replica)
+            self._owner(replica).replicas.on_exit(replica)
         node.remove(replica)
         self.cluster.store.delete(replica)
 
@@ -271,7 +271,9 @@ class Controller:
         node.strays.clear()
         reported = {report.replica_id for report in hello.replicas}
         for replica in list(node.replicas.values()):
-            self._owner(replica).replicas.asked.pop(replica.id, None)  # The answer may be lost.
+            self._owner(replica).replicas.pending_configs.pop(
+                replica.id, None
+            )  # The answer may be lost.
             if replica.id not in reported:
                 self._lose(node, replica)
         for replica in [one for one in node.abandoned.values() if one.id not in reported]:
@@ -354,7 +356,7 @@ class Controller:
         cpu: Counter[str] = Counter()
         for node in cluster.nodes.values():
             cpu.update(node.cpu)
-        self.map_deployments(lambda one: one.autoscale(cpu[one.replicas.name]))
+        self.map_deployments(lambda one: one.autoscale(cpu[one.replicas.full_name]))
         cluster.is_dirty |= not self.is_at_rest
 
     @property
@@ -390,7 +392,7 @@ class Controller:
             )
             cluster.routers.publish_prefixes(prefixes, cluster.now)
         if cluster.is_closing:
-            has_owned = any(one.replicas.by_id for one in self.deployments())
+            has_owned = any(one.replicas for one in self.deployments())
             has_abandoned = any(node.abandoned for node in cluster.nodes.values())
             self.is_finished = not (has_owned or has_abandoned)
 
@@ -400,7 +402,7 @@ class Controller:
             with self.apps[replica.app].contained():
                 owner = self._owner(replica)
                 is_stuck = owner.shortage and not (
-                    owner.census.starting or self.cluster.can_supply(replica.demand)
+                    owner.census.starting or self.cluster.can_launch_node_for(replica.demand)
                 )
                 if is_stuck or self.cluster.now - since > MIGRATION_S:
                     owner.replicas.stop(replica, owner.spec.config.graceful_shutdown_timeout_s)

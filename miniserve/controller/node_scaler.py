@@ -34,7 +34,7 @@ class Scaler:
         self._cluster = cluster = controller.cluster
         self._mailbox = mailbox
         self._policy = NodeScaler(config, cluster.record.node_number)
-        cluster.can_supply = lambda demand: self._policy.can_supply(reserved(demand))
+        cluster.can_launch_node_for = lambda demand: self._policy.can_supply(reserved(demand))
         settings = cluster.settings
         join = Join(
             address=home.address(settings.admin_host, settings.admin_port),
@@ -79,7 +79,7 @@ class Scaler:
         return actions
 
     def _demand(self, deployment: Deployment) -> Demand:
-        spec, traffic, name = deployment.spec, deployment.traffic, deployment.replicas.name
+        spec, traffic, name = deployment.spec, deployment.traffic, deployment.replicas.full_name
         count = deployment.census.unplaced
         if (scaling := spec.config.scaling) and traffic.queued and not deployment.cannot_start:
             in_flight, slots = traffic.running + traffic.queued, spec.max_ongoing_requests
@@ -88,7 +88,7 @@ class Scaler:
             )
         per_node = spec.config.max_replicas_per_node
         nodes = self._cluster.nodes if per_node and count else {}
-        placed = {node_id: node.room.replicas[name] for node_id, node in nodes.items()}
+        placed = {node_id: node.capacity.replicas[name] for node_id, node in nodes.items()}
         return Demand(reserved(deployment.replicas.demand(spec)), count, per_node, placed)
 
     async def _keep_listing(self) -> None:
@@ -134,5 +134,5 @@ def _view(node: ClusterNode) -> NodeView:
     record = node.record
     replicas = len(node.replicas) + len(node.abandoned)
     return NodeView(
-        record.id, record.type, node.room.usable, replicas, record.seq, record.is_draining
+        record.id, record.type, node.capacity.usable, replicas, record.seq, record.is_draining
     )

@@ -21,17 +21,20 @@ class ClusterNode:
     abandoned: dict[str, Replica] = field(default_factory=dict)
     """Stopping replicas that no deployment owns. Each keeps its reservation until it exits."""
     cpu: dict[str, float] = field(default_factory=dict)
-    room: NodeCapacity = field(init=False)
+    capacity: NodeCapacity = field(init=False)
 
     def __post_init__(self) -> None:
-        self.room = NodeCapacity(self.record.id, self.record.resources, self.record.seq)
+        self.capacity = NodeCapacity(self.record.id, self.record.resources, self.record.seq)
+
+    def count_running(self) -> int:
+        return sum(replica.state == "running" for replica in self.replicas.values())
 
     def add(self, replica: Replica) -> None:
-        self.room.take(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
+        self.capacity.take(full_name(replica.app, replica.deployment), replica.demand, replica.gpus)
         self.replicas[replica.id] = replica
 
     def remove(self, replica: Replica) -> None:
         """Release the replica's reservation, if it has one here."""
         if self.replicas.pop(replica.id, None) or self.abandoned.pop(replica.id, None):
             name = full_name(replica.app, replica.deployment)
-            self.room.release(name, replica.demand, replica.gpus)
+            self.capacity.release(name, replica.demand, replica.gpus)

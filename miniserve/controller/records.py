@@ -1,5 +1,7 @@
-"""What the controller stores. A field may be added with a default; any other change to these,
-or to the specs inside them, needs a new FORMAT and a migration in `store.py`.
+"""The records that the controller stores, so that a new controller can take over.
+
+A field may be added with a default. Any other change to these records, or to the specs inside them,
+needs a new FORMAT and a migration in `store.py`.
 """
 
 from typing import ClassVar, Literal
@@ -9,31 +11,45 @@ from pydantic import ConfigDict, Field
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, Record, full_name
 
+ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
+"""Explained in `rollout/lifecycle.py`."""
+Phase = Literal["deploying", "rolling_back", "running", "failed", "deleting"]
+"""Explained in `rollout/phases.py`."""
+DeployOutcome = Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"]
+EventKind = Literal["scale", "deploy", "health", "node"]
+
 NO_GENERATION = 0
-"""Matches no application's generation, so the deployment adopts its spec again."""
+"""Matches no application's generation, so a deployment with it adopts its spec again."""
 
 
 class Stored(Record):
+    """A record with a row of its own in the store. A field with an alias is stored under that."""
+
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     table: ClassVar[str]
 
     @property
     def key(self) -> str:
+        """What identifies the record within its table."""
         raise NotImplementedError
 
 
 class InstanceRecord(Stored):
+    """The counters and options of the whole instance. There is one such record."""
+
     table = "instance"
 
     sequence: int = 0
-    """Ages come from here, never from a clock."""
+    """The last age given to a node or a replica. Ages are counted, since a clock can jump."""
     replica_number: int = 0
+    """The number in the id of the latest replica."""
     node_number: int = 1
+    """The number in the id of the next node that a provider launches."""
     http_options: HTTPOptions = HTTPOptions()
-    """As the last config file to have any set them."""
+    """The HTTP options of the last config file that had any."""
     http_options_set_in: str = ""
-    """The folder of the instance that took them. A later instance's own flags come first."""
+    """The folder of the instance that took them. In a later instance, its own flags win."""
 
     @property
     def key(self) -> str:
@@ -45,7 +61,9 @@ class NodeRecord(Stored):
 
     id: str
     seq: int
+    """The node's place in the order of joining. The head has 0."""
     incarnation: str
+    """Differs between two workers that claim the same id."""
     type: str | None = None
     resources: dict[str, float] = {}
     host: str = ""
@@ -58,21 +76,18 @@ class NodeRecord(Stored):
         return self.id
 
 
-ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
-"""`leaving` waits for the routers to drop it; `draining` has been told to stop; `resuming` has
-been asked to take that back.
-"""
-
-
 class Replica(Stored):
+    """One replica. It is stored from the moment that it is placed on a node."""
+
     table = "replica"
 
     id: str
     app: str
     deployment: str
     version: str
-    """Empty once it has to be replaced although its code is current."""
+    """The version of its revision. Earlier releases store "" for a condemned replica."""
     age: int
+    """Its place in the order of becoming ready. A lower number is an older replica."""
     callees: list[str] = []
     state: ReplicaState = "unplaced"
     since: float = 0
@@ -85,13 +100,18 @@ class Replica(Stored):
     socket: str = ""
     port: int = 0
     config_id: str = ""
+    """The id of the ReplicaConfig that it runs with."""
     log_file: str = ""
     is_stand_in: bool = False
-    """It runs the version before, in place of one that died during an unproven update."""
+    """True if it replaces a lost replica of the rollback revision during an update."""
+    is_condemned: bool = False
+    """True if it must be replaced whatever its version, because `reconfigure` hung or raised."""
 
-    dropped_at: int = Field(default=0, exclude=True)
-    """The `seq` of the first route without it."""
+    # These two are not stored.
+    dropped_in_seq: int | None = Field(default=None, exclude=True)
+    """The `seq` of the first route that left it out."""
     can_resume: bool = Field(default=False, exclude=True)
+    """True if this controller stopped it while it was running, so the stop can be taken back."""
 
     @property
     def key(self) -> str:
@@ -103,27 +123,30 @@ class DeploymentRecord(Stored):
 
     app: str
     spec: DeploymentSpec
+    """The spec of its current revision."""
     generation: int = NO_GENERATION
     """The generation of the application's spec that `spec` was taken from."""
     target: int
     needs_trial: bool = False
-    """It is being updated, and no replica of the new version has become ready yet."""
+    """True during an update, until a replica of the new version has become ready.
+
+    Even with a target of zero, one replica is started to show that the version works.
+    """
     crashes: int = Field(default=0, validation_alias="casualties", serialization_alias="casualties")
-    """Replicas of this version that died or turned unhealthy."""
+    """How many running replicas of the current revision have died or turned unhealthy."""
     startup_s: float | None = None
+    """A moving average of the time that a replica takes to become ready."""
     stop_first_from: int | None = None
-    """How many were serving when an update found no room for an extra replica."""
+    """How many replicas were serving when an update found no room for an extra one."""
 
     @property
     def key(self) -> str:
         return full_name(self.app, self.spec.name)
 
 
-Phase = Literal["deploying", "rolling_back", "running", "failed", "deleting"]
-DeployOutcome = Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"]
-
-
 class Deploy(Record):
+    """One entry in an application's history."""
+
     number: int
     spec: AppSpec
     time: float
@@ -135,20 +158,22 @@ class AppRecord(Stored):
     table = "application"
 
     spec: AppSpec
-    """What it should be running."""
+    """The spec that the application should run."""
     generation: int = 1
     """The number of `spec`. Each deploy and each rollback raises it."""
     phase: Phase = "deploying"
     stable: AppSpec | None = Field(
         default=None, validation_alias="good", serialization_alias="good"
     )
-    """The last spec whose rollout ended."""
+    """The last spec whose rollout finished. An update that fails returns to it."""
     previous: AppSpec | None = Field(
         default=None, validation_alias="before", serialization_alias="before"
     )
-    """The one before that, for as long as its successor is watched."""
+    """The stable spec before that, until the rollback window ends. It has another version."""
     watch_until: float = 0
+    """When the rollback window ends."""
     message: str = ""
+    """What went wrong with the last deploy, in full."""
     history: list[Deploy] = []
 
     @property
@@ -157,16 +182,20 @@ class AppRecord(Stored):
 
 
 class Event(Stored):
+    """One line of `miniserve events`."""
+
     table = "event"
 
     id: int
     time: float
-    kind: Literal["scale", "deploy", "health", "node"]
+    kind: EventKind
     message: str
     app: str | None = None
     deployment: str | None = None
     old: int | None = None
+    """For a `scale` event, the target before it."""
     new: int | None = None
+    """For a `scale` event, the target after it."""
 
     @property
     def key(self) -> str:

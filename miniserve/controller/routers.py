@@ -59,7 +59,7 @@ class Routers:
             self._behind.discard(router)
         return len(router.unconfirmed) < owed
 
-    def have_seen(self, seq: int, now: float) -> bool:
+    def have_acked(self, seq: int, now: float) -> bool:
         """Whether every live router has acted on all that was published up to `seq`."""
         firsts = (router.unconfirmed[0] for router in self._behind)
         return all(owed > seq or now - sent > SILENCE_S for owed, sent in firsts)

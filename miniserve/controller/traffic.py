@@ -1,17 +1,26 @@
-"""One deployment's traffic over all routers: samples for the policy, and figures for people."""
+"""One deployment's traffic, summed over all routers.
+
+Routers report at their own pace. `Traffic` adds their reports up, and gives the autoscaler one
+sample at each tick of the controller. It also keeps the timeline that the dashboard draws.
+"""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from miniserve.controller.call_stats import CallStats
 from miniserve.controller.histogram import Histogram
-from miniserve.controller.routers import SILENCE_S
+from miniserve.controller.routers import SILENCE_S, ConnectedRouter
 from miniserve.policy.autoscaling.signals import Sample
 from miniserve.wire.messages import DeploymentLoad
 
 TIMELINE_S = 900
-_RECENT_S = 10
+
+# Ticks do not fall on whole seconds, so a point of the timeline may cover a little less than one.
+_MIN_POINT_SPAN_S = 0.95
+# A router reports at once when it acks a route. Such a report spans too little time to have a mean.
+_MIN_MEAN_SPAN_S = 0.001
 
 
 class Point(NamedTuple):
@@ -19,6 +28,7 @@ class Point(NamedTuple):
 
     time: float
     load: float
+    """The mean number of calls in flight."""
     queued: int
     ready: int
     target: int
@@ -29,80 +39,111 @@ class Point(NamedTuple):
 
 
 @dataclass
-class _Share:
-    """One router's part. Its mean stands until its next report, whenever the ticks fall."""
+class _RouterLoad:
+    """What one router has reported about the deployment."""
 
-    last: DeploymentLoad
-    heard_at: float
+    latest: DeploymentLoad
+    reported_at: float
     mean: float = 0.0
+    """The mean in flight at the last sample. It stands until the router reports again."""
+
+    # These three cover the reports since the last sample.
     area: float = 0.0
     span_s: float = 0.0
     peak: int = 0
 
+    def take_sample(self) -> tuple[float, int]:
+        """The mean and the peak of the calls in flight since the last sample."""
+        in_flight = self.latest.running + self.latest.queued
+        if self.span_s > _MIN_MEAN_SPAN_S:
+            self.mean = self.area / self.span_s
+        elif not self.mean:
+            self.mean = in_flight
+        peak = max(self.peak, in_flight)
+        self.area = 0.0
+        self.span_s = 0.0
+        self.peak = 0
+        return self.mean, peak
+
 
 class Traffic:
     def __init__(self, now: float) -> None:
-        self.statuses: Counter[str] = Counter()
-        self.latency = Histogram()
-        self.wait = Histogram()
+        self.calls = CallStats()
+        """Every call that has ended. Its duration includes the wait in a router's queue."""
+        self.queue_waits = Histogram()
         self.timeline: deque[Point] = deque(maxlen=TIMELINE_S)
-        self._shares: dict[object, _Share] = {}
-        self._arrivals = self._completed = 0
+        self._loads: dict[ConnectedRouter, _RouterLoad] = {}
+        """Only for routers that are busy with the deployment."""
+
+        # These three count since the last sample.
+        self._arrivals = 0
+        self._completed = 0
         self._service_s = 0.0
-        self._second_began = now
-        self._second_means: list[float] = []
-        self._second_errors = 0
-        self._seconds = deque([Histogram()], maxlen=_RECENT_S + 1)
+
+        self._point_began_at = now
+        self._means_in_point: list[float] = []
 
     @property
     def is_quiet(self) -> bool:
-        return not self._shares
+        return not self._loads
 
     @property
     def running(self) -> int:
-        return sum(share.last.running for share in self._shares.values())
+        return sum(load.latest.running for load in self._loads.values())
 
     @property
     def queued(self) -> int:
-        return sum(share.last.queued for share in self._shares.values())
+        return sum(load.latest.queued for load in self._loads.values())
 
-    def add(self, router: object, load: DeploymentLoad, span_s: float, now: float) -> None:
-        share = self._shares.setdefault(router, _Share(load, now))
-        share.last, share.heard_at = load, now
-        share.area += load.area
-        share.span_s += span_s
-        share.peak = max(share.peak, load.peak)
-        self._arrivals += load.arrivals
-        self._completed += load.completed
-        self._service_s += load.service_s
-        self.statuses.update(load.statuses)
-        self.latency.add(load.latencies, load.latency_s)
-        self.wait.add(load.waits, load.wait_s)
-        self._seconds[-1].add(load.latencies, load.latency_s)
-        self._second_errors += sum(n for status, n in load.statuses.items() if is_error(status))
+    def running_on(self, version: str) -> int:
+        """How many of the running calls are on replicas of this version."""
+        running = 0
+        for load in self._loads.values():
+            for revision_load in load.latest.revisions:
+                if revision_load.version == version:
+                    running += revision_load.running
+        return running
 
-    def forget(self, router: object) -> None:
-        self._shares.pop(router, None)
+    def add(
+        self, router: ConnectedRouter, report: DeploymentLoad, span_s: float, now: float
+    ) -> None:
+        """Count a router's report, which covers the last `span_s` seconds."""
+        load = self._loads.setdefault(router, _RouterLoad(report, now))
+        load.latest = report
+        load.reported_at = now
+        load.area += report.area
+        load.span_s += span_s
+        load.peak = max(load.peak, report.peak)
+        self._arrivals += report.arrivals
+        self._completed += report.completed
+        self._service_s += report.service_s
+        self.calls.add(report.statuses, report.latencies, report.latency_s)
+        self.queue_waits.add(report.waits, report.wait_s)
+
+    def forget(self, router: ConnectedRouter) -> None:
+        """Stop counting a router's calls as in flight."""
+        self._loads.pop(router, None)
 
     def sample(self, now: float, cpu: float) -> Sample:
         """The traffic since the last sample."""
-        mean, peak, oldest_s = 0.0, 0, 0.0
-        for router, share in list(self._shares.items()):
-            if now - share.heard_at > SILENCE_S:
+        mean = 0.0
+        peak = 0
+        oldest_s = 0.0
+        for router, load in list(self._loads.items()):
+            silent_s = now - load.reported_at
+            if silent_s > SILENCE_S:
                 self.forget(router)
                 continue
-            in_flight = share.last.running + share.last.queued
-            # A report that was sent at once spans too little time to have a mean.
-            level = share.area / share.span_s if share.span_s > 0.001 else share.mean or in_flight
-            mean += level
-            peak += max(share.peak, in_flight)
-            if share.last.running:
-                oldest_s = max(oldest_s, share.last.oldest_s + now - share.heard_at)
-            share.mean, share.area, share.span_s, share.peak = level, 0.0, 0.0, 0
-            if not share.last.peak:
+            router_mean, router_peak = load.take_sample()
+            mean += router_mean
+            peak += router_peak
+            if load.latest.running:
+                oldest_s = max(oldest_s, load.latest.oldest_s + silent_s)
+            if not load.latest.peak:
                 self.forget(router)
         sample = Sample(
             mean=mean,
+            # Rounded first, so that a float error cannot make 2 into 3.
             peak=max(peak, math.ceil(round(mean, 6))),
             running=self.running,
             queued=self.queued,
@@ -112,42 +153,30 @@ class Traffic:
             oldest_s=oldest_s,
             cpu=cpu,
         )
-        self._arrivals, self._completed, self._service_s = 0, 0, 0.0
-        self._second_means.append(mean)
+        self._arrivals = 0
+        self._completed = 0
+        self._service_s = 0.0
+        self._means_in_point.append(mean)
         return sample
 
-    def extend_timeline(self, now: float, ready: int, target: int) -> None:
-        if (span_s := now - self._second_began) < 0.95:
-            return
-        latency, means = self._seconds[-1], self._second_means
+    def extend_timeline(self, now: float, ready: int, target: int) -> float | None:
+        """Add a point if a second has passed, and return its span. Call this after `sample`."""
+        span_s = now - self._point_began_at
+        if span_s < _MIN_POINT_SPAN_S:
+            return None
+        figures = self.calls.end_second(span_s)
         point = Point(
             time=round(now, 3),
-            load=round(sum(means) / len(means), 3) if means else 0,
+            load=round(sum(self._means_in_point) / len(self._means_in_point), 3),
             queued=self.queued,
             ready=ready,
             target=target,
-            rps=round(sum(latency.counts) / span_s, 2),
-            error_rps=round(self._second_errors / span_s, 2),
-            p50_s=latency.quantile(0.5),
-            p99_s=latency.quantile(0.99),
+            rps=figures.rps,
+            error_rps=figures.error_rps,
+            p50_s=figures.p50_s,
+            p99_s=figures.p99_s,
         )
         self.timeline.append(point)
-        self._second_began, self._second_means, self._second_errors = now, [], 0
-        self._seconds.append(Histogram())
-
-    def recent(self) -> dict[str, float | None]:
-        """The rate and the latency over about the last ten seconds."""
-        latency, points = Histogram(), list(self.timeline)[-_RECENT_S:]
-        for second in self._seconds:
-            latency.add(second.counts, second.sum_s)
-        return {
-            "rps": round(sum(point.rps for point in points) / max(1, len(points)), 2),
-            "error_rps": round(sum(point.error_rps for point in points) / max(1, len(points)), 2),
-            "p50_s": latency.quantile(0.5),
-            "p99_s": latency.quantile(0.99),
-        }
-
-
-def is_error(status: str) -> bool:
-    """A failure of the service, and not of the client."""
-    return status >= "500" or status == "408"
+        self._point_began_at = now
+        self._means_in_point = []
+        return span_s

@@ -74,7 +74,7 @@ def assert_released(world):
     stored = world.store.load(Replica) + world.store.load(DeploymentRecord)
     assert {record.app for record in stored} == {"good"}
     if node := world.controller.cluster.nodes.get("b"):
-        assert node.room.free == {"CPU": 3}
+        assert node.capacity.free == {"CPU": 3}
         assert not node.strays
 
 
@@ -126,16 +126,16 @@ def scale_nodes(world):
     ("owner", "name", "trigger"),
     [
         (Deployment, "__init__", World.restart_controller),
-        (ReplicaSet, "enlist", World.restart_controller),
+        (ReplicaSet, "add", World.restart_controller),
         (Application, "reconcile", start_pass),
         (Deployment, "reconcile", start_pass),
         (Deployment, "autoscale", nothing),
-        (Deployment, "hear", crash_replica),
-        (ReplicaSet, "remove", crash_replica),
+        (Deployment, "handle_report", crash_replica),
+        (ReplicaSet, "on_exit", crash_replica),
         (Traffic, "add", send_traffic),
         (Traffic, "forget", lose_router),
-        (Deployment, "lose", lose_node),
-        (ReplicaSet, "remove", lose_node),
+        (Deployment, "handle_exit", lose_node),
+        (ReplicaSet, "on_exit", lose_node),
         (ReplicaSet, "stop", drain_node),
         (Scaler, "_demand", scale_nodes),
         (status, "_app_details", read_status),

@@ -331,6 +331,19 @@ class World:
         commands = [one for worker in sent for one in list(worker.wire.down)[sent[worker] :]]
         for one in self.controller.deployments():
             self._check_moves(one, before.get(one.key, {}), commands)
+            self._check_revisions(one)
+
+    def _check_revisions(self, deployment):
+        revisions = deployment.revisions
+        assert revisions.current.spec == deployment.spec
+        for revision in revisions:
+            assert {replica.version for replica in revision.replicas.values()} <= {revision.version}
+            running = {replica.id for replica in revision.in_state("running")}
+            assert revision.endpoints.keys() == running
+            has_role = revision is revisions.current or revisions.is_rollback_target(revision)
+            assert has_role or revision.replicas or self.controller.is_recovering, (
+                "a revision leaks"
+            )
 
     def _check_no_exception(self):
         """Containment must not hide a bug, such as an illegal transition, from a test."""
@@ -352,17 +365,18 @@ class World:
 
     def _findings(self):
         return [
-            (one.census, one.has_served, one.shortage, dict(vars(one.health)))
+            (one.census, one.has_settled_once, one.shortage, dict(vars(one.health)))
             for one in self.controller.deployments()
         ]
 
     @staticmethod
     def _states(deployment):
-        return ((one.id, one.state) for one in deployment.replicas.by_id.values())
+        return ((one.id, one.state) for one in deployment.replicas)
 
     def _check_moves(self, deployment, before, commands):
         nodes, config = self.controller.cluster.nodes, deployment.spec.config
-        replicas, after = deployment.replicas.by_id, dict(self._states(deployment))
+        replicas = {replica.id: replica for replica in deployment.replicas}
+        after = dict(self._states(deployment))
         count = Counter(after.values())
         target = deployment.record.target
         step = max(1, math.floor(config.rolling_update_percentage * target + 1e-9))
@@ -451,7 +465,7 @@ class World:
         elif len(self.store.load(DeploymentRecord)) != len(list(controller.deployments())):
             yield "deployments stored"
         for node in controller.cluster.nodes.values():
-            if not node.replicas and node.room.free != node.record.resources:
+            if not node.replicas and node.capacity.free != node.record.resources:
                 yield f"reservations on {node.record.id}"
 
     def settle(self):
@@ -463,7 +477,7 @@ class World:
             lines.append(f"{one.key} wants {one.record.target} of {one.spec.version}")
             lines += [
                 f"  {r.id} {r.version} {r.state} on {r.node_id} {r.demand} {r.config_id}"
-                for r in one.replicas.by_id.values()
+                for r in one.replicas
             ]
         events = list(self.controller.cluster.events)[-15:]
         return "\n".join(lines + [f"{one.time:g} {one.deployment} {one.message}" for one in events])

@@ -14,7 +14,6 @@ from miniserve.controller.admin.status import REPLICA_STATES, replica_state
 from miniserve.controller.core import Controller
 from miniserve.controller.histogram import Histogram
 from miniserve.controller.rollout.deployment import Deployment
-from miniserve.controller.traffic import is_error
 from miniserve.wire.messages import LATENCY_BUCKETS
 
 Sample = tuple[str, dict[str, str], float]
@@ -73,15 +72,16 @@ class Prometheus:
         """Each with its family's name, and the suffix that its own name adds to that."""
         traffic, replicas = deployment.traffic, deployment.replicas
         # A series that first appears above zero hides that rise from rate().
-        for status, count in {"200": 0, **traffic.statuses}.items():
+        for status, count in {"200": 0, **traffic.calls.statuses}.items():
             yield "requests", ("_total", {"status": status}, count)
-        errors = sum(count for status, count in traffic.statuses.items() if is_error(status))
-        yield "errors", ("_total", {}, errors)
-        yield from (("request_duration_seconds", one) for one in _histogram(traffic.latency))
-        yield from (("queue_wait_seconds", one) for one in _histogram(traffic.wait))
+        yield "errors", ("_total", {}, traffic.calls.errors)
+        yield from (
+            ("request_duration_seconds", one) for one in _histogram(traffic.calls.durations)
+        )
+        yield from (("queue_wait_seconds", one) for one in _histogram(traffic.queue_waits))
         yield "requests_running", ("", {}, traffic.running)
         yield "requests_queued", ("", {}, traffic.queued)
-        states = [replica_state(self._controller, one) for one in replicas.by_id.values()]
+        states = [replica_state(self._controller, one) for one in replicas]
         for state in REPLICA_STATES:
             yield "replicas", ("", {"state": state}, states.count(state))
         yield "target_replicas", ("", {}, deployment.record.target)

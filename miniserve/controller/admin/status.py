@@ -12,6 +12,7 @@ from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import Deploy, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.revision import Revision
 from miniserve.instance import home
 from miniserve.spec import HEAD_NODE
 
@@ -97,7 +98,7 @@ def _node(node: ClusterNode) -> Json:
         "host": record.host,
         "pid": record.pid,
         "resources": record.resources,
-        "free": dict(node.room.free),
+        "free": dict(node.capacity.free),
         "replicas": len(node.replicas),
     }
 
@@ -137,7 +138,7 @@ def _app_details(controller: Controller, app: Application) -> Json:
     ]
     # After a restart of the instance, a stored app runs only once its replicas are back.
     is_restoring = len(deployments) < len(spec.deployments) or not all(
-        one.has_served or one.is_settled for one in app.deployments.values()
+        one.has_settled_once or one.is_settled for one in app.deployments.values()
     )
     steady = "UNHEALTHY" if sick else "DEPLOYING" if is_restoring else "RUNNING"
     watched_s = record.watch_until - controller.cluster.now if record.previous else 0
@@ -163,7 +164,7 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
     config = _in_force(spec.config) | {
         "name": spec.name,
         "max_ongoing_requests": spec.max_ongoing_requests,
-        "rolling_update_percentage": deployment.percentage,
+        "rolling_update_percentage": deployment.pacer.percentage,
     }
     if scaling := spec.config.scaling:
         policy = "adaptive" if scaling.is_adaptive else "target"
@@ -171,8 +172,8 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
             "num_replicas": "auto",
             "autoscaling_config": _in_force(scaling) | {"policy": policy},
         }
-    replicas = sorted(deployment.replicas.by_id.values(), key=lambda replica: replica.age)
-    autoscaler = deployment.scaling.autoscaler
+    replicas = sorted(deployment.replicas, key=lambda replica: replica.age)
+    autoscaler = deployment.target_control.autoscaler
     is_asleep = not target and deployment.retiring_since is None
     return {
         "name": spec.name,
@@ -185,13 +186,33 @@ def _deployment(controller: Controller, app: Application, deployment: Deployment
         "target_num_replicas": target,
         "running": traffic.running,
         "queued": traffic.queued,
-        "recent": traffic.recent(),
+        "recent": traffic.calls.recent()._asdict(),
         "why": autoscaler.note if autoscaler else f"num_replicas is {target}",
         "scalings": [
-            event.model_dump(exclude={"app", "deployment"}) for event in deployment.scaling.events
+            event.model_dump(exclude={"app", "deployment"})
+            for event in deployment.target_control.changes
         ],
         "deployment_config": redacted(config),
+        "revisions": [_revision(deployment, revision) for revision in deployment.revisions],
         "replicas": [_replica(controller, replica) for replica in replicas],
+    }
+
+
+def _revision(deployment: Deployment, revision: Revision) -> Json:
+    recent = revision.calls.recent()
+    return {
+        "version": revision.version,
+        "is_current": revision is deployment.revisions.current,
+        "num_replicas": len(revision.replicas),
+        "running": deployment.traffic.running_on(revision.version),
+        "requests": revision.calls.statuses.total(),
+        "errors": revision.calls.errors,
+        "recent": {
+            "rps": recent.rps,
+            "error_rps": recent.error_rps,
+            "service_p50_s": recent.p50_s,
+            "service_p99_s": recent.p99_s,
+        },
     }
 
 
@@ -241,11 +262,11 @@ def _progress(app: Application, deployment: Deployment) -> str:
 
 def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
     census, target, phase = deployment.census, deployment.record.target, app.record.phase
-    health, autoscaler = deployment.health, deployment.scaling.autoscaler
-    scalings = deployment.scaling.events
+    health, autoscaler = deployment.health, deployment.target_control.autoscaler
+    scalings = deployment.target_control.changes
     remarks = _shortage_remarks(deployment)
-    if health.failures:
-        remarks.append(f"{health.failures} failed starts in a row:\n{health.error}")
+    if health.failed_starts:
+        remarks.append(f"{health.failed_starts} failed starts in a row:\n{health.error}")
     if phase == "failed":
         return "DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", app.record.message
     if deployment.retiring_since is not None:
@@ -253,8 +274,8 @@ def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
     if _is_rolling(app, deployment):
         steps = _rollout_steps(app, deployment, with_version=True)
         return "UPDATING", "CONFIG_UPDATE_STARTED", "; ".join(steps + remarks)
-    if census.ready < target and (health.failures or health.is_recovering):
-        trigger = "REPLICA_STARTUP_FAILED" if health.failures else "HEALTH_CHECK_FAILED"
+    if census.ready < target and (health.failed_starts or health.is_recovering):
+        trigger = "REPLICA_STARTUP_FAILED" if health.failed_starts else "HEALTH_CHECK_FAILED"
         return (
             "UNHEALTHY",
             trigger,
@@ -283,7 +304,7 @@ def _replica(controller: Controller, replica: Replica) -> Json:
     return {
         "replica_id": replica.id,
         "state": replica_state(controller, replica),
-        "version": replica.version,
+        "version": "" if replica.is_condemned else replica.version,
         "node_id": replica.node_id or None,
         "node_ip": node.record.host if node else None,
         "pid": replica.pid,

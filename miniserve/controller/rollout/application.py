@@ -143,7 +143,7 @@ class Application:
         for replica in replicas:
             if deployment := self.deployments.get(replica.deployment):
                 with self.contained(can_roll_back=False):
-                    deployment.replicas.enlist(replica)
+                    deployment.replicas.add(replica)
         self.recover()
         for record in records:
             if record.spec.name not in self.deployments:
@@ -185,7 +185,7 @@ class Application:
             )
             self._cluster.store.put(record)
             deployment = self.deployments[spec.name] = Deployment(self._cluster, record)
-        fallback = deployment.fallback = good.find(spec.name) if good and is_update else None
+        fallback = good.find(spec.name) if good and is_update else None
         if deployment.retiring_since is not None or not (
             is_held or self._is_up_to_date(deployment)
         ):
@@ -193,6 +193,16 @@ class Application:
         elif fallback and deployment.spec.version not in (spec.version, fallback.version):
             # While it waits, it must not go on with a deploy that has been replaced.
             deployment.adopt(fallback, NO_GENERATION, is_update=False)
+        self._reconcile_deployment(deployment)
+
+    def _reconcile_deployment(self, deployment: Deployment) -> None:
+        record = self.record
+        name = deployment.spec.name
+        rollback = record.stable if record.phase == "deploying" else None
+        deployment.revisions.set_rollback_targets(
+            rollback.find(name) if rollback else None,
+            record.previous.find(name) if record.previous else None,
+        )
         deployment.reconcile()
 
     def _has_settled(self, spec: DeploymentSpec) -> bool:
@@ -210,16 +220,13 @@ class Application:
         has_callers = any(
             name in replica.callees
             for other in self.deployments.values()
-            for replica in other.replicas.by_id.values()
+            for replica in other.replicas
         )
         if self.record.phase == "failed":
-            deployment.closed_because = (
-                f"{self.name} failed to deploy: {headline(self.record.message)}"
-            )
-            deployment.retire()
+            deployment.retire(f"{self.name} failed to deploy: {headline(self.record.message)}")
         elif not is_needed and not has_callers:
             deployment.retire()
-        deployment.reconcile()
+        self._reconcile_deployment(deployment)
         is_kept = self.record.phase == "failed" and self.record.spec.find(name)
         if deployment.has_retired and not is_kept:
             del self.deployments[name]
@@ -235,7 +242,7 @@ class Application:
                 self._settled_at, cluster.is_dirty = cluster.routers.seq, True
             return
         seq = max(self._settled_at, cluster.routers.prefixes_seq)
-        if not cluster.routers.have_seen(seq, cluster.now):
+        if not cluster.routers.have_acked(seq, cluster.now):
             return
         self._settled_at = None
         if record.phase == "rolling_back":
@@ -277,7 +284,7 @@ class Application:
     def _rollout_fault(self, deployment: Deployment) -> str | None:
         deadline_s, health = deployment.spec.config.progress_deadline_s, deployment.health
         if deployment.cannot_start:
-            return f"it failed to start {health.failures} times in a row:\n{health.error}"
+            return f"it failed to start {health.failed_starts} times in a row:\n{health.error}"
         if deployment.reconfiguring.error:
             return f"reconfigure failed:\n{deployment.reconfiguring.error}"
         if deployment.progressed_at is None:

@@ -1,345 +1,413 @@
-"""One deployment: from its spec and its replicas' reports to the replicas to start and stop."""
+"""One deployment: from its spec and its replicas' reports to the replicas to start and stop.
+
+`Deployment.reconcile` is the heart of a rollout. It sorts the replicas into those that are up to
+date and those that are old, and takes one step toward the target count of up-to-date ones. Scaling,
+a rolling update, a rollback and the replacement of a crashed replica are all this same step.
+
+The parts of a deployment each have a module:
+
+    revision.py       the versions that exist, with their replicas and traffic
+    target.py         how many replicas are wanted
+    pacing.py         how many to start and stop in this pass
+    replicas.py       the commands that start and stop them
+    reconfiguring.py  options that change without a restart
+    health.py         failed starts, crashes and backoff
+    route.py          what the routers are told
+"""
 
 import math
-from dataclasses import dataclass, field
 from functools import partial
 
-from miniserve.controller.cluster import Cluster
+from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.faults import headline
-from miniserve.controller.rollout.health import Health
-from miniserve.controller.rollout.lifecycle import ReplicaEvent
+from miniserve.controller.rollout.health import Crash, Health
+from miniserve.controller.rollout.pacing import Pacer, ReplicaGroups
 from miniserve.controller.rollout.reconfiguring import Reconfiguring
 from miniserve.controller.rollout.replicas import ReplicaSet
-from miniserve.controller.rollout.target import Scaling
+from miniserve.controller.rollout.revision import Revisions
+from miniserve.controller.rollout.route import RoutePublisher
+from miniserve.controller.rollout.target import TargetControl
+from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.traffic import Traffic
-from miniserve.policy import placement, rollout
+from miniserve.policy import placement
+from miniserve.policy.rollout import Census
 from miniserve.spec import DeploymentSpec, digest
-from miniserve.wire.messages import ReplicaReport, Route
+from miniserve.wire.messages import DeploymentLoad, ReplicaReport, Route
 
-# A replica that was asked to resume and has not by then is taken to be exiting.
-_RESUME_S = 0.5
-
-
-@dataclass
-class Groups:
-    """A deployment's replicas, as `rollout.Census` counts them."""
-
-    old: list[Replica] = field(default_factory=list)
-    ready: list[Replica] = field(default_factory=list)
-    starting: list[Replica] = field(default_factory=list)
-    unplaced: list[Replica] = field(default_factory=list)
-    draining: list[Replica] = field(default_factory=list)
-
-    @property
-    def census(self) -> rollout.Census:
-        return rollout.Census(*map(len, vars(self).values()))
+# A replica that has not resumed within this time is taken to be exiting.
+_RESUME_TIMEOUT_S = 0.5
+# A single replica gets this much longer than progress_deadline_s. So a deploy that waits for it
+# fails first, and with a message about the whole deploy.
+_DEADLINE_GRACE_S = 1
 
 
 class Deployment:
     def __init__(self, cluster: Cluster, record: DeploymentRecord) -> None:
-        self.record = record
-        self.key = record.app, record.spec.name
-        self.replicas = ReplicaSet(cluster, self.key)
-        self.traffic = Traffic(cluster.now)
-        self.fallback: DeploymentSpec | None = None
-        """What an update would return to."""
-        self.closed_because: str | None = None
-        self.retiring_since: float | None = None
-        self.shortage = ""
-        self.census = rollout.Census()
-        self.has_served = False
-        """It has been settled at some time under this controller."""
-        self.progressed_at: float | None = None
         self._cluster = cluster
-        self._note = partial(cluster.record_event, app=record.app, deployment=record.spec.name)
-        self.scaling = Scaling(cluster, record, self._note)
-        self.health = Health(cluster, self._note)
+        self._record_event: RecordEvent = partial(
+            cluster.record_event, app=record.app, deployment=record.spec.name
+        )
+        self.record = record
+        self.key = (record.app, record.spec.name)
+        self.revisions = Revisions(record.spec)
+        self._route = RoutePublisher(cluster, self.revisions)
+        self.replicas = ReplicaSet(cluster, self.key, self.revisions, self._route)
+        self.target_control = TargetControl(cluster, record, self.replicas, self._record_event)
+        self.pacer = Pacer(cluster, record, self.replicas, self._record_event)
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
+        self.health = Health(cluster, self._record_event)
+        self.traffic = Traffic(cluster.now)
+
+        # What the last pass found.
+        self.census = Census()
+        self.shortage = ""
+        """Why a replica could not be placed. Empty if all were."""
+        self.has_settled_once = False
+        self.progressed_at: float | None = None
+        """When the rollout last came closer to its end. None until the first pass."""
         self._best_progress = -math.inf
-        self._has_let_go = False
+
+        # A deployment retires when its application no longer wants it.
+        self.retiring_since: float | None = None
+        self._failure_reason: str | None = None
+        self._has_stopped_serving = False
 
     @property
     def spec(self) -> DeploymentSpec:
+        """The spec of the current revision."""
         return self.record.spec
 
     @property
-    def percentage(self) -> float:
-        config, default = self.spec.config, self._cluster.settings.rolling_update_percentage
-        is_set = "rolling_update_percentage" in config.model_fields_set
-        return config.rolling_update_percentage if is_set or default is None else default
-
-    @property
-    def is_settled(self) -> bool:
-        """Its spec is in force. An autoscaler's wish for more does not hold up a deploy."""
-        needed = max(
-            min(self.record.target, self.spec.config.initial_count), self.record.needs_trial
-        )
-        return not (self.census.old or self.reconfiguring.behind) and self.census.ready >= needed
-
-    @property
-    def is_at_rest(self) -> bool:
-        """Time alone gives a pass nothing to do here."""
-        is_whole = self.census == rollout.Census(ready=self.record.target)
-        return is_whole and self.is_settled and self.retiring_since is None
-
-    @property
-    def is_quiet(self) -> bool:
-        """It has no load to sample, and no count that may fall."""
-        return self.traffic.is_quiet and (self.scaling.is_quiet or self.retiring_since is not None)
+    def is_retiring(self) -> bool:
+        return self.retiring_since is not None
 
     @property
     def has_retired(self) -> bool:
-        return self._has_let_go and not self.replicas.by_id
+        return self._has_stopped_serving and not self.replicas
+
+    @property
+    def is_settled(self) -> bool:
+        """True if the spec is in force: no replica is old, and enough are ready.
+
+        The initial count is enough, so an autoscaler's wish for more does not hold up a deploy.
+        """
+        if self.census.old or self.reconfiguring.behind:
+            return False
+        needed = min(self.record.target, self.spec.config.initial_count)
+        if self.record.needs_trial:
+            needed = max(needed, 1)
+        return self.census.ready >= needed
+
+    @property
+    def is_at_rest(self) -> bool:
+        """True if no deadline is pending, so `reconcile` can be skipped until the next event."""
+        is_at_target = self.census == Census(ready=self.record.target)
+        return is_at_target and self.is_settled and not self.is_retiring
+
+    @property
+    def is_quiet(self) -> bool:
+        """True if there is no load to sample, and the target cannot change without some."""
+        return self.traffic.is_quiet and (self.target_control.is_quiet or self.is_retiring)
 
     @property
     def cannot_start(self) -> bool:
-        return self.health.failures >= self.spec.config.max_constructor_retry_count
+        return self.health.failed_starts >= self.spec.config.max_constructor_retry_count
 
-    # What its application says.
+    # Orders from the application
 
     def adopt(self, spec: DeploymentSpec, generation: int, *, is_update: bool) -> None:
-        record, before, was_retiring = self.record, self.spec, self.retiring_since is not None
+        """Follow a new spec. With `is_update`, a new version must prove that it can start."""
+        record = self.record
+        old_spec = record.spec
         record.spec = spec
         record.generation = generation
         self._cluster.store.put(record)
-        self.progressed_at, self._best_progress = self._cluster.now, -math.inf
-        if not was_retiring and digest(spec.model_dump()) == digest(before.model_dump()):
+        self.revisions.make_current(spec)
+        self.progressed_at = self._cluster.now
+        self._best_progress = -math.inf
+        if not self.is_retiring and digest(spec.model_dump()) == digest(old_spec.model_dump()):
             return
-        if spec.version != before.version:
-            record.needs_trial, record.crashes = is_update, 0
-        self.scaling.adopt(before.config, is_afresh=was_retiring)
-        self.health = Health(self._cluster, self._note)
-        self.reconfiguring = Reconfiguring(self.replicas, spec)
-        self.retiring_since, self.closed_because, self._has_let_go = None, None, False
 
-    def retire(self) -> None:
+        if spec.version != old_spec.version:
+            record.needs_trial = is_update
+            record.crashes = 0
+        if self.is_retiring:
+            self.target_control.reset()
+        else:
+            self.target_control.on_new_spec(old_spec.config)
+        self.health = Health(self._cluster, self._record_event)
+        self.reconfiguring = Reconfiguring(self.replicas, spec)
+        self.retiring_since = None
+        self._failure_reason = None
+        self._has_stopped_serving = False
+
+    def retire(self, failure_reason: str | None = None) -> None:
+        """Refuse new calls, serve those that wait, and then stop every replica.
+
+        With a `failure_reason`, the calls that wait fail too, with that text.
+        """
         if self.retiring_since is None:
             self.retiring_since = self._cluster.now
+        if failure_reason:
+            self._failure_reason = failure_reason
 
-    # What workers say.
+    # Reports from routers
 
-    def hear(self, replica: Replica, report: ReplicaReport) -> None:
+    def handle_load(self, router: ConnectedRouter, load: DeploymentLoad, span_s: float) -> None:
+        self.traffic.add(router, load, span_s, self._cluster.now)
+        for part in load.revisions:
+            revision = self.revisions.get(part.version)
+            if (
+                revision is not None
+            ):  # A revision can be dropped before its last calls are reported.
+                revision.calls.add(part.statuses, part.service_times, part.service_s)
+
+    def autoscale(self, cpu: float) -> None:
+        """Sample the traffic, and let the autoscaler act on it. `cpu` is the cores in use."""
+        now = self._cluster.now
+        sample = self.traffic.sample(now, cpu)
+        span_s = self.traffic.extend_timeline(
+            now, self.replicas.count("running"), self.record.target
+        )
+        if span_s is not None:
+            for revision in self.revisions:
+                revision.calls.end_second(span_s)
+        if not self.is_retiring:
+            self.target_control.autoscale(sample)
+
+    # Reports from workers
+
+    def handle_report(self, replica: Replica, report: ReplicaReport) -> None:
+        """Act on a worker's report. A report that tells nothing new matches no case."""
         self._cluster.is_dirty = True
         replica.pid = report.pid or replica.pid
         replica.log_file = report.log_file or replica.log_file
         replica.config_id = report.config_id or replica.config_id
         match replica.state, report.state:
             case _, "exited":
-                self.lose(replica, report.error or "It exited.")
+                self.handle_exit(replica, report.error or "It exited.")
             case _, "configured":
-                self.reconfiguring.hear(replica, report.error)
+                self.reconfiguring.handle_answer(replica, report.error)
                 self._cluster.store.put(replica)
+            case "running", "unhealthy":
+                self._on_crash(replica, "turned unhealthy", report.error)
+                self.replicas.on_worker_stops(replica)
             case (_, "unhealthy") | ("starting" | "running" | "leaving", "stopping"):
-                # Its worker is stopping it unasked.
-                if (replica.state, report.state) == ("running", "unhealthy"):
-                    self._count_casualty(replica, "turned unhealthy", report.error)
-                replica.can_resume = False
-                self.replicas.move(replica, ReplicaEvent.WORKER_STOPS)
+                self.replicas.on_worker_stops(replica)
             case "draining", "starting" | "ready":
-                self.replicas.stop(replica, self._drain_timeout_s())  # The command was lost.
+                self._stop(replica)  # The first command was lost.
             case "starting" | "resuming", "ready":
-                self._welcome(replica, report)
+                self._on_ready(replica, report)
 
-    def lose(self, replica: Replica, error: str | None) -> None:
-        """It is gone. Without an error, through no fault of its own."""
+    def handle_exit(self, replica: Replica, error: str | None) -> None:
+        """Remove a replica whose process is gone. `error` is None if it was lost with its node."""
         if replica.state == "running" and error:
-            self._count_casualty(replica, "died", error)
+            self._on_crash(replica, "died", error)
         elif replica.state == "running":
-            self._stand_in_for(replica)
+            self._create_stand_in_if_needed(replica)
         elif replica.state == "starting" and error:
-            self._count_failed_start(replica, error)
-        self.replicas.remove(replica)
+            self._on_failed_start(replica, error)
+        self.replicas.on_exit(replica)
 
-    def _welcome(self, replica: Replica, report: ReplicaReport) -> None:
-        record, took_s = self.record, self._cluster.now - replica.started_at
-        if replica.state == "starting" and replica.version == self.spec.version:
-            self.health.started(replica)
-            record.startup_s = (took_s + (record.startup_s or took_s)) / 2
+    def _on_ready(self, replica: Replica, report: ReplicaReport) -> None:
+        record = self.record
+        if replica.state == "starting" and self.revisions.current.is_run_by(replica):
+            self.health.on_started(replica)
+            startup_s = self._cluster.now - replica.started_at
+            if record.startup_s:
+                startup_s = (startup_s + record.startup_s) / 2
+            record.startup_s = startup_s
             self._cluster.store.put(record)
-        self.replicas.serve(replica, report)
+        self.replicas.on_ready(replica, report)
 
-    def _count_failed_start(self, replica: Replica, error: str) -> None:
-        if replica.version == self.spec.version and self.reconfiguring.has_user_config(replica):
-            self.health.failed_to_start(replica, error)
+    def _on_failed_start(self, replica: Replica, error: str) -> None:
+        """Count the failure, unless it is one of a version or a user_config that was replaced."""
+        is_current = self.revisions.current.is_run_by(replica)
+        if is_current and self.reconfiguring.has_wanted_user_config(replica):
+            self.health.on_failed_start(replica, error)
 
-    def _count_casualty(self, replica: Replica, what: str, error: str) -> None:
-        if replica.version == self.spec.version:
+    def _on_crash(self, replica: Replica, crash: Crash, error: str) -> None:
+        if self.revisions.current.is_run_by(replica):
             self.record.crashes += 1
             self._cluster.store.put(self.record)
-        self.health.lost(replica, what, error, self.record.target)
-        self._stand_in_for(replica)
+        self.health.on_crash(replica, crash, error, self.record.target)
+        self._create_stand_in_if_needed(replica)
 
-    def _stand_in_for(self, replica: Replica) -> None:
-        if self.fallback and self._is_still_relied_on(replica):
-            self.replicas.add(self.fallback, is_stand_in=True)
+    def _create_stand_in_if_needed(self, lost: Replica) -> None:
+        if self._is_needed_for_rollback(lost):
+            self.replicas.create(self.revisions.of(lost), is_stand_in=True)
 
-    def _is_still_relied_on(self, replica: Replica) -> bool:
-        """The new version may never come up, so until it has, the old one is kept at strength."""
-        is_fallback = self.fallback is not None and replica.version == self.fallback.version
-        return is_fallback and self.record.needs_trial
+    def _is_needed_for_rollback(self, replica: Replica) -> bool:
+        """Until the current revision has started once, the rollback revision keeps its size."""
+        rollback = self.revisions.rollback
+        return self.record.needs_trial and rollback is not None and rollback.is_run_by(replica)
 
-    # The pass.
-
-    def autoscale(self, cpu: float) -> None:
-        now = self._cluster.now
-        sample = self.traffic.sample(now, cpu)
-        self.traffic.extend_timeline(now, self.replicas.count("running"), self.record.target)
-        if self.retiring_since is None:
-            self.scaling.decide(sample, self.replicas)
+    # The pass
 
     def reconcile(self) -> None:
-        self._expire()
-        groups = self._groups()
+        """Take one step toward the wanted count of up-to-date replicas, and publish the route."""
+        self._end_waits()
+        groups = self._group_replicas()
         if groups.ready and self.record.needs_trial:
-            self.record.needs_trial, self._cluster.is_dirty = False, True
+            self.record.needs_trial = False
             self._cluster.store.put(self.record)
-        count = self._count()
-        moves = self._plan(count, groups)
-        newer = groups.ready + groups.starting + groups.unplaced
-        stopping = self.replicas.first_to_stop(groups.old, moves.stop_old)
-        for replica in stopping + self.replicas.first_to_stop(newer, moves.stop_new):
-            self.replicas.stop(replica, self._drain_timeout_s())
+            self._cluster.is_dirty = True
+        if self.is_retiring and self._can_stop_serving():
+            self._has_stopped_serving = True
+
+        count = self._wanted_count()
+        moves = self.pacer.plan(count, groups, self.shortage)
+        up_to_date = groups.ready + groups.starting + groups.unplaced
+        to_stop = self.replicas.first_to_stop(groups.old, moves.stop_old)
+        to_stop += self.replicas.first_to_stop(up_to_date, moves.stop_new)
+        for replica in to_stop:
+            self._stop(replica)
         self._grow(moves.start, groups)
-        self._place()
-        if self._cluster.is_dirty:  # Most passes move nothing.
-            groups = self._groups()
-        step = rollout.step_size(count, self.percentage)
-        self.reconfiguring.advance(groups.ready, step, self._cluster.now)
-        self._take_stock(groups.census, count)
-        self._publish()
+        self._place_replicas()
 
-    def _take_stock(self, census: rollout.Census, count: int) -> None:
-        self.census = census
-        self.has_served |= self.is_settled
-        self.health.is_recovering &= census.ready < count
-        progress = census.ready - self.reconfiguring.behind - census.old
-        if progress > self._best_progress or self.is_settled:
-            self._best_progress, self.progressed_at = progress, self._cluster.now
-        if not count:
-            self.health.failures = 0  # So that the next request is given a fresh start.
+        if self._cluster.is_dirty:  # Otherwise no replica has moved, as in most passes.
+            groups = self._group_replicas()
+        self.reconfiguring.advance(groups.ready, self.pacer.step_size(count))
+        self._record_progress(groups.census, count)
+        self.revisions.drop_unused()
+        self._publish_route()
 
-    def _count(self) -> int:
-        if self.retiring_since is None:
-            return max(self.record.target, self.record.needs_trial)
-        is_quiet = self.replicas.is_closed and not self.traffic.queued
-        self._has_let_go |= is_quiet or bool(self.closed_because) or not self._drain_timeout_s()
-        return 0 if self._has_let_go else self.record.target
+    def _end_waits(self) -> None:
+        """Move on each replica whose wait is over, or whose start has become pointless."""
+        now = self._cluster.now
+        deadline_s = self.spec.config.progress_deadline_s
+        overdue_before = now - deadline_s - _DEADLINE_GRACE_S
+        self.reconfiguring.replace_hung(sent_before=overdue_before)
 
-    def _drain_timeout_s(self) -> float:
-        spent_s = 0 if self.retiring_since is None else self._cluster.now - self.retiring_since
-        return max(0, self.spec.config.graceful_shutdown_timeout_s - spent_s)
+        for replica in self.replicas.in_state("unplaced") + self.replicas.in_state("starting"):
+            if not self._is_up_to_date(replica):
+                if not (replica.is_stand_in and self._is_needed_for_rollback(replica)):
+                    self._stop(replica)
+            elif replica.state == "starting" and replica.since < overdue_before:
+                error = f"It was not ready within progress_deadline_s ({deadline_s:g} s)."
+                self._on_failed_start(replica, error)
+                self._stop(replica)
+        for replica in self.replicas.in_state("resuming"):
+            if now - replica.since > _RESUME_TIMEOUT_S or not self._is_up_to_date(replica):
+                self._stop(replica)
+        for replica in self.replicas.in_state("leaving"):
+            if self._route.has_dropped(replica):
+                self.replicas.drain(replica, self._drain_timeout_s())
 
-    def _expire(self) -> None:
-        """End the waits that are over, and the starts that no longer lead anywhere."""
-        now, deadline_s = self._cluster.now, self.spec.config.progress_deadline_s
-        overdue = now - deadline_s - 1  # A second's grace, so that a deploy's deadline comes first.
-        self.reconfiguring.replace_hung(asked_before=overdue)
-        for replica in self.replicas.in_state("unplaced", "starting", "resuming", "leaving"):
-            if replica.state == "leaving":
-                if self.replicas.is_dropped(replica):
-                    self.replicas.drain(replica, self._drain_timeout_s())
-                continue
-            if replica.state == "resuming":
-                is_over = now - replica.since > _RESUME_S or not self._is_current(replica)
-            elif not self._is_current(replica):
-                is_over = not (replica.is_stand_in and self._is_still_relied_on(replica))
-            elif is_over := replica.state == "starting" and replica.since < overdue:
-                late = f"It was not ready within progress_deadline_s ({deadline_s:g} s)."
-                self._count_failed_start(replica, late)
-            if is_over:
-                self.replicas.stop(replica, self._drain_timeout_s())
-
-    def _is_current(self, replica: Replica) -> bool:
+    def _is_up_to_date(self, replica: Replica) -> bool:
+        """True if the replica can stay. Any other replica is old, and will be replaced."""
         return (
-            replica.version == self.spec.version
-            and self.reconfiguring.can_reach(replica)
+            self.revisions.current.is_run_by(replica)
+            and self.reconfiguring.can_update_in_place(replica)
             and not self.replicas.must_move(replica)
         )
 
-    def _groups(self) -> Groups:
-        groups = Groups()
-        for replica in self.replicas.by_id.values():
-            if replica.state in ("leaving", "draining"):
-                groups.draining.append(replica)
-            elif not self._is_current(replica):
-                groups.old.append(replica)
-            elif replica.state == "running":
-                groups.ready.append(replica)
+    def _group_replicas(self) -> ReplicaGroups:
+        groups = ReplicaGroups()
+        for replica in self.replicas:
+            state = replica.state
+            is_draining = state in ("leaving", "draining")
+            if not self._is_up_to_date(replica):
+                group = groups.draining_old if is_draining else groups.old
+            elif is_draining:
+                group = groups.draining_up_to_date
+            elif state == "running":
+                group = groups.ready
+            elif replica.node_id:
+                group = groups.starting
             else:
-                (groups.starting if replica.node_id else groups.unplaced).append(replica)
+                group = groups.unplaced
+            group.append(replica)
         return groups
 
-    def _plan(self, count: int, groups: Groups) -> rollout.Moves:
-        census, percent = groups.census, self.spec.config.max_surge_percent
-        if not census.old:
-            if all(map(self._is_current, groups.draining)):
-                self._stop_first(None)
-                return rollout.start_first(count, census, surge=count)
-            if percent != 0:
-                return rollout.start_first(count, census, surge=count)
-        step = rollout.step_size(count, self.percentage)
-        surge = rollout.surge_size(count, step, percent)
-        # Replicas that only have to move off a draining node all move at once.
-        surge = max(surge, sum(map(self.replicas.must_move, groups.old)))
-        if self.record.stop_first_from is None and surge and self._has_no_room(groups):
-            self._stop_first(census.old + census.ready)
-            news = f"no room for an extra replica, so old ones stop first: {self.shortage}"
-            self._note("deploy", news)
-        if surge and self.record.stop_first_from is None:
-            return rollout.start_first(count, census, surge)
-        if self.record.stop_first_from is not None:
-            # Where the target does not fit, floor and step go by the most that have served.
-            self._stop_first(max(self.record.stop_first_from, self.replicas.count("running")))
-        most = min(count, self.record.stop_first_from or count)
-        return rollout.stop_first(count, census, most - rollout.step_size(most, self.percentage))
+    def _can_stop_serving(self) -> bool:
+        """True if a retiring deployment has no calls left that it should wait for."""
+        if self._failure_reason or not self._drain_timeout_s():
+            return True
+        return self._route.is_closed and not self.traffic.queued
 
-    def _stop_first(self, serving: int | None) -> None:
-        """It outlasts later deploys and controllers, or each would lower the floor by a step."""
-        if serving != self.record.stop_first_from:
-            self.record.stop_first_from = serving
-            self._cluster.store.put(self.record)
+    def _wanted_count(self) -> int:
+        if self._has_stopped_serving:
+            return 0
+        if self.record.needs_trial and not self.is_retiring:
+            return max(self.record.target, 1)
+        return self.record.target
 
-    def _has_no_room(self, groups: Groups) -> bool:
-        is_blocked = groups.unplaced and self.shortage and not (groups.starting or groups.draining)
-        if not is_blocked or self._cluster.can_supply(self.replicas.demand(self.spec)):
-            return False
-        has_room = self.replicas.would_fit_without([], self.spec)
-        return not has_room and self.replicas.would_fit_without(groups.old, self.spec)
+    def _stop(self, replica: Replica) -> None:
+        self.replicas.stop(replica, self._drain_timeout_s())
 
-    def _grow(self, count: int, groups: Groups) -> None:
-        spare = [one for one in groups.draining if one.can_resume and self._is_current(one)]
-        spare = sorted(spare, key=lambda replica: replica.age)[:count]
-        for replica in spare:
-            self.replicas.take_back(replica)
-        count -= len(spare)
-        if self.cannot_start:  # One at a time is enough to find out when the cause has gone.
-            count = min(count, not (groups.starting or groups.unplaced))
-        for _ in range(count if self._cluster.now >= self.health.retry_at else 0):
-            self.replicas.add(self.spec)
+    def _drain_timeout_s(self) -> float:
+        """How long a replica may take to drain. The time since retirement began counts too."""
+        timeout_s = self.spec.config.graceful_shutdown_timeout_s
+        if self.retiring_since is not None:
+            timeout_s -= self._cluster.now - self.retiring_since
+        return max(0, timeout_s)
 
-    def _place(self) -> None:
-        before, self.shortage = self.shortage, ""
+    def _grow(self, count: int, groups: ReplicaGroups) -> None:
+        """Add up to `count` replicas. Resuming is faster than starting, so it comes first."""
+        resumable = [replica for replica in groups.draining_up_to_date if replica.can_resume]
+        resumable.sort(key=lambda replica: replica.age)
+        for replica in resumable[:count]:
+            self.replicas.resume(replica)
+            count -= 1
+
+        if self._cluster.now < self.health.retry_at:
+            return
+        if self.cannot_start:
+            # One attempt at a time is enough to find out when the cause has gone.
+            if groups.starting or groups.unplaced:
+                return
+            count = min(count, 1)
+        for _ in range(count):
+            self.replicas.create(self.revisions.current)
+
+    def _place_replicas(self) -> None:
+        """Start the unplaced replicas, stand-ins first, until one fits nowhere."""
+        had_shortage = bool(self.shortage)
+        self.shortage = ""
         unplaced = self.replicas.in_state("unplaced")
-        for replica in sorted(unplaced, key=lambda replica: not replica.is_stand_in):
-            spec = self.fallback if self.fallback and not self._is_current(replica) else self.spec
-            if not self.replicas.start(replica, spec):
-                rooms, per_node = self._cluster.open_rooms(), spec.config.max_replicas_per_node
-                self.shortage = placement.shortage(self.replicas.demand(spec), rooms, per_node)
-                if not before:
-                    self._note("node", f"{replica.id} is waiting for a node: {self.shortage}")
+        unplaced.sort(key=lambda replica: not replica.is_stand_in)
+        for replica in unplaced:
+            if not self.replicas.start(replica):
+                self.shortage = self._describe_shortage(self.revisions.of(replica).spec)
+                if not had_shortage:
+                    message = f"{replica.id} is waiting for a node: {self.shortage}"
+                    self._record_event("node", message)
                 return
 
-    def _publish(self) -> None:
-        reason = self.closed_because
-        if not reason and self.cannot_start and not self.replicas.count("running"):
-            reason = f"Deployment {self.spec.name} cannot start: {headline(self.health.error)}"
-        terms = Route(
+    def _describe_shortage(self, spec: DeploymentSpec) -> str:
+        return placement.shortage(
+            self.replicas.demand(spec),
+            self._cluster.open_capacities(),
+            spec.config.max_replicas_per_node,
+        )
+
+    def _record_progress(self, census: Census, count: int) -> None:
+        self.census = census
+        is_settled = self.is_settled
+        if is_settled:
+            self.has_settled_once = True
+        # Only a new best counts, so replicas that crash and return in turn are no progress.
+        progress = census.ready - self.reconfiguring.behind - census.old
+        if progress > self._best_progress or is_settled:
+            self._best_progress = progress
+            self.progressed_at = self._cluster.now
+        if census.ready >= count:
+            self.health.is_recovering = False
+        if count == 0:
+            self.health.failed_starts = 0  # So that the next call gets a fresh attempt.
+
+    def _publish_route(self) -> None:
+        unavailable = self._failure_reason
+        if not unavailable and self.cannot_start and not self.replicas.count("running"):
+            unavailable = f"Deployment {self.spec.name} cannot start: {headline(self.health.error)}"
+        limits = Route(
             key=self.key,
             max_ongoing_requests=self.spec.max_ongoing_requests,
             max_queued_requests=self.spec.config.max_queued_requests,
             max_queued_bytes=self._cluster.http_options.max_queued_bytes,
-            unavailable=reason,
-            is_closing=self.retiring_since is not None,
+            unavailable=unavailable,
+            is_closing=self.is_retiring,
         )
-        self.replicas.publish(terms)
+        self._route.publish(limits)

@@ -1,43 +1,61 @@
-"""How one deployment's replicas have been failing, and when the next may be started."""
+"""Failed starts and crashes of one deployment's replicas, and the backoff that follows them."""
+
+from typing import Literal
 
 from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import Replica
 from miniserve.controller.rollout.faults import headline
 from miniserve.policy.rollout import retry_delay
 
-# So many deaths this soon after becoming ready are a loop, and further starts back off.
-_CRASH_LOOP, _YOUNG_S = 5, 5
+# A crash this soon after the replica became ready is an early crash.
+_EARLY_CRASH_S = 5
+# Starts back off after this many early crashes in a row, beyond one for each replica of the target.
+# Fewer would delay recovery from bad luck, and more would let a crash loop spin for longer.
+_EARLY_CRASHES_BEFORE_BACKOFF = 5
+
+Crash = Literal["died", "turned unhealthy"]
+"""How a running replica was lost, in the words of the event."""
 
 
 class Health:
-    def __init__(self, cluster: Cluster, note: RecordEvent) -> None:
-        self.failures = 0
-        """Failed starts in a row."""
+    """The failures under one spec. A deployment makes a new one for each spec."""
+
+    def __init__(self, cluster: Cluster, record_event: RecordEvent) -> None:
+        self.failed_starts = 0
+        """How many starts in a row have failed."""
         self.error = ""
-        """Why the last replica failed to start, died or turned unhealthy."""
+        """Why the last replica failed to start or crashed."""
         self.is_recovering = False
-        """A replica died or turned unhealthy, and the count has not been reached since."""
+        """True from a crash until the wanted number of replicas is ready again."""
         self.retry_at = 0.0
+        """No new replica is created before this time."""
         self._cluster = cluster
-        self._note = note
-        self._crashes = 0
+        self._record_event = record_event
+        self._early_crashes = 0
 
-    def started(self, replica: Replica) -> None:
-        if self.failures:
-            self._note("health", f"{replica.id} started, after {self.failures} failed starts")
-        self.failures, self.retry_at = 0, 0.0
+    def on_started(self, replica: Replica) -> None:
+        if self.failed_starts:
+            message = f"{replica.id} started, after {self.failed_starts} failed starts"
+            self._record_event("health", message)
+        self.failed_starts = 0
+        self.retry_at = 0.0
 
-    def failed_to_start(self, replica: Replica, error: str) -> None:
-        self.failures, self.error = self.failures + 1, error
-        self._back_off(self.failures)
-        self._note("health", f"{replica.id} failed to start: {headline(error)}")
+    def on_failed_start(self, replica: Replica, error: str) -> None:
+        self.failed_starts += 1
+        self.error = error
+        self._back_off(self.failed_starts)
+        self._record_event("health", f"{replica.id} failed to start: {headline(error)}")
 
-    def lost(self, replica: Replica, what: str, error: str, target: int) -> None:
-        self.error, self.is_recovering = error, True
-        is_young = self._cluster.now - replica.since < _YOUNG_S
-        self._crashes = self._crashes + 1 if is_young else 0
-        self._back_off(self._crashes - _CRASH_LOOP - target)
-        self._note("health", f"{replica.id} {what} and is being replaced: {headline(error)}")
+    def on_crash(self, replica: Replica, crash: Crash, error: str, target: int) -> None:
+        self.error = error
+        self.is_recovering = True
+        if self._cluster.now - replica.since < _EARLY_CRASH_S:
+            self._early_crashes += 1
+        else:
+            self._early_crashes = 0
+        self._back_off(self._early_crashes - _EARLY_CRASHES_BEFORE_BACKOFF - target)
+        message = f"{replica.id} {crash} and is being replaced: {headline(error)}"
+        self._record_event("health", message)
 
     def _back_off(self, failures: int) -> None:
         self.retry_at = max(self.retry_at, self._cluster.now + retry_delay(failures))

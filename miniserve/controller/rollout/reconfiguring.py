@@ -1,62 +1,71 @@
-"""Bringing the options that change in place to one deployment's running replicas."""
+"""Updates in place: bringing new options to the running replicas of one deployment.
+
+A replica reports the id of the config that it runs with. A replica whose id is not the wanted one
+is sent the wanted config. A new `user_config` calls the user's `reconfigure`, which can fail or
+hang, so it reaches one step of replicas at a time. Other options reach all replicas at once.
+"""
 
 import math
 
 from miniserve.controller.records import Replica
 from miniserve.controller.rollout.replicas import ReplicaSet, replica_config
-from miniserve.spec import DeploymentSpec
-from miniserve.wire.messages import FAILED_CONFIG, ConfigureReplica
-
-
-def _user_part(config_id: str) -> str:
-    return config_id.partition(":")[0]
+from miniserve.spec import DeploymentSpec, user_config_hash
+from miniserve.wire.messages import FAILED_CONFIG
 
 
 class Reconfiguring:
+    """The progress of one spec's options. A deployment makes a new one for each spec."""
+
     def __init__(self, replicas: ReplicaSet, spec: DeploymentSpec) -> None:
         self.error = ""
+        """Why `reconfigure` failed. While this is set, no further replica is reconfigured."""
         self.behind = 0
-        """How many replicas have yet to take the options."""
+        """How many ready replicas have yet to take the options."""
         self._replicas = replicas
         self._config = replica_config(spec)
-        self._id = self._config.id
+        self._config_id = self._config.id
 
-    def can_reach(self, replica: Replica) -> bool:
-        """`reconfigure` has no way to be told that there is no longer a user_config."""
-        return self._config.user_config is not None or not _user_part(replica.config_id)
+    def can_update_in_place(self, replica: Replica) -> bool:
+        """False if the spec removes the replica's user_config, which `reconfigure` cannot do."""
+        return self._config.user_config is not None or not user_config_hash(replica.config_id)
 
-    def has_user_config(self, replica: Replica) -> bool:
-        return _user_part(replica.config_id) == _user_part(self._id)
+    def has_wanted_user_config(self, replica: Replica) -> bool:
+        return user_config_hash(replica.config_id) == user_config_hash(self._config_id)
 
-    def advance(self, ready: list[Replica], step: int, now: float) -> None:
-        """A new user_config reaches a step of replicas at a time. Limits reach all at once."""
-        asked = self._replicas.asked
-        stale = [one for one in ready if one.config_id != self._id or one.id in asked]
-        self.behind = len(stale)
-        allowed = step - sum(replica.id in asked for replica in stale)
-        for replica in () if self.error else stale:
-            is_gentle = self.has_user_config(replica)
-            if replica.id not in asked and (is_gentle or allowed > 0):
-                asked[replica.id] = self._id, now
-                command = ConfigureReplica(
-                    replica_id=replica.id, config=self._config, config_id=self._id
-                )
-                self._replicas.command(replica, command)
-                allowed -= not is_gentle
+    def advance(self, ready: list[Replica], step: int) -> None:
+        """Send the config to those replicas whose turn has come."""
+        pending = self._replicas.pending_configs
+        behind = [
+            replica
+            for replica in ready
+            if replica.config_id != self._config_id or replica.id in pending
+        ]
+        self.behind = len(behind)
+        if self.error:
+            return
+        waiting = [replica for replica in behind if replica.id not in pending]
+        in_progress = len(behind) - len(waiting)
+        for replica in waiting:
+            if self.has_wanted_user_config(replica):
+                self._replicas.configure(replica, self._config, self._config_id)
+            elif in_progress < step:
+                self._replicas.configure(replica, self._config, self._config_id)
+                in_progress += 1
 
-    def hear(self, replica: Replica, error: str) -> None:
-        config_id, _ = self._replicas.asked.pop(replica.id, ("", 0))
-        if error and config_id == self._id:  # Or else it is about options since replaced.
+    def handle_answer(self, replica: Replica, error: str) -> None:
+        """Note a replica's answer. An error about a config that was replaced since is ignored."""
+        pending = self._replicas.pending_configs.pop(replica.id, None)
+        if error and pending and pending.config_id == self._config_id:
             self.error = error
 
-    # Where `reconfigure` hangs or cannot undo a change, only a new replica is known good.
-
-    def replace_hung(self, asked_before: float = math.inf) -> None:
-        for name, (_, asked_at) in self._replicas.asked.items():
-            if asked_at < asked_before:
-                self._replicas.condemn(self._replicas.by_id[name])
+    def replace_hung(self, sent_before: float = math.inf) -> None:
+        """Condemn each replica that has not answered a config that was sent before this time."""
+        for pending in self._replicas.pending_configs.values():
+            if pending.sent_at < sent_before:
+                self._replicas.condemn(pending.replica)
 
     def replace_failed(self) -> None:
+        """Condemn each replica whose `reconfigure` raised, since its state is unknown."""
         self.error = ""
         for replica in self._replicas.in_state("running"):
             if replica.config_id == FAILED_CONFIG:

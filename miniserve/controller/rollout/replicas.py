@@ -1,179 +1,109 @@
-"""The replicas of one deployment, and the commands that move each through its life."""
+"""Starting and stopping the replicas of one deployment.
 
-from collections import defaultdict
-from collections.abc import Iterable
+`Deployment` decides what should happen to a replica, and `ReplicaSet` carries it out. Each action
+changes the replica's state by the table in `lifecycle.py`, stores the replica, keeps its node's
+reservations right, and sends the command to the node's worker.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica, ReplicaState
 from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_state
+from miniserve.controller.rollout.revision import Revision, Revisions
+from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
 from miniserve.wire import messages
-from miniserve.wire.messages import DeploymentKey, Endpoint, Message, ReplicaReport, Route
+from miniserve.wire.messages import DeploymentKey, Message, ReplicaReport
 
 
 def replica_config(spec: DeploymentSpec) -> ReplicaConfig:
+    """The options of a spec that a running replica can take in place."""
     options = {name: getattr(spec.config, name) for name in ReplicaConfig.model_fields}
-    return ReplicaConfig.model_validate(
-        options | {"max_ongoing_requests": spec.max_ongoing_requests}
-    )
+    options["max_ongoing_requests"] = spec.max_ongoing_requests
+    return ReplicaConfig.model_validate(options)
+
+
+class PendingConfig(NamedTuple):
+    """A ConfigureReplica command that has not been answered yet."""
+
+    replica: Replica
+    config_id: str
+    sent_at: float
 
 
 class ReplicaSet:
-    def __init__(self, cluster: Cluster, key: DeploymentKey) -> None:
-        self.by_id: dict[str, Replica] = {}
+    """The replicas of one deployment, across all its revisions."""
+
+    def __init__(
+        self, cluster: Cluster, key: DeploymentKey, revisions: Revisions, route: RoutePublisher
+    ) -> None:
+        self.full_name = full_name(*key)
         self.reserved_cpus = 0.0
-        self.asked: dict[str, tuple[str, float]] = {}
-        """For each replica that owes an answer about its options: their id, and the time."""
         self.starts = 0
-        self.name = full_name(*key)
+        """How many replicas this controller has started."""
+        self.pending_configs: dict[str, PendingConfig] = {}
+        """By the id of the replica."""
         self._cluster = cluster
         self._key = key
-        self._by_state: defaultdict[ReplicaState, dict[str, Replica]] = defaultdict(dict)
-        self._endpoints: dict[str, Endpoint] = {}
-        self._terms: Route | None = None
-        self._published = 0
-        self._has_news = True
+        self._revisions = revisions
+        self._route = route
 
-    @property
-    def is_closed(self) -> bool:
-        """Every router knows that no more calls may join."""
-        return bool(self._terms and self._terms.is_closing) and self._is_known(self._published)
+    # Queries
 
-    def is_dropped(self, replica: Replica) -> bool:
-        """Every router has stopped sending to it."""
-        # One that was adopted is also known to routers that have yet to find this controller.
-        has_all = self._cluster.has_routers_back or replica.started_at >= self._cluster.began
-        return has_all and bool(replica.dropped_at) and self._is_known(replica.dropped_at)
+    def __iter__(self) -> Iterator[Replica]:
+        for revision in self._revisions:
+            yield from revision.replicas.values()
 
-    def _is_known(self, seq: int) -> bool:
-        return self._cluster.routers.have_seen(seq, self._cluster.now)
+    def __len__(self) -> int:
+        return sum(len(revision.replicas) for revision in self._revisions)
 
-    def must_move(self, replica: Replica) -> bool:
-        return bool(replica.node_id) and self._cluster.nodes[replica.node_id].record.is_draining
-
-    def in_state(self, *states: ReplicaState) -> list[Replica]:
-        return [replica for state in states for replica in self._by_state[state].values()]
+    def in_state(self, state: ReplicaState) -> list[Replica]:
+        replicas: list[Replica] = []
+        for revision in self._revisions:
+            replicas += revision.in_state(state)
+        return replicas
 
     def count(self, state: ReplicaState) -> int:
-        return len(self._by_state[state])
+        return sum(revision.count(state) for revision in self._revisions)
+
+    def must_move(self, replica: Replica) -> bool:
+        """True if the replica is on a node that is draining."""
+        return bool(replica.node_id) and self._cluster.nodes[replica.node_id].record.is_draining
 
     def demand(self, spec: DeploymentSpec) -> dict[str, float]:
-        return spec.reservation.demand(default_cpus=1 if self._cluster.settings.cluster else 0)
+        """The resources that one replica of `spec` reserves.
 
-    def add(self, spec: DeploymentSpec, *, is_stand_in: bool = False) -> None:
-        replica = Replica(
-            id=self._cluster.next_replica_id(spec.name),
-            app=self._key[0],
-            deployment=spec.name,
-            version=spec.version,
-            age=self._cluster.next_age(),
-            callees=spec.callees,
-            is_stand_in=is_stand_in,
+        Under --cluster it reserves one CPU by default, or more replicas would never need a node.
+        """
+        default_cpus = 1 if self._cluster.settings.cluster else 0
+        return spec.reservation.demand(default_cpus=default_cpus)
+
+    def would_fit(self, spec: DeploymentSpec, *, without: Iterable[Replica] = ()) -> bool:
+        """True if a replica of `spec` would fit on some node once those in `without` had exited."""
+        capacities = {
+            capacity.node_id: capacity.copy() for capacity in self._cluster.open_capacities()
+        }
+        for replica in without:
+            if replica.node_id in capacities:
+                capacities[replica.node_id].release(self.full_name, replica.demand, replica.gpus)
+        fit = placement.place(
+            self.full_name,
+            self.demand(spec),
+            capacities.values(),
+            spec.config.max_replicas_per_node,
         )
-        self.enlist(replica)
-
-    def enlist(self, replica: Replica) -> None:
-        """A new replica, or a stored one."""
-        self.by_id[replica.id] = self._by_state[replica.state][replica.id] = replica
-        self._cluster.is_dirty = True
-        if replica.node_id:
-            self._reserve(replica)
-
-    def _reserve(self, replica: Replica) -> None:
-        self._cluster.nodes[replica.node_id].add(replica)
-        self.reserved_cpus += replica.demand.get("CPU", 0)
-
-    def start(self, replica: Replica, spec: DeploymentSpec) -> bool:
-        """False if it fits nowhere."""
-        cluster, demand = self._cluster, self.demand(spec)
-        per_node = spec.config.max_replicas_per_node
-        if not (fit := placement.place(self.name, demand, cluster.open_rooms(), per_node)):
-            return False
-        replica.node_id, replica.gpus, replica.demand = fit[0].node_id, fit[1], demand
-        config = replica_config(spec)
-        replica.started_at, replica.config_id = cluster.now, config.id
-        self._reserve(replica)
-        self.starts += 1
-        self.move(replica, ReplicaEvent.PLACED)
-        command = messages.StartReplica(
-            replica_id=replica.id,
-            app=replica.app,
-            spec=spec,
-            config=config,
-            config_id=replica.config_id,
-            cpus=demand.get("CPU", 0),
-            gpus=replica.gpus,
-        )
-        self.command(replica, command)
-        return True
-
-    def serve(self, replica: Replica, report: ReplicaReport) -> None:
-        replica.socket, replica.port = report.socket, report.port
-        if replica.state == "starting":
-            replica.age = self._cluster.next_age()
-        self.move(replica, ReplicaEvent.READY)
-
-    def condemn(self, replica: Replica) -> None:
-        """Have it replaced although its code is current."""
-        if replica.version:
-            replica.version = ""
-            self._cluster.store.put(replica)
-
-    def stop(self, replica: Replica, timeout_s: float) -> None:
-        """One that serves is first dropped from the routes. Call `drain` once that is confirmed."""
-        self.move(replica, ReplicaEvent.STOP)
-        if replica.state == "leaving":
-            replica.dropped_at, replica.can_resume = 0, True
-        elif replica.state == "draining":
-            replica.can_resume = False
-            self.command(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))
-
-    def drain(self, replica: Replica, timeout_s: float) -> None:
-        self.move(replica, ReplicaEvent.UNROUTED)
-        self.command(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))
-
-    def take_back(self, replica: Replica) -> None:
-        replica.can_resume = False
-        self.move(replica, ReplicaEvent.RESUME)
-        if replica.state == "resuming":
-            self.command(replica, messages.ResumeReplica(replica_id=replica.id))
-
-    def remove(self, replica: Replica) -> None:
-        self.move(replica, ReplicaEvent.EXITED)
-
-    def _forget(self, replica: Replica) -> None:
-        del self.by_id[replica.id], self._by_state[replica.state][replica.id]
-        self.asked.pop(replica.id, None)
-        self._endpoints.pop(replica.id, None)
-        self._has_news = self._cluster.is_dirty = True
-        if replica.node_id:
-            self._cluster.nodes[replica.node_id].remove(replica)
-            self.reserved_cpus -= replica.demand.get("CPU", 0)
-            self._cluster.store.delete(replica)
-
-    def move(self, replica: Replica, event: ReplicaEvent) -> None:
-        state = next_state(replica.state, event)
-        if state == GONE:
-            self._forget(replica)
-            return
-        self._has_news |= "running" in (state, replica.state)
-        self._by_state[state][replica.id] = self._by_state[replica.state].pop(replica.id)
-        self._endpoints.pop(replica.id, None)
-        replica.state, replica.since = state, self._cluster.now
-        self._cluster.store.put(replica)
-        self._cluster.is_dirty = True
-
-    def command(self, replica: Replica, message: Message) -> None:
-        self._cluster.send(self._cluster.nodes[replica.node_id].channel, message)
+        return fit is not None
 
     def first_to_stop(self, replicas: list[Replica], count: int) -> list[Replica]:
+        """The `count` replicas, of those given, that the stop order puts first."""
         if not count:
             return []
-        nodes = self._cluster.nodes
-        serving = {
-            node_id: sum(other.state == "running" for other in nodes[node_id].replicas.values())
+        running_by_node = {
+            node_id: self._cluster.nodes[node_id].count_running()
             for node_id in {replica.node_id for replica in replicas if replica.node_id}
         }
         candidates = [
@@ -184,42 +114,152 @@ class ReplicaSet:
                 outdated=self.must_move(replica),
                 node=replica.node_id,
                 on_head=replica.node_id == HEAD_NODE,
-                node_replicas=serving.get(replica.node_id, 0),
+                node_replicas=running_by_node.get(replica.node_id, 0),
             )
             for replica in replicas
         ]
         return [replicas[index] for index in stop_order(candidates)[:count]]
 
-    def would_fit_without(self, old: Iterable[Replica], spec: DeploymentSpec) -> bool:
-        """Whether stopping these replicas would make room for one of `spec`."""
-        rooms = {room.node_id: room.copy() for room in self._cluster.open_rooms()}
-        for replica in old:
-            if replica.node_id in rooms:
-                rooms[replica.node_id].release(self.name, replica.demand, replica.gpus)
-        per_node = spec.config.max_replicas_per_node
-        return bool(placement.place(self.name, self.demand(spec), rooms.values(), per_node))
+    # Actions, in the order of a replica's life
 
-    def publish(self, terms: Route) -> None:
-        """`terms` is the route but for its replicas."""
-        if not self._has_news and terms == self._terms:
-            return
-        cluster, self._has_news, self._terms = self._cluster, False, terms
-        oldest_first = sorted(self.in_state("running"), key=lambda replica: replica.age)
-        endpoints = [self._endpoints.get(one.id) or self._endpoint(one) for one in oldest_first]
-        draining = self.in_state("leaving", "draining", "resuming")
-        members = {"replicas": endpoints, "draining": [replica.id for replica in draining]}
-        self._published = cluster.routers.publish(terms.model_copy(update=members), cluster.now)
-        cluster.is_dirty = True
-        for replica in draining:
-            replica.dropped_at = replica.dropped_at or self._published
-
-    def _endpoint(self, replica: Replica) -> Endpoint:
-        """It is kept, since making every replica's again would be most of a route's cost."""
-        self._endpoints[replica.id] = endpoint = Endpoint(
-            replica_id=replica.id,
-            node_id=replica.node_id,
-            socket=replica.socket,
-            host=self._cluster.nodes[replica.node_id].record.host,
-            port=replica.port,
+    def create(self, revision: Revision, *, is_stand_in: bool = False) -> None:
+        """Add an unplaced replica to a revision."""
+        app, deployment = self._key
+        replica = Replica(
+            id=self._cluster.next_replica_id(deployment),
+            app=app,
+            deployment=deployment,
+            version=revision.version,
+            age=self._cluster.next_age(),
+            callees=revision.spec.callees,
+            is_stand_in=is_stand_in,
         )
-        return endpoint
+        self.add(replica)
+
+    def add(self, replica: Replica) -> None:
+        """Take charge of a replica that is new, or that an earlier controller stored."""
+        self._revisions.add_replica(replica)
+        self._cluster.is_dirty = True
+        if replica.node_id:
+            self._reserve(replica)
+        if replica.state == "running":
+            self._add_endpoint(replica)
+
+    def start(self, replica: Replica) -> bool:
+        """Place an unplaced replica, and tell the worker to start it. False if it fits nowhere."""
+        cluster = self._cluster
+        spec = self._revisions.of(replica).spec
+        demand = self.demand(spec)
+        fit = placement.place(
+            self.full_name, demand, cluster.open_capacities(), spec.config.max_replicas_per_node
+        )
+        if fit is None:
+            return False
+        capacity, gpus = fit
+        config = replica_config(spec)
+        replica.node_id = capacity.node_id
+        replica.gpus = gpus
+        replica.demand = demand
+        replica.started_at = cluster.now
+        replica.config_id = config.id
+        self._reserve(replica)
+        self.starts += 1
+        self._transition(replica, ReplicaEvent.PLACED)
+        command = messages.StartReplica(
+            replica_id=replica.id,
+            app=replica.app,
+            spec=spec,
+            config=config,
+            config_id=replica.config_id,
+            cpus=demand.get("CPU", 0),
+            gpus=gpus,
+        )
+        self._send(replica, command)
+        return True
+
+    def on_ready(self, replica: Replica, report: ReplicaReport) -> None:
+        replica.socket = report.socket
+        replica.port = report.port
+        if replica.state == "starting":  # A replica that resumes keeps its place in the order.
+            replica.age = self._cluster.next_age()
+        self._transition(replica, ReplicaEvent.READY)
+
+    def configure(self, replica: Replica, config: ReplicaConfig, config_id: str) -> None:
+        """Tell a running replica to take new options in place."""
+        self.pending_configs[replica.id] = PendingConfig(replica, config_id, self._cluster.now)
+        command = messages.ConfigureReplica(
+            replica_id=replica.id, config=config, config_id=config_id
+        )
+        self._send(replica, command)
+
+    def condemn(self, replica: Replica) -> None:
+        """Mark a replica for replacement, whatever its version."""
+        if not replica.is_condemned:
+            replica.is_condemned = True
+            self._cluster.store.put(replica)
+
+    def stop(self, replica: Replica, timeout_s: float) -> None:
+        """Begin to stop a replica. A running one only leaves the route; `drain` comes next."""
+        self._transition(replica, ReplicaEvent.STOP)
+        if replica.state == "leaving":
+            replica.dropped_in_seq = None
+            replica.can_resume = True
+        elif replica.state == "draining":
+            replica.can_resume = False
+            self._send(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))
+
+    def drain(self, replica: Replica, timeout_s: float) -> None:
+        """Tell the worker to stop a leaving replica that every router has dropped."""
+        self._transition(replica, ReplicaEvent.UNROUTED)
+        self._send(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))
+
+    def resume(self, replica: Replica) -> None:
+        """Take back the stop of a replica whose `can_resume` is true."""
+        replica.can_resume = False
+        self._transition(replica, ReplicaEvent.RESUME)
+        if replica.state == "resuming":
+            self._send(replica, messages.ResumeReplica(replica_id=replica.id))
+
+    def on_worker_stops(self, replica: Replica) -> None:
+        replica.can_resume = False
+        self._transition(replica, ReplicaEvent.WORKER_STOPS)
+
+    def on_exit(self, replica: Replica) -> None:
+        self._transition(replica, ReplicaEvent.EXITED)
+
+    # Bookkeeping
+
+    def _transition(self, replica: Replica, event: ReplicaEvent) -> None:
+        """Apply an event. No other code changes a replica's state."""
+        state = next_state(replica.state, event)
+        self._cluster.is_dirty = True
+        if state == GONE:
+            self._remove(replica)
+            return
+        if "running" in (replica.state, state):
+            self._route.on_replicas_changed()
+        self._revisions.of(replica).set_state(replica, state)
+        replica.since = self._cluster.now
+        self._cluster.store.put(replica)
+        if state == "running":
+            self._add_endpoint(replica)
+
+    def _remove(self, replica: Replica) -> None:
+        self._revisions.of(replica).remove(replica)
+        self.pending_configs.pop(replica.id, None)
+        self._route.on_replicas_changed()
+        if replica.node_id:
+            self._cluster.nodes[replica.node_id].remove(replica)
+            self.reserved_cpus -= replica.demand.get("CPU", 0)
+            self._cluster.store.delete(replica)
+
+    def _reserve(self, replica: Replica) -> None:
+        self._cluster.nodes[replica.node_id].add(replica)
+        self.reserved_cpus += replica.demand.get("CPU", 0)
+
+    def _add_endpoint(self, replica: Replica) -> None:
+        host = self._cluster.nodes[replica.node_id].record.host
+        self._revisions.of(replica).add_endpoint(replica, host)
+
+    def _send(self, replica: Replica, command: Message) -> None:
+        self._cluster.send(self._cluster.nodes[replica.node_id].channel, command)

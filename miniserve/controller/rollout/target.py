@@ -1,4 +1,4 @@
-"""One deployment's target count: set by a deploy, or by the autoscaler from the traffic."""
+"""One deployment's target: the replica count that a deploy or the autoscaler asks for."""
 
 from collections import deque
 
@@ -9,47 +9,84 @@ from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.policy.autoscaling.autoscaler import Autoscaler
 from miniserve.policy.autoscaling.signals import ReplicaCapacity, Sample
 
+_KEPT_CHANGES = 10
 
-class Scaling:
-    def __init__(self, cluster: Cluster, record: DeploymentRecord, note: RecordEvent) -> None:
-        scaling = record.spec.config.scaling
-        self.autoscaler = Autoscaler(scaling) if scaling else None
-        self.events: deque[Event] = deque(maxlen=10)
+
+class TargetControl:
+    """Sets the `target` of a deployment's record, and records an event for each change."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        record: DeploymentRecord,
+        replicas: ReplicaSet,
+        record_event: RecordEvent,
+    ) -> None:
+        self.autoscaler = _create_autoscaler(record.spec.config)
+        self.changes: deque[Event] = deque(maxlen=_KEPT_CHANGES)
+        """The latest changes of the target, for the status."""
         self._cluster = cluster
         self._record = record
-        self._note = note
+        self._replicas = replicas
+        self._record_event = record_event
 
     @property
     def is_quiet(self) -> bool:
-        """The count cannot change without new traffic."""
-        return not self.autoscaler or self.autoscaler.quiet
+        """True if the target cannot change without new traffic."""
+        return self.autoscaler is None or self.autoscaler.quiet
 
-    def adopt(self, before: DeploymentConfig, *, is_afresh: bool) -> None:
-        """The record's spec has changed. A redeploy keeps the count, where the bounds allow."""
+    def reset(self) -> None:
+        """Return to the spec's initial count, with an autoscaler that remembers nothing."""
         config = self._record.spec.config
-        scaling, was = config.scaling, before.scaling
-        if is_afresh or not scaling:
-            self._set(config.initial_count, "set by a deploy")
-        else:
-            low, high = scaling.min_replicas, scaling.max_replicas
-            self._set(min(max(self._record.target, low), high), f"the bounds are {low} to {high}")
-        if is_afresh or not scaling or not was or scaling.model_dump() != was.model_dump():
-            self.autoscaler = Autoscaler(scaling) if scaling else None
+        self._set(config.initial_count, "set by a deploy")
+        self.autoscaler = _create_autoscaler(config)
 
-    def decide(self, sample: Sample, replicas: ReplicaSet) -> None:
-        cluster, record = self._cluster, self._record
-        if not self.autoscaler or (self.is_quiet and not sample.peak):
+    def on_new_spec(self, old_config: DeploymentConfig) -> None:
+        """Follow the record's new spec. An autoscaled count is kept, within the new bounds."""
+        scaling = self._record.spec.config.scaling
+        if scaling is None:
+            self.reset()
             return
-        cpus = round(cluster.spare_cpus() + replicas.reserved_cpus, 6)
-        ready, slots = replicas.count("running"), record.spec.max_ongoing_requests
-        fleet = ReplicaCapacity(record.target, ready, slots, record.startup_s, max(1, cpus))
-        has_data = sample.peak or cluster.has_routers_back
-        if decision := self.autoscaler.decide(cluster.now, sample if has_data else None, fleet):
+        low = scaling.min_replicas
+        high = scaling.max_replicas
+        self._set(min(max(self._record.target, low), high), f"the bounds are {low} to {high}")
+        old_scaling = old_config.scaling
+        if old_scaling is None or scaling.model_dump() != old_scaling.model_dump():
+            self.autoscaler = Autoscaler(scaling)
+
+    def autoscale(self, sample: Sample) -> None:
+        if self.autoscaler is None:
+            return
+        if self.is_quiet and not sample.peak:
+            return
+        cluster = self._cluster
+        record = self._record
+        cpus = round(cluster.spare_cpus() + self._replicas.reserved_cpus, 6)
+        capacity = ReplicaCapacity(
+            record.target,
+            self._replicas.count("running"),
+            record.spec.max_ongoing_requests,
+            record.startup_s,
+            max(1, cpus),
+        )
+        # Until the routers have found a new controller, a sample without load proves nothing.
+        is_valid = sample.peak > 0 or cluster.have_routers_reconnected
+        decision = self.autoscaler.decide(cluster.now, sample if is_valid else None, capacity)
+        if decision:
             self._set(decision.target, decision.reason)
 
     def _set(self, target: int, reason: str) -> None:
-        if target != (old := self._record.target):
-            self._record.target, self._cluster.is_dirty = target, True
-            self._cluster.store.put(self._record)
-            news = f"{old} → {target}: {reason}"
-            self.events.append(self._note("scale", news, old=old, new=target))
+        old = self._record.target
+        if target == old:
+            return
+        self._record.target = target
+        self._cluster.store.put(self._record)
+        self._cluster.is_dirty = True
+        event = self._record_event("scale", f"{old} → {target}: {reason}", old=old, new=target)
+        self.changes.append(event)
+
+
+def _create_autoscaler(config: DeploymentConfig) -> Autoscaler | None:
+    if config.scaling is None:
+        return None
+    return Autoscaler(config.scaling)

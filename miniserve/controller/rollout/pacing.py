@@ -1,0 +1,123 @@
+"""How many replicas one deployment starts and stops in a pass.
+
+`policy/rollout.py` has the arithmetic of the two strategies. Start-first runs extra replicas (the
+surge), and stops an old one only when a new one is ready. Stop-first stops old replicas to make
+room, down to a floor. This module chooses between them.
+"""
+
+from dataclasses import dataclass, field
+
+from miniserve.controller.cluster import Cluster, RecordEvent
+from miniserve.controller.records import DeploymentRecord, Replica
+from miniserve.controller.rollout.replicas import ReplicaSet
+from miniserve.policy import rollout
+
+
+@dataclass
+class ReplicaGroups:
+    """A deployment's replicas, in the groups that `rollout.Census` counts."""
+
+    old: list[Replica] = field(default_factory=list)
+    """Not up to date, and not stopping yet."""
+
+    # The replicas of these three groups are up to date.
+    ready: list[Replica] = field(default_factory=list)
+    starting: list[Replica] = field(default_factory=list)
+    unplaced: list[Replica] = field(default_factory=list)
+
+    draining_old: list[Replica] = field(default_factory=list)
+    draining_up_to_date: list[Replica] = field(default_factory=list)
+
+    @property
+    def census(self) -> rollout.Census:
+        return rollout.Census(
+            old=len(self.old),
+            ready=len(self.ready),
+            starting=len(self.starting),
+            unplaced=len(self.unplaced),
+            draining=len(self.draining_old) + len(self.draining_up_to_date),
+        )
+
+
+class Pacer:
+    def __init__(
+        self,
+        cluster: Cluster,
+        record: DeploymentRecord,
+        replicas: ReplicaSet,
+        record_event: RecordEvent,
+    ) -> None:
+        self._cluster = cluster
+        self._record = record
+        self._replicas = replicas
+        self._record_event = record_event
+
+    @property
+    def percentage(self) -> float:
+        """The `rolling_update_percentage` in force: the deployment's, or else the instance's."""
+        config = self._record.spec.config
+        instance_default = self._cluster.settings.rolling_update_percentage
+        if instance_default is None or "rolling_update_percentage" in config.model_fields_set:
+            return config.rolling_update_percentage
+        return instance_default
+
+    def step_size(self, count: int) -> int:
+        """How many of `count` replicas an update replaces or reconfigures at a time."""
+        return rollout.step_size(count, self.percentage)
+
+    def plan(self, count: int, groups: ReplicaGroups, shortage: str) -> rollout.Moves:
+        """The next moves toward `count` up-to-date replicas.
+
+        `shortage` says why a replica could not be placed in the last pass, if one could not.
+        """
+        record = self._record
+        census = groups.census
+        max_surge_percent = record.spec.config.max_surge_percent
+        if not groups.old:
+            if not groups.draining_old:
+                self._set_stop_first_from(None)
+            # With no surge allowed, an old replica must have exited before its successor starts.
+            if not groups.draining_old or max_surge_percent != 0:
+                return rollout.start_first(count, census, surge=count)
+
+        surge = rollout.surge_size(count, self.step_size(count), max_surge_percent)
+        # The replicas of a draining node all move at once.
+        must_move = [replica for replica in groups.old if self._replicas.must_move(replica)]
+        surge = max(surge, len(must_move))
+        if surge and record.stop_first_from is None:
+            if not (shortage and self._do_old_replicas_block_the_surge(groups)):
+                return rollout.start_first(count, census, surge)
+            self._set_stop_first_from(census.old + census.ready)
+            self._record_event(
+                "deploy", f"no room for an extra replica, so old ones stop first: {shortage}"
+            )
+        return self._plan_stop_first(count, census)
+
+    def _plan_stop_first(self, count: int, census: rollout.Census) -> rollout.Moves:
+        # The target may not fit on the nodes. Then the floor goes by the most that have served.
+        full_strength = count
+        if self._record.stop_first_from is not None:
+            most_serving = max(self._record.stop_first_from, self._replicas.count("running"))
+            self._set_stop_first_from(most_serving)
+            if most_serving:
+                full_strength = min(count, most_serving)
+        floor = full_strength - self.step_size(full_strength)
+        return rollout.stop_first(count, census, floor)
+
+    def _set_stop_first_from(self, serving: int | None) -> None:
+        """The number is stored, or each new deploy or controller would lower the floor a step."""
+        if serving != self._record.stop_first_from:
+            self._record.stop_first_from = serving
+            self._cluster.store.put(self._record)
+
+    def _do_old_replicas_block_the_surge(self, groups: ReplicaGroups) -> bool:
+        """True if only stopping old replicas can make room for a new one."""
+        census = groups.census
+        spec = self._record.spec
+        if not census.unplaced or census.starting or census.draining:
+            return False
+        if self._cluster.can_launch_node_for(self._replicas.demand(spec)):
+            return False
+        if self._replicas.would_fit(spec):
+            return False
+        return self._replicas.would_fit(spec, without=groups.old)

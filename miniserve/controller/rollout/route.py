@@ -1,0 +1,79 @@
+"""Publishing one deployment's route, and knowing when the routers have acted on it."""
+
+from operator import attrgetter
+
+from miniserve.controller.cluster import Cluster
+from miniserve.controller.records import Replica, ReplicaState
+from miniserve.controller.rollout.revision import Revisions
+from miniserve.wire.messages import Endpoint, Route
+
+# A replica in one of these states gets no new calls, but it may still be answering earlier ones.
+_STOPPING_STATES: tuple[ReplicaState, ...] = ("leaving", "draining", "resuming")
+
+
+class RoutePublisher:
+    """Builds a deployment's route from the endpoints of all its revisions."""
+
+    def __init__(self, cluster: Cluster, revisions: Revisions) -> None:
+        self._cluster = cluster
+        self._revisions = revisions
+        self._limits: Route | None = None
+        self._have_replicas_changed = True
+        self._published_seq = 0
+
+    @property
+    def is_closed(self) -> bool:
+        """True if every router knows that the deployment takes no more calls."""
+        if self._limits is None or not self._limits.is_closing:
+            return False
+        return self._is_acked(self._published_seq)
+
+    def has_dropped(self, replica: Replica) -> bool:
+        """True if every router has stopped sending calls to the replica."""
+        cluster = self._cluster
+        # A replica of an earlier controller is also known to routers that have not reconnected yet.
+        is_inherited = replica.started_at < cluster.started_at
+        if is_inherited and not cluster.have_routers_reconnected:
+            return False
+        return replica.dropped_in_seq is not None and self._is_acked(replica.dropped_in_seq)
+
+    def on_replicas_changed(self) -> None:
+        self._have_replicas_changed = True
+
+    def publish(self, limits: Route) -> None:
+        """Send the route if it has changed. `limits` is the route without its replicas."""
+        if not self._have_replicas_changed and limits == self._limits:
+            return
+        self._have_replicas_changed = False
+        self._limits = limits
+        stopping = self._stopping_replicas()
+        route = limits.model_copy(
+            update={
+                "replicas": self._endpoints_oldest_first(),
+                "draining": [replica.id for replica in stopping],
+            }
+        )
+        self._published_seq = self._cluster.routers.publish(route, self._cluster.now)
+        self._cluster.is_dirty = True
+        for replica in stopping:
+            if replica.dropped_in_seq is None:
+                replica.dropped_in_seq = self._published_seq
+
+    def _endpoints_oldest_first(self) -> list[Endpoint]:
+        running: list[Replica] = []
+        endpoints: dict[str, Endpoint] = {}
+        for revision in self._revisions:
+            running += revision.in_state("running")
+            endpoints.update(revision.endpoints)
+        running.sort(key=attrgetter("age"))
+        return [endpoints[replica.id] for replica in running]
+
+    def _stopping_replicas(self) -> list[Replica]:
+        stopping: list[Replica] = []
+        for revision in self._revisions:
+            for state in _STOPPING_STATES:
+                stopping += revision.in_state(state)
+        return stopping
+
+    def _is_acked(self, seq: int) -> bool:
+        return self._cluster.routers.have_acked(seq, self._cluster.now)
