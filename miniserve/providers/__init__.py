@@ -1,4 +1,8 @@
-"""Where nodes come from."""
+"""Providers add nodes to a cluster and remove them, as the controller's node scaler decides.
+
+A new provider is a class with the methods of `Provider`, and a branch in `create_provider`. The
+modules of this package import nothing from this file.
+"""
 
 from typing import Protocol
 
@@ -8,19 +12,20 @@ from miniserve.providers.joining import Join
 
 
 class Provider(Protocol):
-    """A provider keeps nothing that matters in memory: the controller may restart at any time."""
+    """A source of nodes. The controller may restart at any time, so none is tracked in memory."""
 
     async def launch(self, node_id: str, node_type: str) -> None:
-        """Ask for a node, or raise with the reason. It joins by itself, later."""
+        """Request a node, or raise with the reason. The node joins the cluster later, by itself."""
 
     async def terminate(self, node_id: str) -> None:
-        """Remove a node, if it is still there."""
+        """Remove a node, if it still exists."""
 
     async def list(self) -> dict[str, str]:
-        """The types of the nodes that run or are on their way, by id."""
+        """Map the id of each running or starting node to its type."""
 
 
 def create_provider(config: ClusterConfig, join: Join) -> Provider:
+    """Make the provider that the config names. Only that provider's module is imported."""
     if config.provider == "local":
         from miniserve.providers.local import LocalProvider
 
