@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from miniserve.exceptions import ConfigError
+from miniserve.instance import home
 
 _MEGABYTE = 2**20
 
@@ -31,7 +32,7 @@ _MODE_SHIFT = 16
 
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 # A folder that has one of these is a virtual environment, a conda environment or a MINISERVE_HOME.
-_SKIPPED_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", "instance.lock")
+_SKIPPED_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", home.LOCK_FILE)
 _OWN_PACKAGE = os.path.realpath(Path(__file__).parents[1])
 
 

@@ -20,7 +20,7 @@ from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.store import Store
 from miniserve.exceptions import MiniserveError
-from miniserve.instance import child
+from miniserve.instance import child, home
 from miniserve.instance.settings import NodeSettings
 from miniserve.wire.auth import MAGIC, as_server
 from miniserve.wire.channel import Channel
@@ -42,7 +42,7 @@ async def _serve(
 ) -> None:
     # It reads as the date, so it can be stored and shown, but it never jumps.
     epoch = time.time() - time.monotonic()
-    store = Store(os.path.join(settings.state_folder, "state.db"))
+    store = Store(os.path.join(settings.state_folder, home.STORE_FILE))
     controller = Controller(settings, store, epoch + time.monotonic())
     mailbox = Mailbox()
     scaler = None

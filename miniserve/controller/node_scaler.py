@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 import anyio
@@ -39,7 +38,7 @@ class Scaler:
         join = Join(
             address=home.address(settings.admin_host, settings.admin_port),
             token=settings.token,
-            folder=Path(settings.folder),
+            lock_file=settings.lock_file,
             **settings.model_dump(include={"tls_cert", "tls_key", "tls_ca"}),
         )
         self._provider = create_provider(config, join)

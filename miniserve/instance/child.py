@@ -1,4 +1,4 @@
-"""What every process under a worker does first, and last."""
+"""The first and last steps of a worker's children: controllers, proxies, replicas and builders."""
 
 import contextlib
 import logging
@@ -13,34 +13,51 @@ from miniserve.wire.channel import Channel, decode
 from miniserve.wire.link import read_first_frame
 from miniserve.wire.messages import Build, Message, StartReplica
 
+_LARGE_BLOCK_BYTES = 31 * 2**20
+"""Just under 32 MiB, the largest size to which glibc raises its mmap threshold."""
+
 
 class Launch(Message):
-    """The first message to every child."""
+    """The first message that a worker sends to each child."""
 
     settings: NodeSettings
     task: StartReplica | Build | None = None
+    """The controller's command, for a replica or a builder."""
     archive: str | None = None
     """The path of the source's archive on this node, or of its unpacked working_dir."""
     pickled: str | None = None
+    """The path of the pickled deployment on this node, if it came from `serve.run`."""
 
 
 def start_up(parent: socket.socket) -> Launch:
-    """Wait for the worker's first message, and send the framework's log to stderr."""
+    """Wait for the worker's first message, and set up this process's logging and memory."""
     launch = decode(read_first_frame(parent))
     assert isinstance(launch, Launch)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
-    log = logging.getLogger("miniserve")
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
-    # glibc gives large blocks back to the kernel, and faults them in again for the next payload,
-    # unless it has once freed a larger one. This one is never touched, so it costs nothing.
-    bytes(31 * 2**20)
+    _log_to_stderr()
+    _keep_freed_memory()
     return launch
 
 
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+    log = logging.getLogger("miniserve")
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+
+
+def _keep_freed_memory() -> None:
+    """Make glibc reuse the memory of large payloads.
+
+    glibc returns a large block to the kernel when it is freed, and faults it in again for the next
+    payload, unless it has once freed a larger one. This block is never touched, so it is cheap.
+    """
+    bytes(_LARGE_BLOCK_BYTES)
+
+
 def exit_now(code: int) -> NoReturn:
-    """Exit now: a thread that user code left running must not keep the process."""
+    """Flush the output and exit, without waiting for threads that user code left running."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
@@ -48,5 +65,5 @@ def exit_now(code: int) -> NoReturn:
 
 
 def on_worker_lost(channel: Channel) -> None:
-    """The worker is gone, so nobody else may be left to end this process group."""
+    """Kill this process and its group. With the worker gone, nothing else may be left to do so."""
     os.killpg(0, signal.SIGKILL)

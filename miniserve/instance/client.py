@@ -146,7 +146,7 @@ class Client:
             while True:
                 self.send("GET", "events?limit=1")
                 time.sleep(_SHUTDOWN_POLL_S)
-        while self.is_local and home.is_locked(os.path.join(home.path(), "instance.lock")):
+        while self.is_local and home.is_claimed(home.path()):
             time.sleep(_SHUTDOWN_POLL_S)
 
     def get(self, path: str, **query: Any) -> Any:

@@ -1,8 +1,12 @@
-"""Starting a node, from the command line or from `serve.start`."""
+"""Starting a node, from the command line or from `serve.start`.
+
+The process that does this is the node's launcher. It starts the worker as a subprocess, and talks
+to it as `launch_protocol.py` describes. This module imports little, so that the worker can be
+started before the launcher's own slow imports.
+"""
 
 import atexit
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -10,73 +14,93 @@ import subprocess
 from typing import Any
 
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.instance import home
-from miniserve.instance.entry_points import python_command
+from miniserve.instance import entry_points, home, launch_protocol
+from miniserve.instance.launch_protocol import Failed, Ready
 
 _START_TIMEOUT_S = 120
+_EXIT_TIMEOUT_S = 5
+"""How long a worker has to exit after its socket closes, before it gets SIGKILL."""
 
-_ahead: list[tuple[socket.socket, subprocess.Popen[bytes]]] = []
-
-
-def _spawn(output: int | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        return ours, subprocess.Popen(
-            [*python_command("miniserve.worker.main:main"), str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=output,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C reaches the launcher alone, which then drains.
-        )
+_started_ahead: list[tuple[socket.socket, subprocess.Popen[bytes]]] = []
+"""The worker from `start_ahead`, until a WorkerProcess takes it."""
 
 
 def start_ahead() -> None:
-    """Begin the next WorkerProcess's process now, so that it imports while this one does."""
-    if not home.is_locked(os.path.join(home.path(), "instance.lock")):
-        _ahead.append(_spawn(None))
-        atexit.register(lambda: _ahead[0][1].kill() if _ahead else None)  # It was not needed.
+    """Start the next WorkerProcess's subprocess early, so that it imports while this one does."""
+    if not home.is_claimed(home.path()):
+        _started_ahead.append(_spawn_worker(stderr=None))
+        atexit.register(_kill_unused_workers)
+
+
+def _kill_unused_workers() -> None:
+    for _, process in _started_ahead:
+        process.kill()
+
+
+def _spawn_worker(stderr: int | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    """Start a worker, which then waits for its settings on the returned socket."""
+    launcher_end, worker_end = socket.socketpair()
+    with worker_end:
+        process = subprocess.Popen(
+            [*entry_points.python_command(entry_points.WORKER), str(worker_end.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=stderr,
+            pass_fds=[worker_end.fileno()],
+            start_new_session=True,  # Ctrl-C reaches only the launcher, which then calls `stop`.
+        )
+    return launcher_end, process
 
 
 class WorkerProcess:
     """A worker that this process has started. Unless detached, it ends when this process does."""
 
     def __init__(self, **settings: Any) -> None:
-        """Returns at once, so that the caller can work while the worker starts."""
-        self.port = 0
-        output = subprocess.DEVNULL if settings.get("detached") else None
-        self._socket, self._process = _ahead.pop() if _ahead and not output else _spawn(output)
-        self._lines = self._socket.makefile()
-        given = {key: value for key, value in settings.items() if value is not None}
-        line = json.dumps({"home": home.path(), "cwd": os.getcwd(), **given})
-        self._socket.sendall(line.encode() + b"\n")
+        """Start a worker with these fields of `NodeSettings`, where None means the default.
 
-    def wait_until_ready(self) -> None:
-        self._socket.settimeout(_START_TIMEOUT_S)
-        try:
-            news = self._hear()
-        except BaseException:
-            self.kill()
-            raise
-        if "port" not in news:
-            raise MiniserveError(
-                f"the worker ended with code {self._process.wait()} as it started."
-            )
-        self._socket.settimeout(None)
-        self.port = news["port"]
+        This returns at once, so that the caller can do other work while the worker starts.
+        """
+        self.port = 0
+        """The node's HTTP port, which is known after `wait_until_ready`."""
+        if settings.get("detached"):
+            self._socket, self._process = _spawn_worker(stderr=subprocess.DEVNULL)
+        elif _started_ahead:
+            self._socket, self._process = _started_ahead.pop()
+        else:
+            self._socket, self._process = _spawn_worker(stderr=None)
+        self._replies = self._socket.makefile()
+
+        fields = {"home": home.path(), "cwd": os.getcwd()}
+        fields.update((name, value) for name, value in settings.items() if value is not None)
+        self._socket.sendall(launch_protocol.encode_settings(fields))
 
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
 
+    def wait_until_ready(self) -> None:
+        """Wait until the node has joined its cluster. Raises MiniserveError if it cannot."""
+        self._socket.settimeout(_START_TIMEOUT_S)
+        try:
+            ready = self._read_reply()
+        except BaseException:
+            self.kill()
+            raise
+        if ready is None:
+            code = self._process.wait()
+            raise MiniserveError(f"the worker ended with code {code} as it started.")
+        self._socket.settimeout(None)
+        self.port = ready.port
+
     def wait(self) -> None:
-        """Until it ends. Raises MiniserveError if it did not end by being asked to."""
-        if code := self._process.wait():
-            self._hear()
+        """Wait until the worker ends. Raises MiniserveError unless it was asked to end."""
+        code = self._process.wait()
+        if code != 0:
+            self._read_reply()  # Raises the worker's own error, if it sent one.
             raise MiniserveError(f"the worker ended with code {code}.")
 
     def stop(self) -> None:
-        """Drain. If that is interrupted, end it at once."""
+        """Drain the node and wait for it to end. If the wait is interrupted, end it at once."""
         try:
             self._process.send_signal(signal.SIGTERM)
             self._process.wait()
@@ -84,20 +108,28 @@ class WorkerProcess:
             self.kill()
 
     def kill(self) -> None:
+        """End the node without draining it, by closing the worker's socket."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._lines.close()
+        self._replies.close()
         self._socket.close()
         try:
-            self._process.wait(5)
+            self._process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
 
-    def _hear(self) -> dict[str, Any]:
-        news: dict[str, Any] = {}
-        with contextlib.suppress(ConnectionError):
-            news = json.loads(self._lines.readline() or "{}")
-        if "error" in news:
-            raise (ConfigError if news["code"] == 2 else MiniserveError)(news["error"])
-        return news
+    def _read_reply(self) -> Ready | None:
+        """Read the worker's next reply, and raise it if it is an error. None if there is none."""
+        try:
+            line = self._replies.readline()
+        except ConnectionError:
+            return None
+        if not line:
+            return None
+        reply = launch_protocol.decode_reply(line)
+        if isinstance(reply, Failed):
+            if reply.is_bad_input:
+                raise ConfigError(reply.error)
+            raise MiniserveError(reply.error)
+        return reply

@@ -1,4 +1,4 @@
-"""How a node was started."""
+"""The settings of one node, which every process on that node receives."""
 
 from pydantic import Field
 
@@ -8,39 +8,55 @@ from miniserve.wire.auth import Credentials
 
 
 class NodeSettings(Record):
-    """How a node was started. Its worker fills in the last group, and hands it to each child."""
+    """How a node was started.
+
+    The launcher chooses these. The worker fills in the last group, replaces a port of 0 with the
+    port that it bound, and hands the result to each child.
+    """
 
     home: str
     cwd: str = ""
+    """The launcher's working folder."""
     join: tuple[str, int] | None = None
     """The head's admin address. None on the head itself."""
     node_id: str = HEAD_NODE
     node_type: str | None = None
     resources: dict[str, float] = {}
+    """The node's capacity. The worker adds what it detects on the machine."""
     http_options: HTTPOptions = HTTPOptions()
     proxy_location: ProxyLocation = ProxyLocation.EveryNode
     proxies: int = 1
     access_log: str | None = None
     logging_config: LoggingConfig | None = None
     admin_host: str = ""
+    """Where this node's replicas listen for links, and on the head also the admin port."""
     admin_port: int = 8265
     advertise_host: str = ""
+    """Where other nodes reach this node's replicas, if that differs from `admin_host`."""
     cluster: ClusterConfig | None = None
     rolling_update_percentage: float | None = None
+    """The default for deployments that set none."""
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_ca: str | None = None
     lasting: bool = False
-    """Keeps its applications for the next start."""
+    """Whether the store and the logs are kept in the home for the next start."""
     detached: bool = False
+    """Whether the node outlives its launcher."""
     expects_app: bool = False
-    """Requests wait for the first application, where they would get a 404."""
+    """Whether requests wait for the first application, instead of getting a 404."""
     exit_with: str | None = None
+    """A lock file. The node ends at once when no process holds the lock."""
 
     token: str = Field(default="", repr=False)
     folder: str = ""
-    """Short, private and temporary: sockets live here."""
+    """The node's private temporary folder. Its path is short enough to hold Unix sockets."""
     state_folder: str = ""
+    """Holds the store and the logs: `home` if the node is `lasting`, and otherwise `folder`."""
+
+    @property
+    def is_head(self) -> bool:
+        return self.join is None
 
     @property
     def credentials(self) -> Credentials:
@@ -48,4 +64,23 @@ class NodeSettings(Record):
 
     @property
     def controller_address(self) -> str | tuple[str, int]:
-        return self.join or f"{self.folder}/controller"
+        """Where the processes of this node reach the controller."""
+        return self.join or self.controller_socket
+
+    # The files in `folder`.
+
+    @property
+    def controller_socket(self) -> str:
+        return f"{self.folder}/controller"
+
+    def replica_socket(self, pid: int) -> str:
+        return f"{self.folder}/{pid}"
+
+    @property
+    def lock_file(self) -> str:
+        """The worker holds a lock on this file for as long as it runs."""
+        return f"{self.folder}/alive"
+
+    @property
+    def blobs_folder(self) -> str:
+        return f"{self.folder}/code"

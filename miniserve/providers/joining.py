@@ -1,23 +1,22 @@
-"""What a provider tells a new worker."""
+"""What a provider passes to the `miniserve worker` command of a new node."""
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 
 
 @dataclass(frozen=True)
 class Join:
-    """What a new worker needs to find the head."""
+    """What a new worker needs to join the head."""
 
     address: str
     token: str = field(repr=False)
-    folder: Path
-    """Private to the instance. The head holds a lock on `alive` in it for as long as it runs."""
+    lock_file: str
+    """A file on the head's machine, which the head keeps locked for as long as it runs."""
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_ca: str | None = None
 
 
 def resources_flag(resources: dict[str, float]) -> str:
-    """A node offers what its type says, and not the CPUs and GPUs that it finds on its machine."""
+    """The flag that makes a node offer these resources, and not the CPUs and GPUs it detects."""
     return "--resources=" + json.dumps({"CPU": 0, "GPU": 0} | resources)

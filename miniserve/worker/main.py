@@ -20,7 +20,7 @@ import anyio
 
 from miniserve.config import DeploymentConfig, HTTPOptions
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.instance import home
+from miniserve.instance import home, launch_protocol
 from miniserve.instance.settings import NodeSettings
 from miniserve.wire.event_loop import run
 from miniserve.worker import machine
@@ -47,7 +47,9 @@ def main(descriptor: str) -> NoReturn:
     except (MiniserveError, OSError) as error:
         code = 2 if isinstance(error, ConfigError) else 1
         with contextlib.suppress(OSError):
-            launcher.sendall(json.dumps({"error": str(error), "code": code}).encode() + b"\n")
+            launcher.sendall(
+                launch_protocol.encode_reply(launch_protocol.Failed(str(error), code == 2))
+            )
     os._exit(code)
 
 
@@ -92,7 +94,9 @@ async def _run(
         if settings.join is None:
             home.publish(settings)
         with contextlib.suppress(OSError):
-            launcher.sendall(json.dumps({"port": settings.http_options.port}).encode() + b"\n")
+            launcher.sendall(
+                launch_protocol.encode_reply(launch_protocol.Ready(settings.http_options.port))
+            )
         if settings.detached:
             loop.remove_reader(launcher)
 
