@@ -1,4 +1,11 @@
-"""Calling a deployment from Python: from another deployment, a script or a notebook."""
+"""Calling a deployment from Python: from another deployment, a script or a notebook.
+
+    score = await model.score.remote(text)  # In async code.
+    score = model.score.remote(text).result()  # Anywhere else.
+
+A `DeploymentHandle` holds only names and options, so it can be pickled and shared by threads. Each
+`remote` makes a `MethodCall`, which this process's router sends, and returns a response to read.
+"""
 
 import asyncio
 import os
@@ -16,20 +23,29 @@ from miniserve.routing.method_call import MethodCall
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
 
 _T = TypeVar("_T", covariant=True, default=Any)
+"""What a handle calls, or what a response holds."""
 _R = TypeVar("_R")
+
 _UNREAD: Any = object()
+"""Marks a response whose value has not been unpickled yet. The value itself may be None."""
 
 
 class _Response:
+    """What a single response and a stream have in common."""
+
     def __init__(self, call: MethodCall) -> None:
         self._call = call
 
     @property
     def request_id(self) -> str:
+        """The id in the call's log lines. A nested call has the id of the outer request."""
         return self._call.request_id
 
     def cancel(self) -> None:
-        """Drop the call if it waits, or cancel it and its own calls if it runs."""
+        """Drop the call if it is queued, or cancel it and its nested calls if it is running.
+
+        Reading the response then raises RequestCancelledError, unless it was already complete.
+        """
         self._call.abandon()
 
     def __reduce__(self) -> NoReturn:
@@ -40,13 +56,27 @@ class _Response:
 
 
 class DeploymentResponse(_Response, Generic[_T]):
-    """The result of a call. Await it, call `result()`, or pass it to another call."""
+    """The future result of a call. Await it, call `result()`, or pass it to another call.
+
+        words = tokenizer.remote(text)
+        score = await model.remote(words)  # The model gets the value of `words`.
+
+    If the method raised, reading the response raises an instance of the same class, with the remote
+    traceback in its text and the original exception in `cause`. It can also raise
+    BackPressureError, DeploymentUnavailableError, ReplicaDiedError or RequestCancelledError.
+
+    Cancelling a task that awaits the response cancels the call.
+    """
 
     _value = _UNREAD
 
     def result(self, *, timeout_s: float | None = None) -> _T:
-        """Block for the value. After a TimeoutError the call carries on."""
-        _refuse_on_a_loop("`.result()`", "`await response`")
+        """Block this thread until the call ends, and return its value.
+
+        Raises TimeoutError after `timeout_s` seconds, and the call then continues. Raises
+        RuntimeError on a thread that runs an event loop: use `await response` there.
+        """
+        _refuse_to_block_loop("`.result()`", "`await response`")
         self._call.block(timeout_s)
         return self._read()
 
@@ -62,13 +92,20 @@ class DeploymentResponse(_Response, Generic[_T]):
 
 
 class DeploymentResponseGenerator(_Response, Generic[_T]):
-    """The items of a call made with `stream=True`. Dropping it cancels the call."""
+    """The items that a generator method yields, from a call that was made with `stream=True`.
+
+        async for token in model.options(stream=True).generate.remote(prompt):
+            print(token)
+
+    Use a plain `for` outside an event loop. Iterating raises the same errors as reading a
+    `DeploymentResponse`. Dropping the last reference to this object cancels the call.
+    """
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> _T:
-        _refuse_on_a_loop("`for`", "`async for`")
+        _refuse_to_block_loop("`for`", "`async for`")
         self._call.block(None)
         return self._read(StopIteration)
 
@@ -79,13 +116,15 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
         await self._call.wait()
         return self._read(StopAsyncIteration)
 
-    def _read(self, end: type[Exception]) -> _T:
+    def _read(self, stop: type[Exception]) -> _T:
+        """Return the next item. After the last one, raise the call's error or else `stop`."""
         if self._call.items:
             return payloads.unpack(self._call.take_item())  # type: ignore[no-any-return]
         self._call.raise_if_failed()
-        raise end
+        raise stop
 
     def result(self, *, timeout_s: float | None = None) -> NoReturn:
+        """Always raises TypeError, because a stream must be iterated over."""
         raise TypeError("A stream has no single result: iterate over it.")
 
     def __await__(self) -> NoReturn:
@@ -95,20 +134,32 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
         self._call.abandon()
 
 
+# Pickles hold instances of this class, also those that released peers load: keep the names and the
+# order of its fields. Any new attribute would hide a deployment's method of the same name.
 @dataclass(frozen=True, repr=False)
 class DeploymentHandle(Generic[_T]):
-    """Calls a deployment. `handle.name` is a handle for the method of that name."""
+    """Calls a deployment, on whichever of its replicas has the fewest calls in flight.
+
+        await handle.remote(text)  # Calls the function, or the class's `__call__`.
+        await handle.score.remote(text)  # Calls the method `score`.
+
+    A constructor gets a handle for each application among the arguments of `bind`. Handles also
+    come from `serve.run`, `serve.get_app_handle` and `serve.get_deployment_handle`.
+    """
 
     deployment_name: str
     app_name: str
     _method: str = "__call__"
     _model: str = ""
+    """The multiplexed model id."""
     _streams: bool = False
 
     def __repr__(self) -> str:
         return f"DeploymentHandle({self.deployment_name!r}, {self.app_name!r})"
 
     def __getattr__(self, name: str) -> "DeploymentHandle[Any]":
+        """Return a handle for the deployment's method of this name."""
+        # Pickle, copy and others probe for special methods, and must not find a handle.
         if name.startswith("__") and name != "__call__":
             raise AttributeError(name)
         return _MethodHandle(self.deployment_name, self.app_name, name, self._model, self._streams)
@@ -135,16 +186,27 @@ class DeploymentHandle(Generic[_T]):
         multiplexed_model_id: str | None = None,
         **others: Any,
     ) -> Any:
-        """A handle with these options changed and the others kept."""
-        refuse_keywords("options", others)
-        model = self._model if multiplexed_model_id is None else multiplexed_model_id
-        method = method_name or self._method
-        if not isinstance(model, str) or not isinstance(method, str):
-            raise TypeError("method_name and multiplexed_model_id must be strings.")
-        streams = self._streams if stream is None else bool(stream)
-        return DeploymentHandle(self.deployment_name, self.app_name, method, model, streams)
+        """Return a copy of this handle with the given options changed and the others kept.
 
-    # Arguments are not checked, since a response may stand in for any of them.
+        With `stream=True`, `remote` calls a generator and returns a `DeploymentResponseGenerator`.
+        `method_name` selects a method, even one that is named like an attribute of the handle.
+        `multiplexed_model_id` prefers a replica that has loaded that model, and is what
+        `serve.get_multiplexed_model_id()` returns there.
+        """
+        refuse_keywords("options", others)
+        if stream is None:
+            stream = self._streams
+        if not method_name:
+            method_name = self._method
+        if multiplexed_model_id is None:
+            multiplexed_model_id = self._model
+        if not isinstance(method_name, str) or not isinstance(multiplexed_model_id, str):
+            raise TypeError("method_name and multiplexed_model_id must be strings.")
+        return DeploymentHandle(
+            self.deployment_name, self.app_name, method_name, multiplexed_model_id, bool(stream)
+        )
+
+    # The types of the arguments are not checked, since a response may stand in for any of them.
     @overload
     def remote(
         self: "DeploymentHandle[Callable[..., Awaitable[_R]]]", /, *args: Any, **kwargs: Any
@@ -156,15 +218,22 @@ class DeploymentHandle(Generic[_T]):
     @overload
     def remote(self, /, *args: Any, **kwargs: Any) -> DeploymentResponse[Any]: ...
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Send the call now, and return at once."""
+        """Start the call with these arguments, and return its response without waiting.
+
+        The call runs even if the response is never read. An argument that is itself a
+        `DeploymentResponse` is replaced by its value, once that is ready. Raises TypeError if an
+        argument cannot be pickled.
+        """
+        # Every handle call passes through here, so this is one function. A positional argument is
+        # keyed by its index, and a keyword argument by its name.
         arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        inputs = {
-            place: value._call
-            for place, value in arguments.items()
-            if isinstance(value, DeploymentResponse)
-        }
+        inputs = {}  # The calls whose results the replica puts in place of the None.
+        for key, value in arguments.items():
+            if isinstance(value, DeploymentResponse):
+                inputs[key] = value._call
+                arguments[key] = None
         try:
-            payload = payloads.pack(arguments | dict.fromkeys(inputs))
+            payload = payloads.pack(arguments)
         except Exception as error:
             name = f"{self.deployment_name}.{self._method}"
             raise TypeError(f"An argument of {name} cannot be serialised: {error}") from None
@@ -172,19 +241,27 @@ class DeploymentHandle(Generic[_T]):
         header = context.request_id or os.urandom(16).hex(), self._model, context.route
         call = MethodCall(current.router(), header, self._method, self._streams, payload, inputs)
         call.begin((self.app_name, self.deployment_name), context.calls)
-        return DeploymentResponseGenerator(call) if self._streams else DeploymentResponse(call)
+        if self._streams:
+            return DeploymentResponseGenerator(call)
+        return DeploymentResponse(call)
 
 
+# Pickles hold instances of this class, also those that released peers load: keep its name.
 class _MethodHandle(DeploymentHandle[Any]):
+    """What `handle.method` returns. It explains the mistake of calling it without `.remote`."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        usage = f"A handle's method is called as handle.{self._method}.remote(...)."
-        raise TypeError(refusal(self._method) if self._method in ADVICE else usage)
+        if self._method in ADVICE:
+            raise TypeError(refusal(self._method))
+        raise TypeError(f"A handle's method is called as handle.{self._method}.remote(...).")
 
 
 if TYPE_CHECKING:
     _Items = AsyncIterator[_R] | Iterator[_R]
 
     class _StreamingHandle(DeploymentHandle[_T]):
+        """The type of a handle with `stream=True`. At run time it is a `DeploymentHandle`."""
+
         def __getattr__(self, name: str) -> "_StreamingHandle[Any]": ...
 
         @overload  # type: ignore[override]
@@ -196,6 +273,7 @@ if TYPE_CHECKING:
         def remote(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def _refuse_on_a_loop(what: str, instead: str) -> None:
+def _refuse_to_block_loop(what: str, instead: str) -> None:
+    # Unlike `get_running_loop`, this does not raise in the usual case, in which there is no loop.
     if asyncio._get_running_loop() is not None:
         raise RuntimeError(f"{what} would block the running event loop. Use {instead}.")

@@ -59,10 +59,12 @@ def loads(data: bytes) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Looks up each name of a pickle in `MOVED` before it imports it."""
+
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
-            return _import_module
         path = f"{module}:{name}"
+        if path == "cloudpickle.cloudpickle:subimport":
+            return _import_module
         if path in MOVED:
             return pkgutil.resolve_name(MOVED[path])
         # A method has a dotted name, such as `Deployment.bind`, and moves with its class.
