@@ -1,7 +1,7 @@
 """The errors that miniserve raises. All derive from `MiniserveError`.
 
-An exception that a deployment raises is not wrapped in one of these. The caller of a handle gets it
-as an instance of its own class, with the remote traceback in its text.
+The caller of a handle gets a deployment's exception as an instance of that exception's own class,
+with the remote traceback in its text. Only one that cannot be pickled becomes a `MiniserveError`.
 """
 
 from collections.abc import Sequence

@@ -220,9 +220,8 @@ class DeploymentHandle(Generic[_T]):
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start the call with these arguments, and return its response without waiting.
 
-        The call runs even if the response is never read. An argument that is itself a
-        `DeploymentResponse` is replaced by its value, once that is ready. Raises TypeError if an
-        argument cannot be pickled.
+        An argument that is itself a `DeploymentResponse` is replaced by its value, once that is
+        ready. Raises TypeError if an argument cannot be pickled.
         """
         # Every handle call passes through here, so this is one function. A positional argument is
         # keyed by its index, and a keyword argument by its name.
