@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from miniserve.config import ClusterConfig
-from miniserve.policy.nodes import Backlog, Node, NodeType, fits, throttle
+from miniserve.policy.backlog import Backlog, fits
+from miniserve.policy.nodes import Node, NodeType, throttle
 from miniserve.policy.resources import Resources
 
 FIRST_BACKOFF_S = 5.0
