@@ -1,129 +1,156 @@
-"""Which node, and which of its GPUs, a replica gets."""
+"""Chooses the node, and the GPUs on it, for one replica.
+
+`NodeCapacity` keeps count of what is reserved on a node. `place()` picks a node, and `shortage()`
+explains why there was none.
+"""
 
 import copy
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
-from miniserve.policy.resources import _UNITS_IN_ONE, Resources, _units, _units_needed
-
-# A node's GPUs are listed one by one, so a mistyped count must not exhaust the memory.
-_MAX_GPUS = 1024
+from miniserve.policy.resources import (
+    Gpus,
+    Resources,
+    from_units,
+    reserved,
+    reserved_units,
+    to_units,
+)
 
 
 @dataclass
 class NodeCapacity:
-    """What one node has, and what is left of it."""
+    """The resources that one node has, and those that are still free."""
 
     node_id: str
     total: Resources
     seq: int = 0
-    """The order of joining."""
+    """The order in which the node joined. An older node has a lower number."""
     free: dict[str, float] = field(init=False)
-    gpus: list[float] = field(init=False)
-    """The free share of each GPU: two halves on different devices do not make a whole."""
+    gpus: Gpus = field(init=False)
     replicas: Counter[str] = field(default_factory=Counter)
-    """How many of each deployment it holds."""
+    """The replicas on the node, by deployment."""
     _used_units: Counter[str] = field(init=False, default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.free = dict(self.total)
-        self.gpus = [1.0] * int(min(self.total.get("GPU", 0), _MAX_GPUS))
+        self.gpus = Gpus.unused(self.total.get("GPU", 0))
 
     @property
     def usable(self) -> dict[str, float]:
-        """`free`, with GPUs as the untouched devices plus the largest remainder."""
-        gpus = self.gpus.count(1) + max((share for share in self.gpus if share < 1), default=0)
-        return self.free | ({"GPU": gpus} if self.gpus else {})
+        """`free` as the node scaler needs it, with the GPUs counted by `Gpus.usable`."""
+        usable = dict(self.free)
+        if self.gpus:
+            usable["GPU"] = self.gpus.usable
+        return usable
 
-    def copy(self) -> "NodeCapacity":
+    def copy(self) -> Self:
         return copy.deepcopy(self)
 
     def has_free(self, resource: str, amount: float) -> bool:
-        return _units_needed(resource, amount) <= self._free_units(resource)
-
-    def _free_units(self, resource: str) -> int:
-        return _units(self.total.get(resource, 0)) - self._used_units[resource]
+        return reserved_units(resource, amount) <= self._free_units(resource)
 
     def devices_for(self, demand: Resources) -> list[int] | None:
-        """The GPUs that the demand would use here, or None if it does not fit."""
-        if not all(self.has_free(name, need) for name, need in demand.items()):
+        """The GPUs that the demand would use on this node, or None if the demand does not fit."""
+        if not all(self.has_free(resource, amount) for resource, amount in demand.items()):
             return None
-        wanted = demand.get("GPU", 0)
-        if not wanted:
+        if not demand.get("GPU"):
             return []
-        share = _units(min(wanted, 1)) / _UNITS_IN_ONE
-        count = math.ceil(wanted)
-        fullest_first = sorted((left, gpu) for gpu, left in enumerate(self.gpus) if left >= share)
-        if len(fullest_first) < count:
-            return None
-        return [gpu for _, gpu in fullest_first[:count]]
+        return self.gpus.best_fit(_reserved_gpus(demand))
 
     def take(self, deployment: str, demand: Resources, devices: Iterable[int]) -> None:
-        self._change(deployment, demand, devices, -1)
+        """Reserve the resources of one replica."""
+        self._count_replicas(deployment, demand, +1)
+        self.gpus.take(_reserved_gpus(demand), devices)
 
     def release(self, deployment: str, demand: Resources, devices: Iterable[int]) -> None:
-        self._change(deployment, demand, devices, +1)
+        """Undo a `take()` that had the same arguments."""
+        self._count_replicas(deployment, demand, -1)
+        self.gpus.release(_reserved_gpus(demand), devices)
 
-    def _change(self, name: str, demand: Resources, devices: Iterable[int], sign: int) -> None:
-        self.replicas[name] -= sign
-        if not self.replicas[name]:
-            del self.replicas[name]
-        for resource, need in demand.items():
-            self._used_units[resource] -= sign * _units_needed(resource, need)
+    def _count_replicas(self, deployment: str, demand: Resources, change: int) -> None:
+        """Add `change` replicas to the counts of replicas and of used resources."""
+        self.replicas[deployment] += change
+        if not self.replicas[deployment]:
+            del self.replicas[deployment]
+
+        for resource, amount in demand.items():
+            self._used_units[resource] += change * reserved_units(resource, amount)
             if self._used_units[resource]:
-                self.free[resource] = self._free_units(resource) / _UNITS_IN_ONE
+                self.free[resource] = from_units(self._free_units(resource))
             elif resource in self.total:
-                self.free[resource] = self.total[resource]
+                self.free[resource] = self.total[resource]  # As it was given, without rounding.
             else:
                 self.free.pop(resource, None)
-        for gpu in devices:
-            left = round(self.gpus[gpu] * _UNITS_IN_ONE) + sign * _units(min(demand["GPU"], 1))
-            self.gpus[gpu] = left / _UNITS_IN_ONE
+
+    def _free_units(self, resource: str) -> int:
+        return to_units(self.total.get(resource, 0)) - self._used_units[resource]
+
+
+def _reserved_gpus(demand: Resources) -> float:
+    return reserved(demand).get("GPU", 0)
+
+
+class Placement(NamedTuple):
+    """A node for a replica, and the indexes of the replica's GPUs on it."""
+
+    capacity: NodeCapacity
+    devices: list[int]
 
 
 def place(
     deployment: str,
     demand: Resources,
-    rooms: Iterable[NodeCapacity],
+    capacities: Iterable[NodeCapacity],
     max_per_node: int | None = None,
-) -> tuple[NodeCapacity, list[int]] | None:
-    """The best node for one more replica, with its GPUs there. Nothing is taken yet."""
+) -> Placement | None:
+    """The best node for one more replica, or None if none fits. Nothing is reserved yet."""
+    options = []
+    for capacity in capacities:
+        if max_per_node is not None and capacity.replicas[deployment] >= max_per_node:
+            continue
+        devices = capacity.devices_for(demand)
+        if devices is not None:
+            options.append(Placement(capacity, devices))
+    if not options:
+        return None
+    return min(options, key=lambda option: _rank(option.capacity, deployment, demand))
 
-    def rank(room: NodeCapacity) -> tuple[float, ...]:
-        if not demand:
-            return room.replicas[deployment], room.replicas.total(), room.seq
-        # Best fit keeps whole nodes free, and work that needs no GPU leaves GPU nodes for last.
-        wastes_gpus = bool(room.gpus) and "GPU" not in demand
-        order = sorted(demand, key=lambda name: (name != "GPU", name))
-        return wastes_gpus, *(room.free.get(name, 0) for name in order), room.seq
 
-    fits = [
-        (room, devices)
-        for room in rooms
-        if (max_per_node is None or room.replicas[deployment] < max_per_node)
-        and (devices := room.devices_for(demand)) is not None
-    ]
-    return min(fits, key=lambda fit: rank(fit[0]), default=None)
+def _rank(capacity: NodeCapacity, deployment: str, demand: Resources) -> tuple[float, ...]:
+    """The sort key of a node that the demand fits. The lowest wins, and the oldest on a tie."""
+    if not demand:
+        # Replicas that reserve nothing are spread over all nodes.
+        return capacity.replicas[deployment], capacity.replicas.total(), capacity.seq
+
+    # A replica that needs no GPU takes a GPU node last.
+    wastes_gpus = len(capacity.gpus) > 0 and "GPU" not in demand
+    # The node with the least free is next (best fit), which lets other nodes become empty.
+    gpu_first = sorted(demand, key=lambda resource: (resource != "GPU", resource))
+    free_amounts = [capacity.free.get(resource, 0) for resource in gpu_first]
+    return wastes_gpus, *free_amounts, capacity.seq
 
 
 def shortage(
-    demand: Resources, rooms: Sequence[NodeCapacity], max_per_node: int | None = None
+    demand: Resources, capacities: Sequence[NodeCapacity], max_per_node: int | None = None
 ) -> str:
-    """Why `place` found no node."""
-    if not rooms:
+    """Explain why `place()` found no node for the demand."""
+    if not capacities:
         return "no node is available"
-    if any(room.devices_for(demand) is not None for room in rooms):
+    if any(capacity.devices_for(demand) is not None for capacity in capacities):
         return f"max_replicas_per_node is {max_per_node}, and every node with room has that many"
-    most = {name: max(room.free.get(name, 0) for room in rooms) for name in demand}
-    short = [
-        name for name in demand if not any(room.has_free(name, demand[name]) for room in rooms)
-    ]
-    if short:
-        return "; ".join(
-            f"it needs {demand[name]:g} {name}, and the most free on a node is {most[name]:g}"
-            for name in short
-        )
-    wanted = " and ".join(f"{need:g} {name}" for name, need in demand.items())
-    return f"no single node or GPU has {wanted} free"
+
+    reasons = []
+    for resource, amount in demand.items():
+        if not any(capacity.has_free(resource, amount) for capacity in capacities):
+            most_free = max(capacity.free.get(resource, 0) for capacity in capacities)
+            reasons.append(
+                f"it needs {amount:g} {resource}, and the most free on a node is {most_free:g}"
+            )
+    if reasons:
+        return "; ".join(reasons)
+
+    amounts = " and ".join(f"{amount:g} {resource}" for resource, amount in demand.items())
+    return f"no single node or GPU has {amounts} free"

@@ -1,33 +1,59 @@
-"""Which replicas go first when there are too many."""
+"""Decides which replicas to stop first when a deployment has too many.
+
+The order is:
+
+1. Replicas that have no node, newest first.
+2. Replicas that are starting, newest first.
+3. Ready replicas that are outdated.
+4. All other ready replicas.
+
+Ready replicas stop one node at a time, so that nodes become empty and can be removed. The node with
+the fewest replicas is first. The head is last, because it is never removed. Within a node, the
+newest replica is first. The names of nodes never affect the order.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class Candidate(NamedTuple):
+    """What the stop order needs to know about one replica."""
+
     placed: bool
     ready: bool
     age: int
-    """A sequence number, higher for the newer: of becoming ready, or else of being asked for."""
+    """A sequence number that is higher for a newer replica.
+
+    It is the order of becoming ready, or of being created if the replica is not ready.
+    """
     outdated: bool = False
+    """Whether the replica has to be replaced in any case."""
     node: str = ""
     on_head: bool = False
     node_replicas: int = 0
-    """Serving replicas of all deployments on its node."""
+    """The serving replicas of all deployments on the replica's node."""
 
 
 def stop_order(candidates: Sequence[Candidate]) -> list[int]:
-    """Indexes into `candidates`, the first to stop first. Names never decide anything."""
-    newest_on: dict[str, int] = {}
-    for one in candidates:
-        if one.ready:
-            newest_on[one.node] = max(newest_on.get(one.node, 0), one.age)
+    """The indexes of `candidates`, beginning with the replica that should stop first."""
+    newest_by_node: dict[str, int] = {}
+    for candidate in candidates:
+        if candidate.ready:
+            newest = newest_by_node.get(candidate.node, 0)
+            newest_by_node[candidate.node] = max(newest, candidate.age)
 
-    def rank(index: int) -> tuple[int, ...]:
-        one = candidates[index]
-        if not one.ready:
-            return 0, one.placed, -one.age
-        # One node is finished before the next is begun, so that nodes empty and can be removed.
-        return 1, not one.outdated, one.on_head, one.node_replicas, -newest_on[one.node], -one.age
+    def sort_key(index: int) -> tuple[int, ...]:
+        candidate = candidates[index]
+        if not candidate.ready:
+            return candidate.ready, candidate.placed, -candidate.age
+        return (
+            candidate.ready,
+            not candidate.outdated,
+            candidate.on_head,
+            candidate.node_replicas,
+            # Breaks a tie between nodes, and so keeps the replicas of each node together.
+            -newest_by_node[candidate.node],
+            -candidate.age,
+        )
 
-    return sorted(range(len(candidates)), key=rank)
+    return sorted(range(len(candidates)), key=sort_key)

@@ -8,7 +8,7 @@ from miniserve.policy.node_scaling import Demand, NodeScaler, NodeView
 CPU = {"CPU": 1}
 
 
-class Fleet:
+class FakeCluster:
     """A scaler, with a provider and one deployment of one-CPU replicas played round it."""
 
     def __init__(self, boot_s=10, **config):
@@ -65,29 +65,29 @@ def view(node_id, cpus=0, replicas=1, seq=0, draining=False, kind="a"):
 
 @pytest.mark.parametrize("speed", [0.2, 1])
 def test_a_burst_launches_five_nodes_then_keeps_to_the_throttle_and_overshoots_by_none(speed):
-    fleet = Fleet(upscaling_speed=speed)
-    fleet.wanted = 80
-    fleet.step()
-    assert len(fleet.booting) == 5
-    assert fleet.events == ["a nodes 0 → 5: 40 more needed for 80 waiting replicas"]
+    cluster = FakeCluster(upscaling_speed=speed)
+    cluster.wanted = 80
+    cluster.step()
+    assert len(cluster.booting) == 5
+    assert cluster.events == ["a nodes 0 → 5: 40 more needed for 80 waiting replicas"]
     for _ in range(400):
-        fleet.step()
-        assert len(fleet.booting) <= max(5, int(speed * len(fleet.nodes)))
-    assert len(fleet.nodes) == len(fleet.launches) == 40
-    assert fleet.launches[-1][0] == {0.2: 70, 1: 30}[speed]
+        cluster.step()
+        assert len(cluster.booting) <= max(5, int(speed * len(cluster.nodes)))
+    assert len(cluster.nodes) == len(cluster.launches) == 40
+    assert cluster.launches[-1][0] == {0.2: 70, 1: 30}[speed]
 
 
 def test_idle_nodes_drain_and_go_newest_first_down_to_the_minimum():
-    fleet = Fleet(node_types={"a": {"resources": CPU, "max_nodes": 9, "min_nodes": 2}})
-    fleet.wanted = 4
-    fleet.run(20)
-    fleet.wanted = 0
-    fleet.run(60)
-    assert fleet.draining == []
-    fleet.step()
-    assert (fleet.draining, fleet.terminated) == (["a-4", "a-3"], [])
-    fleet.run(200)
-    assert (list(fleet.nodes), len(fleet.launches)) == (["a-1", "a-2"], 4)
+    cluster = FakeCluster(node_types={"a": {"resources": CPU, "max_nodes": 9, "min_nodes": 2}})
+    cluster.wanted = 4
+    cluster.run(20)
+    cluster.wanted = 0
+    cluster.run(60)
+    assert cluster.draining == []
+    cluster.step()
+    assert (cluster.draining, cluster.terminated) == (["a-4", "a-3"], [])
+    cluster.run(200)
+    assert (list(cluster.nodes), len(cluster.launches)) == (["a-1", "a-2"], 4)
 
 
 def test_only_the_idle_nodes_that_the_demand_needs_are_kept():
@@ -97,31 +97,31 @@ def test_only_the_idle_nodes_that_the_demand_needs_are_kept():
 
 
 def test_a_failed_launch_turns_to_another_type():
-    fleet = Fleet(node_types=node_types(a=9, b=9))
-    fleet.broken, fleet.wanted = {"a"}, 4
-    fleet.run(60)
-    assert fleet.launches == [(0, "a"), (0, "a"), (0.5, "b"), (0.5, "b")]
-    assert "removing node a-1: out of quota; no launch of a for 5 s" in fleet.events
+    cluster = FakeCluster(node_types=node_types(a=9, b=9))
+    cluster.broken, cluster.wanted = {"a"}, 4
+    cluster.run(60)
+    assert cluster.launches == [(0, "a"), (0, "a"), (0.5, "b"), (0.5, "b")]
+    assert "removing node a-1: out of quota; no launch of a for 5 s" in cluster.events
 
 
 def test_the_pause_after_failures_doubles_and_ends_with_a_success():
-    fleet = Fleet(boot_s=1)
-    fleet.broken, fleet.wanted = {"a"}, 6
-    fleet.run(70)
-    assert Counter(when for when, _ in fleet.launches) == {0: 3, 5: 3, 15: 3, 35: 3}
-    assert not fleet.scaler.can_supply(CPU)
-    fleet.broken = set()
-    fleet.run(10)
-    fleet.broken, fleet.wanted = {"a"}, 7
-    fleet.run(6)
-    assert fleet.launches[-2:] == [(80, "a"), (85, "a")]
+    cluster = FakeCluster(boot_s=1)
+    cluster.broken, cluster.wanted = {"a"}, 6
+    cluster.run(70)
+    assert Counter(when for when, _ in cluster.launches) == {0: 3, 5: 3, 15: 3, 35: 3}
+    assert not cluster.scaler.can_supply(CPU)
+    cluster.broken = set()
+    cluster.run(10)
+    cluster.broken, cluster.wanted = {"a"}, 7
+    cluster.run(6)
+    assert cluster.launches[-2:] == [(80, "a"), (85, "a")]
 
 
 def test_a_node_that_never_joins_is_removed_and_another_type_tried():
-    fleet = Fleet(node_types=node_types(a=9, b=9), launch_timeout_s=30)
-    fleet.silent, fleet.wanted = {"a"}, 1
-    fleet.run(60)
-    assert (fleet.terminated, fleet.nodes) == (["a-1"], {"b-2": "b"})
+    cluster = FakeCluster(node_types=node_types(a=9, b=9), launch_timeout_s=30)
+    cluster.silent, cluster.wanted = {"a"}, 1
+    cluster.run(60)
+    assert (cluster.terminated, cluster.nodes) == (["a-1"], {"b-2": "b"})
 
 
 def test_a_launch_that_leaves_the_providers_list_fails_early():

@@ -134,23 +134,23 @@ class Box:
         return True
 
 
-def packs(demand, rooms):
+def packs(demand, nodes):
     """Whether any assignment at all places the whole demand."""
 
     def search(rest, held):
         if not rest:
             return True
         tried = set()
-        for index, room in enumerate(rooms):
-            if (key := repr((room, held[index]))) not in tried:
+        for index, resources in enumerate(nodes):
+            if (key := repr((resources, held[index]))) not in tried:
                 tried.add(key)
-                box, items = Box(room), [*held[index], rest[0]]
+                box, items = Box(resources), [*held[index], rest[0]]
                 more = [*held[:index], items, *held[index + 1 :]]
                 if all(map(box.put, items)) and search(rest[1:], more):
                     return True
         return False
 
-    return search(sorted(demand, key=lambda d: -d.get("GPU", 0)), [[] for _ in rooms])
+    return search(sorted(demand, key=lambda d: -d.get("GPU", 0)), [[] for _ in nodes])
 
 
 def amounts(**choices):
@@ -168,7 +168,7 @@ thorough = settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(demands, max_size=7), st.lists(offers, max_size=3), st.lists(offers, max_size=3))
 def test_the_plan_has_room_for_every_feasible_demand_and_no_empty_node(demand, free, kinds):
     types = {str(index): NodeType(offer, 99) for index, offer in enumerate(kinds)}
-    nodes = [Node("head", room) for room in free]
+    nodes = [Node("head", resources) for resources in free]
     plan = nodes_to_launch(demand, nodes, types)
     feasible = list(demand)
     for entry in plan.infeasible:
@@ -184,13 +184,13 @@ def test_the_plan_has_room_for_every_feasible_demand_and_no_empty_node(demand, f
 @thorough
 @given(demands, st.integers(0, 60), st.lists(offers, max_size=5), offers, limits)
 def test_one_shape_needs_exactly_the_naive_packers_nodes(shape, count, free, offer, most):
-    boxes, new = [Box(room) for room in free], 0
+    boxes, new = [Box(resources) for resources in free], 0
     for _ in range(count):
         placed = any(box.put(shape) for box in boxes)
         if not placed and new < most and (box := Box(offer)).put(shape):
             boxes.append(box)
             new += 1
-    nodes = [Node("head", room) for room in free]
+    nodes = [Node("head", resources) for resources in free]
     plan = nodes_to_launch([shape] * count, nodes, {"a": NodeType(offer, most)})
     assert plan.needed == ({"a": new} if new else {})
 
@@ -223,3 +223,9 @@ def test_the_plan_keeps_to_the_limits(demand, types, nodes):
     allowed = max(0, 5 - sum(node.launching for node in nodes))
     assert sum(plan.launch.values()) == min(allowed, sum(plan.needed.values()))
     assert all(plan.launch.values())
+
+
+def test_the_plan_does_not_round_the_amounts_that_it_is_given():
+    types = {"a": NodeType({"CPU": 2, "GPU": 1}, 9)}
+    assert nodes_to_launch([{"CPU": 2 / 3}] * 3, [], types).needed == {"a": 1}
+    assert nodes_to_launch([{"GPU": 1 / 6}] * 6, [], types).needed == {"a": 1}

@@ -3,11 +3,12 @@ from collections import Counter
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from miniserve.config import ActorOptions, ClusterConfig
 from miniserve.policy.node_scaling import Demand, NodeScaler
+from miniserve.policy.nodes import Node, nodes_to_launch
 from miniserve.policy.placement import NodeCapacity, place, shortage
 from miniserve.policy.resources import reserved
 
@@ -21,44 +22,44 @@ clusters = st.lists(resources, max_size=3)
 backlogs = st.lists(demands, min_size=1, max_size=8)
 
 
-def rooms_of(totals):
+def capacities_of(totals):
     return [NodeCapacity(f"node-{index}", total, index) for index, total in enumerate(totals)]
 
 
-def fill(rooms, backlog, max_per_node=None):
+def fill(capacities, backlog, max_per_node=None):
     placed = []
     for demand in backlog:
-        if fit := place("Model", demand, rooms, max_per_node):
-            room, devices = fit
-            room.take("Model", demand, devices)
-            placed.append((room, demand, devices))
+        if fit := place("Model", demand, capacities, max_per_node):
+            capacity, devices = fit
+            capacity.take("Model", demand, devices)
+            placed.append((capacity, demand, devices))
     return placed
 
 
 @given(clusters, backlogs)
 def test_no_node_and_no_gpu_is_overcommitted(totals, backlog):
-    rooms = rooms_of(totals)
+    capacities = capacities_of(totals)
     used = Counter()
-    for room, demand, devices in fill(rooms, backlog * 2):
+    for capacity, demand, devices in fill(capacities, backlog * 2):
         assert len(set(devices)) == math.ceil(demand.get("GPU", 0))
         for name, need in demand.items():
-            assert room.total[name] > 0
-            used[room.node_id, name] += Fraction(need) - ROUNDING
-            assert used[room.node_id, name] <= room.total[name]
+            assert capacity.total[name] > 0
+            used[capacity.node_id, name] += Fraction(need) - ROUNDING
+            assert used[capacity.node_id, name] <= capacity.total[name]
         for gpu in devices:
-            used[room.node_id, gpu] += Fraction(min(demand["GPU"], 1)) - ROUNDING
-            assert used[room.node_id, gpu] <= 1
-        assert min([*room.free.values(), *room.gpus], default=0) >= 0
+            used[capacity.node_id, gpu] += Fraction(min(demand["GPU"], 1)) - ROUNDING
+            assert used[capacity.node_id, gpu] <= 1
+        assert min([*capacity.free.values(), *capacity.gpus.free_shares], default=0) >= 0
 
 
 @given(clusters, backlogs, st.randoms())
 def test_releasing_in_any_order_restores_every_node(totals, backlog, random):
-    rooms = rooms_of(totals)
-    placed = fill(rooms, backlog)
+    capacities = capacities_of(totals)
+    placed = fill(capacities, backlog)
     random.shuffle(placed)
-    for room, demand, devices in placed:
-        room.release("Model", demand, devices)
-    assert rooms == rooms_of(totals)
+    for capacity, demand, devices in placed:
+        capacity.release("Model", demand, devices)
+    assert capacities == capacities_of(totals)
 
 
 @given(clusters, demands)
@@ -67,35 +68,35 @@ def test_a_node_that_fits_is_found(totals, demand):
     if "GPU" in demand:
         demand["GPU"] = min(demand["GPU"], 8)
         total["GPU"] = math.ceil(demand["GPU"])
-    assert place("Model", demand, rooms_of([*totals, total]))
+    assert place("Model", demand, capacities_of([*totals, total]))
 
 
 @given(clusters, backlogs, st.integers(1, 3))
 def test_no_node_gets_more_than_max_per_node(totals, backlog, limit):
-    placed = fill(rooms_of(totals), backlog * 4, limit)
-    assert max(Counter(room.node_id for room, _, _ in placed).values(), default=0) <= limit
+    placed = fill(capacities_of(totals), backlog * 4, limit)
+    assert max(Counter(capacity.node_id for capacity, _, _ in placed).values(), default=0) <= limit
 
 
 @given(resources, backlogs, demands)
 def test_a_shortage_names_a_resource_of_the_demand(total, backlog, demand):
-    rooms = rooms_of([total])
-    fill(rooms, backlog)
-    if not place("Model", demand, rooms):
-        reason = shortage(demand, rooms)
+    capacities = capacities_of([total])
+    fill(capacities, backlog)
+    if not place("Model", demand, capacities):
+        reason = shortage(demand, capacities)
         assert any(f"{need:g} {name}" in reason for name, need in demand.items())
 
 
 @pytest.mark.parametrize("name", ["CPU", "GPU", "foo"])
 @pytest.mark.parametrize("need", [5e-324, 1e-7, 1e308])
 def test_any_demand_for_a_resource_that_no_node_has_waits(name, need):
-    rooms = rooms_of([{"memory": 1}])
-    assert place("Model", {name: need}, rooms) is None
+    capacities = capacities_of([{"memory": 1}])
+    assert place("Model", {name: need}, capacities) is None
     expected = f"it needs {need:g} {name}, and the most free on a node is 0"
-    assert shortage({name: need}, rooms) == expected
+    assert shortage({name: need}, capacities) == expected
 
 
 def test_ten_tenths_fill_one_cpu():
-    assert len(fill(rooms_of([{"CPU": 1}]), [{"CPU": 0.1}] * 11)) == 10
+    assert len(fill(capacities_of([{"CPU": 1}]), [{"CPU": 0.1}] * 11)) == 10
 
 
 @given(demands)
@@ -104,4 +105,13 @@ def test_the_node_scaler_launches_a_node_exactly_when_the_replica_would_fit_on_i
     types = {"worker": {"resources": total, "max_nodes": 2}}
     scaler = NodeScaler(ClusterConfig.parse({"provider": "local", "node_types": types}))
     actions = scaler.decide(0, [Demand(reserved(demand), 1)], [])
-    assert bool(actions.launch) == bool(place("Model", demand, rooms_of([total])))
+    assert bool(actions.launch) == bool(place("Model", demand, capacities_of([total])))
+
+
+@settings(deadline=None)
+@given(st.integers(0, 8), st.sampled_from([0.1, 1 / 6, 1 / 3, 0.6, 1, 1.5, 3]) | st.floats(0.05, 4))
+def test_the_plan_fills_a_node_with_as_many_gpu_replicas_as_placement(gpu_count, amount):
+    total = {"GPU": gpu_count}
+    placed = len(fill(capacities_of([total]), [{"GPU": amount}] * 200))
+    plan = nodes_to_launch([reserved({"GPU": amount})] * 200, [Node("head", total)], {})
+    assert 200 - len(plan.infeasible) == placed

@@ -34,34 +34,36 @@ ORDERS = {
 
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 def test_who_goes_first(order):
-    for given_so in itertools.permutations(order):
-        assert [given_so[index] for index in stop_order(given_so)] == order
+    for listing in itertools.permutations(order):
+        assert [listing[index] for index in stop_order(listing)] == order
 
 
 @st.composite
-def fleets(draw):
+def candidate_lists(draw):
     ages = draw(st.lists(st.integers(1, 99), unique=True, max_size=12))
     crowds = {node: draw(st.integers(1, 2)) for node in ("head", "b", "c", "d")}
-    fleet = []
+    candidates = []
     for age in ages:
         node = draw(st.sampled_from(list(crowds)))
         ready = serving(age, node, crowds[node], outdated=draw(st.booleans()))
-        fleet.append(draw(st.sampled_from([ready, ready, ready, starting(age), unplaced(age)])))
-    return fleet
+        candidates.append(
+            draw(st.sampled_from([ready, ready, ready, starting(age), unplaced(age)]))
+        )
+    return candidates
 
 
-@given(fleets(), st.permutations(["head", "b", "c", "d"]), st.randoms())
-def test_names_and_the_order_of_listing_never_change_who_is_stopped(fleet, names, random):
+@given(candidate_lists(), st.permutations(["head", "b", "c", "d"]), st.randoms())
+def test_names_and_the_order_of_listing_never_change_who_is_stopped(candidates, names, random):
     renamed = dict(zip(["head", "b", "c", "d"], names, strict=True))
-    shuffled = [one._replace(node=renamed.get(one.node, "")) for one in fleet]
+    shuffled = [replica._replace(node=renamed.get(replica.node, "")) for replica in candidates]
     random.shuffle(shuffled)
-    ages = [fleet[index].age for index in stop_order(fleet)]
+    ages = [candidates[index].age for index in stop_order(candidates)]
     assert [shuffled[index].age for index in stop_order(shuffled)] == ages
-    assert sorted(ages) == sorted(one.age for one in fleet)
+    assert sorted(ages) == sorted(replica.age for replica in candidates)
 
 
-@given(fleets())
-def test_one_node_is_emptied_before_the_next_is_begun(fleet):
-    order = [fleet[index] for index in stop_order(fleet)]
-    nodes = [one.node for one in order if one.ready and not one.outdated]
+@given(candidate_lists())
+def test_one_node_is_emptied_before_the_next_is_begun(candidates):
+    order = [candidates[index] for index in stop_order(candidates)]
+    nodes = [replica.node for replica in order if replica.ready and not replica.outdated]
     assert len([node for node, _ in itertools.groupby(nodes)]) == len(set(nodes))
