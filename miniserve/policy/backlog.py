@@ -125,7 +125,7 @@ def node_size(resources: Resources) -> tuple[float, ...]:
 
 def _normalize(amounts: Iterable[tuple[str, float]]) -> Shape:
     """Sort the amounts and drop the zeros, so that equal demands have equal shapes."""
-    return tuple(sorted((name, amount) for name, amount in amounts if amount))
+    return tuple(sorted([(name, amount) for name, amount in amounts if amount]))
 
 
 def _fill_node(resources: Resources, waiting: Mapping[Shape, int]) -> Filling:
