@@ -1,328 +1,573 @@
-// Each second, ask the admin API and draw its answers. Text enters the page only as text nodes.
+// The dashboard. Each second it fetches the instance's state from the admin API and redraws.
+//
+// Text from users and their clients enters the page only as text nodes, never as markup.
+// The sections below are: formatting, building elements, panels, charts, polling and start-up.
 
-const POLL_MS = 1000;
-const TIMEOUT_MS = 4000;
-const SVG = "http://www.w3.org/2000/svg";
-const TONES = {
-  RUNNING: "good", HEALTHY: "good", ALIVE: "good", STOPPING: "muted",
-  UNHEALTHY: "bad", DEPLOY_FAILED: "bad", UNREACHABLE: "bad",
+const POLL_INTERVAL_MS = 1000;
+const REQUEST_TIMEOUT_MS = 4000;
+const FETCHED_EVENTS = 1000;
+const LISTED_EVENTS = 100;
+const MAX_HEADLINE_LENGTH = 200;
+const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
+
+// A colour is the name of a class in dashboard.css. Any other status is "busy".
+const COLOUR_BY_STATUS = {
+  RUNNING: "good",
+  HEALTHY: "good",
+  ALIVE: "good",
+  STOPPING: "muted",
+  UNHEALTHY: "bad",
+  DEPLOY_FAILED: "bad",
+  UNREACHABLE: "bad",
 };
-// A series is its field in the timeline, its label and its colour. The first is filled.
+
+const LIVE = { label: "Live", colour: "good" };
+const LOCKED = { label: "Locked", colour: "muted" };
+const DISCONNECTED = { label: "Disconnected", colour: "bad" };
+
+// `field` names a value in the points of the timeline. The area under the first series is filled.
+// The vertical axis reaches at least `minTop`. Just above 2 gives it whole-number grid lines.
 const CHARTS = [
-  { title: "Load", format: number, series: [["load", "in flight", "blue"], ["queued", "queued", "busy"]] },
-  { title: "Replicas", format: number, steps: true, series: [["ready", "ready", "good"], ["target", "target", "muted"]] },
-  { title: "Latency", format: duration, least: 0.01, series: [["p50_s", "p50", "blue"], ["p99_s", "p99", "violet"]] },
-  { title: "Requests a second", format: number, series: [["rps", "all", "blue"], ["error_rps", "errors", "bad"]] },
+  {
+    title: "Load",
+    format: formatNumber,
+    minTop: 2.1,
+    series: [
+      { field: "load", label: "in flight", colour: "blue" },
+      { field: "queued", label: "queued", colour: "busy" },
+    ],
+  },
+  {
+    title: "Replicas",
+    format: formatNumber,
+    minTop: 2.1,
+    isStepped: true,
+    series: [
+      { field: "ready", label: "ready", colour: "good" },
+      { field: "target", label: "target", colour: "muted" },
+    ],
+  },
+  {
+    title: "Latency",
+    format: formatDuration,
+    minTop: 0.01,
+    series: [
+      { field: "p50_s", label: "p50", colour: "blue" },
+      { field: "p99_s", label: "p99", colour: "violet" },
+    ],
+  },
+  {
+    title: "Requests a second",
+    format: formatNumber,
+    minTop: 2.1,
+    series: [
+      { field: "rps", label: "all", colour: "blue" },
+      { field: "error_rps", label: "errors", colour: "bad" },
+    ],
+  },
 ];
+// In pixels. The left and bottom margins hold the labels of the axes.
+const CHART_MARGIN = { left: 50, right: 4, top: 12, bottom: 20 };
+const GRID_ROWS = 4;
+const TOOLTIP_REACH_PX = 6;
+const TOOLTIP_EVENTS = 6;
 
-const $ = (id) => document.getElementById(id);
-let chosen = JSON.parse(sessionStorage.chosen ?? "{}");
-let plotted = { now: 0, seconds: 60, points: [], events: [] };
+/** The names of the application and deployment that the user has clicked. */
+let selection = JSON.parse(sessionStorage.chosen ?? "{}");
+/** What the charts show. It is kept so that they can be redrawn between polls. */
+let chartData = { now: 0, seconds: 60, points: [], events: [] };
+/** The figure that the mouse is over and the position in it, or null. */
 let pointer = null;
-let heardAt = null;
-let latestPoll = 0;
+let lastAnswerTime = null;
+let latestPollId = 0;
 
-// Words and elements.
+// Formatting.
 
-function number(value) {
+function formatNumber(value) {
   return value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
 }
 
-function duration(seconds) {
+function formatDuration(seconds) {
   if (seconds === null) return "–";
-  return seconds < 1 ? `${+(seconds * 1000).toPrecision(3)} ms` : `${+seconds.toPrecision(3)} s`;
+  if (seconds < 1) return `${toThreeDigits(seconds * 1000)} ms`;
+  return `${toThreeDigits(seconds)} s`;
 }
 
-const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
-const tone = (state) => TONES[state] ?? "busy";
-const words = (state) => state[0] + state.slice(1).toLowerCase().replaceAll("_", " ");
-const running = (deployment) => deployment.replicas.filter((one) => one.state === "RUNNING");
-
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter(Boolean));
-  return node;
+function toThreeDigits(value) {
+  return Number(value.toPrecision(3));
 }
 
-/** `html("p.muted.small", ...children)` */
+function formatTime(epochSeconds) {
+  return new Date(epochSeconds * 1000).toLocaleTimeString("en-GB");
+}
+
+/** "DEPLOY_FAILED" becomes "Deploy failed". */
+function formatStatus(status) {
+  return status[0] + status.slice(1).toLowerCase().replaceAll("_", " ");
+}
+
+function colourOf(status) {
+  return COLOUR_BY_STATUS[status] ?? "busy";
+}
+
+function deploymentsOf(app) {
+  return Object.values(app.deployments);
+}
+
+function countReady(deployment) {
+  return deployment.replicas.filter((replica) => replica.state === "RUNNING").length;
+}
+
+// Building elements.
+//
+// A child is a node, a string or an array of those. A falsy child is left out, so
+// `condition && html(...)` is an optional child.
+
+function byId(id) {
+  return document.getElementById(id);
+}
+
+function flatten(children) {
+  return children.flat().filter(Boolean);
+}
+
+function withAttributes(element, attributes) {
+  for (const [name, value] of Object.entries(attributes)) {
+    element.setAttribute(name, value);
+  }
+  return element;
+}
+
+/** Create an HTML element from a tag and its classes, such as "p.muted.small". */
 function html(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  return fill(document.createElement(tag), { class: classes.join(" ") }, children);
+  const element = document.createElement(tag);
+  element.className = classes.join(" ");
+  element.append(...flatten(children));
+  return element;
 }
 
-const svg = (tag, attributes, ...children) => fill(document.createElementNS(SVG, tag), attributes, children);
-const set = (node, attributes) => fill(node, attributes, []);
-const badge = (state) => html(`span.badge.${tone(state)}`, words(state));
-
-function bar(...parts) {
-  return html("div.bar", parts.map(([share, colour]) => {
-    const part = html(`span.${colour}`);
-    part.style.width = `${100 * share}%`;
-    return part;
-  }));
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS(SVG_NAMESPACE, tag);
+  element.append(...flatten(children));
+  return withAttributes(element, attributes);
 }
 
-/** Change only what differs, so that focus, selected text and open tracebacks stay. */
-function patch(parent, children) {
-  children.forEach((child, index) => {
-    const old = parent.childNodes[index];
-    if (!old) return parent.append(child);
-    if (old.open && !old.dataset.key && child.tagName === "DETAILS") child.open = true;
-    if (old.isEqualNode(child)) return;
-    const isSameShell = old.cloneNode().isEqualNode(child.cloneNode());
-    if (isSameShell) patch(old, [...child.childNodes]);
-    else old.replaceWith(child);
+function badge(status) {
+  return html(`span.badge.${colourOf(status)}`, formatStatus(status));
+}
+
+function dot(colour, title) {
+  return withAttributes(html(`span.dot.${colour}`), { title });
+}
+
+function cardHeading(name, status) {
+  return html("div.row", html("h3", name), html("span.end", badge(status)));
+}
+
+/** A horizontal bar. Each segment has a `colour`, and a `share` of the width from 0 to 1. */
+function bar(...segments) {
+  const spans = segments.map(({ share, colour }) => {
+    const span = html(`span.${colour}`);
+    span.style.width = `${100 * share}%`;
+    return span;
   });
-  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+  return html("div.bar", spans);
 }
 
-const show = (id, ...children) => patch($(id), children.flat().filter(Boolean));
+/** Give `parent` these children. Equal nodes stay in place, which keeps focus and selected text. */
+function patch(parent, children) {
+  for (const [index, child] of children.entries()) {
+    const existing = parent.childNodes[index];
+    if (existing) {
+      patchNode(existing, child);
+    } else {
+      parent.append(child);
+    }
+  }
+  while (parent.childNodes.length > children.length) {
+    parent.lastChild.remove();
+  }
+}
+
+function patchNode(existing, replacement) {
+  // An open <details> stays open. Those with a key can change places, so showErrors handles them.
+  if (existing.open && !existing.dataset.key && replacement.tagName === "DETAILS") {
+    replacement.open = true;
+  }
+  if (existing.isEqualNode(replacement)) return;
+  const onlyChildrenDiffer = existing.cloneNode().isEqualNode(replacement.cloneNode());
+  if (onlyChildrenDiffer) {
+    patch(existing, [...replacement.childNodes]);
+  } else {
+    existing.replaceWith(replacement);
+  }
+}
+
+function show(id, ...children) {
+  patch(byId(id), flatten(children));
+}
 
 // Panels.
 
-function showApps(apps, current) {
-  const choice = (app, one) => set(
-    html("button.row",
-      set(html(`span.dot.${tone(one.status)}`), { title: words(one.status) }),
-      html("span", one.name),
-      html("span.end.muted.small", `${running(one).length}/${one.target_num_replicas}`)),
-    { "aria-current": one === current, "data-app": app.name, "data-deployment": one.name },
+function showApps(apps, selectedDeployment) {
+  const cards = apps.map((app) => appCard(app, selectedDeployment));
+  show("apps", cards, apps.length === 0 && html("p.muted", "None"));
+}
+
+function appCard(app, selectedDeployment) {
+  let description = `version ${app.version}`;
+  if (app.route_prefix) description += ` at ${app.route_prefix}`;
+  const buttons = deploymentsOf(app).map((deployment) =>
+    deploymentButton(app, deployment, deployment === selectedDeployment),
   );
-  show("apps", apps.map((app) => html("div.card",
-    html("div.row", html("h3", app.name), html("span.end", badge(app.status))),
-    html("p.muted.small", `version ${app.version}${app.route_prefix ? ` at ${app.route_prefix}` : ""}`),
-    Object.values(app.deployments).map((one) => choice(app, one)),
-  )), !apps.length && html("p.muted", "None"));
+  const heading = cardHeading(app.name, app.status);
+  return html("div.card", heading, html("p.muted.small", description), buttons);
+}
+
+function deploymentButton(app, deployment, isSelected) {
+  const button = html(
+    "button.row",
+    dot(colourOf(deployment.status), formatStatus(deployment.status)),
+    html("span", deployment.name),
+    html("span.end.muted.small", `${countReady(deployment)}/${deployment.target_num_replicas}`),
+  );
+  return withAttributes(button, {
+    "aria-current": isSelected,
+    "data-app": app.name,
+    "data-deployment": deployment.name,
+  });
 }
 
 function showNodes(nodes, apps) {
-  const replicas = apps.flatMap((app) => Object.values(app.deployments)).flatMap((one) => one.replicas)
-    .sort((a, b) => a.replica_id.localeCompare(b.replica_id, "en", { numeric: true }));
-  const chips = (name) => html("div.row.wrap", replicas.filter((one) => one.node_id === name).map((one) => set(
-    html(`span.chip.${tone(one.state)}`, one.replica_id),
-    { title: `${words(one.state)}, version ${one.version}, pid ${one.pid ?? "unknown"}` },
-  )));
-  const reserved = (node, kind) => {
-    const total = node.resources[kind], used = total - (node.free[kind] ?? 0);
-    return total ? [bar([used / total, "blue"]), html("p.muted.small", `${number(used)} of ${number(total)} ${kind} reserved`)] : [];
-  };
-  show("nodes", Object.entries(nodes).map(([name, node]) => html("div.card",
-    html("div.row", html("h3", name), html("span.end", badge(node.status))),
-    reserved(node, "CPU"), reserved(node, "GPU"), chips(name),
-  )), replicas.some((one) => !one.node_id) && html("div.card", html("h3", "Waiting for a node"), chips(null)));
+  const replicas = apps.flatMap(deploymentsOf).flatMap((deployment) => deployment.replicas);
+  replicas.sort((a, b) => a.replica_id.localeCompare(b.replica_id, "en", { numeric: true }));
+  const replicasByNode = Map.groupBy(replicas, (replica) => replica.node_id);
+
+  const cards = Object.entries(nodes).map(([name, node]) =>
+    html(
+      "div.card",
+      cardHeading(name, node.status),
+      reservation(node, "CPU"),
+      reservation(node, "GPU"),
+      replicaChips(replicasByNode.get(name) ?? []),
+    ),
+  );
+  const unplaced = replicasByNode.get(null);
+  if (unplaced) {
+    cards.push(html("div.card", html("h3", "Waiting for a node"), replicaChips(unplaced)));
+  }
+  show("nodes", cards);
 }
 
-function showDeployment(app, deployment) {
-  const { recent, target_num_replicas: target } = deployment;
-  show("title",
-    html("div.row.wrap", html("h1", html("span.muted", `${app.name} / `), deployment.name), badge(deployment.status)),
-    html("p.muted", `Why ${target} ${target === 1 ? "replica" : "replicas"}: ${deployment.why}`));
-  show("figures", [
-    ["Replicas ready", `${running(deployment).length} / ${target}`],
-    ["Running", number(deployment.running)],
-    ["Queued", number(deployment.queued), deployment.queued && ".busy"],
-    ["Requests / s", number(recent.rps)],
-    ["Errors / s", number(recent.error_rps), recent.error_rps && ".bad"],
-    ["Latency p50", duration(recent.p50_s)],
-    ["Latency p99", duration(recent.p99_s)],
-  ].map(([label, value, colour]) => html("div", html("dt", label), html(`dd${colour || ""}`, value))));
-
-  const [headline, ...rest] = app.message.split("\n");
-  const colour = tone(app.status) === "bad" ? "bad" : "busy";
-  show("notice", headline && (rest.length
-    ? html(`details.card.${colour}`, html("summary", headline), html("pre", rest.join("\n")))
-    : html(`p.card.${colour}`, headline)));
+/** A bar and a caption for how much of a resource is reserved, if the node has any of it. */
+function reservation(node, resource) {
+  const total = node.resources[resource];
+  if (!total) return [];
+  const reserved = total - (node.free[resource] ?? 0);
+  const caption = `${formatNumber(reserved)} of ${formatNumber(total)} ${resource} reserved`;
+  return [bar({ share: reserved / total, colour: "blue" }), html("p.muted.small", caption)];
 }
 
-function showUpdate(app) {
-  const progress = (one) => {
-    const share = (state) => one.replicas.filter((it) => it.version === one.version && it.state === state).length
-      / Math.max(1, one.target_num_replicas);
-    return html("div",
-      bar([share("RUNNING"), "violet"], [share("STARTING"), "busy"]),
-      html("p.muted.small", `${one.name}: ${one.message.split("\n")[0]}`));
+function replicaChips(replicas) {
+  const chips = replicas.map((replica) => {
+    const chip = html(`span.chip.${colourOf(replica.state)}`, replica.replica_id);
+    const pid = replica.pid ?? "unknown";
+    chip.title = `${formatStatus(replica.state)}, version ${replica.version}, pid ${pid}`;
+    return chip;
+  });
+  return html("div.row.wrap", chips);
+}
+
+function showTitle(app, deployment) {
+  const target = deployment.target_num_replicas;
+  const noun = target === 1 ? "replica" : "replicas";
+  const heading = html("h1", html("span.muted", `${app.name} / `), deployment.name);
+  show(
+    "title",
+    html("div.row.wrap", heading, badge(deployment.status)),
+    html("p.muted", `Why ${target} ${noun}: ${deployment.why}`),
+  );
+}
+
+function showFigures(deployment) {
+  const { recent, queued } = deployment;
+  show(
+    "figures",
+    keyFigure("Replicas ready", `${countReady(deployment)} / ${deployment.target_num_replicas}`),
+    keyFigure("Running", formatNumber(deployment.running)),
+    keyFigure("Queued", formatNumber(queued), queued > 0 && "busy"),
+    keyFigure("Requests / s", formatNumber(recent.rps)),
+    keyFigure("Errors / s", formatNumber(recent.error_rps), recent.error_rps > 0 && "bad"),
+    keyFigure("Latency p50", formatDuration(recent.p50_s)),
+    keyFigure("Latency p99", formatDuration(recent.p99_s)),
+  );
+}
+
+function keyFigure(label, text, colour) {
+  const value = html("dd", text);
+  if (colour) value.classList.add(colour);
+  return html("div", html("dt", label), value);
+}
+
+/** Show the application's message. One of several lines is folded below its first line. */
+function showNotice(app) {
+  const [firstLine, ...otherLines] = app.message.split("\n");
+  const colour = colourOf(app.status) === "bad" ? "bad" : "busy";
+  if (!firstLine) {
+    show("notice");
+  } else if (otherLines.length === 0) {
+    show("notice", html(`p.card.${colour}`, firstLine));
+  } else {
+    const folded = html("pre", otherLines.join("\n"));
+    show("notice", html(`details.card.${colour}`, html("summary", firstLine), folded));
+  }
+}
+
+function showRollout(app) {
+  const updating = deploymentsOf(app).filter((deployment) => deployment.status === "UPDATING");
+  if (updating.length === 0) {
+    show("update");
+    return;
+  }
+  show("update", html("div.card", html("h3", rolloutTitle(app)), updating.map(rolloutProgress)));
+}
+
+function rolloutTitle(app) {
+  if (app.status === "DELETING") return "Deleting";
+  if (app.deploys.at(-1).outcome === "rolled_back") return `Rolling back to version ${app.version}`;
+  return `Deploying version ${app.version}`;
+}
+
+function rolloutProgress(deployment) {
+  const newReplicas = deployment.replicas.filter(({ version }) => version === deployment.version);
+  const shareIn = (state) => {
+    const count = newReplicas.filter((replica) => replica.state === state).length;
+    return count / Math.max(1, deployment.target_num_replicas);
   };
-  const updating = Object.values(app.deployments).filter((one) => one.status === "UPDATING");
-  const verb = app.deploys.at(-1).outcome === "rolled_back" ? "Rolling back to" : "Deploying";
-  const title = app.status === "DELETING" ? "Deleting" : `${verb} version ${app.version}`;
-  show("update", updating.length && html("div.card", html("h3", title), updating.map(progress)));
+  const running = { share: shareIn("RUNNING"), colour: "violet" };
+  const starting = { share: shareIn("STARTING"), colour: "busy" };
+  const caption = `${deployment.name}: ${deployment.progress}`;
+  return html("div", bar(running, starting), html("p.muted.small", caption));
 }
 
 function showEvents(events) {
-  show("events", events.slice(-100).reverse().map((event) => html("li.row",
-    html("time", clock(event.time)),
-    set(html(`span.dot.${event.kind}-event`), { title: event.kind }),
-    html("span", html("span.muted", `${event.deployment ?? event.app ?? "cluster"} `), event.message),
-  )), !events.length && html("li.muted", "None yet."));
+  const newestFirst = events.slice(-LISTED_EVENTS).reverse();
+  show("events", newestFirst.map(eventRow), events.length === 0 && html("li.muted", "None yet."));
 }
 
+function eventRow(event) {
+  const subject = event.deployment ?? event.app ?? "cluster";
+  return html(
+    "li.row",
+    html("time", formatTime(event.time)),
+    dot(`${event.kind}-event`, event.kind),
+    html("span", html("span.muted", `${subject} `), event.message),
+  );
+}
+
+/** Show one entry for each distinct traceback of a deployment, newest first. */
 function showErrors(errors) {
-  const groups = Map.groupBy(errors.toReversed(), (one) => `${one.app}/${one.deployment}\n${one.traceback}`);
-  const opened = new Set([...$("errors").querySelectorAll("[open]")].map((one) => one.dataset.key));
-  show("errors", [...groups].map(([key, same]) => {
-    const [last] = same, lines = last.traceback.trimEnd().split("\n");
-    const after = lines.slice(lines.findLastIndex((line) => line.startsWith("  File ")) + 1);
-    const headline = (after.find((line) => /^\S/.test(line)) ?? lines[0]).slice(0, 200);
-    const details = html("details",
-      html("summary", html("time", `${clock(last.time)} `), html("span.bad", headline),
-        same.length > 1 && html("span.muted", ` × ${same.length}`)),
-      html("p.muted.small", `${last.app} / ${last.replica_id} · request ${last.request_id}`),
-      html("pre", last.traceback));
-    details.open = opened.has(key);
-    return set(details, { "data-key": key });
-  }), !errors.length && html("p.muted", "No handler has raised an exception."));
+  const groups = Map.groupBy(
+    errors.toReversed(),
+    (error) => `${error.app}/${error.deployment}\n${error.traceback}`,
+  );
+  const openEntries = [...byId("errors").querySelectorAll("[open]")];
+  const openKeys = new Set(openEntries.map((entry) => entry.dataset.key));
+  const entries = [...groups].map(([key, repeats]) => {
+    const entry = errorEntry(repeats[0], repeats.length);
+    entry.open = openKeys.has(key);
+    entry.dataset.key = key;
+    return entry;
+  });
+  const placeholder = html("p.muted", "No handler has raised an exception.");
+  show("errors", entries, errors.length === 0 && placeholder);
+}
+
+function errorEntry(error, count) {
+  const summary = html(
+    "summary",
+    html("time", `${formatTime(error.time)} `),
+    html("span.bad", exceptionLine(error.traceback).slice(0, MAX_HEADLINE_LENGTH)),
+    count > 1 && html("span.muted", ` × ${count}`),
+  );
+  const origin = `${error.app} / ${error.replica_id} · request ${error.request_id}`;
+  return html("details", summary, html("p.muted.small", origin), html("pre", error.traceback));
+}
+
+/** In a Python traceback, the exception is on the first unindented line after the last frame. */
+function exceptionLine(traceback) {
+  const lines = traceback.trimEnd().split("\n");
+  const lastFrame = lines.findLastIndex((line) => line.startsWith("  File "));
+  return lines.slice(lastFrame + 1).find((line) => /^\S/.test(line)) ?? lines[0];
 }
 
 // Charts.
 
-/** A step of 1, 2 or 5 times a power of ten, of which about four reach `top`. */
-function gridStep(top) {
-  const power = 10 ** Math.floor(Math.log10(top / 4));
-  return power * [1, 2, 5, 10].find((factor) => power * factor * 4 >= top);
+/** Maps times and values to the pixels of one chart. */
+class Axes {
+  constructor(chart, figure) {
+    const { width, height } = figure.querySelector("svg").getBoundingClientRect();
+    this.left = CHART_MARGIN.left;
+    this.right = width - CHART_MARGIN.right;
+    this.top = CHART_MARGIN.top;
+    this.bottom = height - CHART_MARGIN.bottom;
+
+    const valuesOf = ({ field }) => chartData.points.map((point) => point[field]);
+    const highest = Math.max(chart.minTop, ...chart.series.flatMap(valuesOf));
+    this.gridStep = gridStep(highest);
+    this.rows = Math.ceil(highest / this.gridStep);
+  }
+
+  x(time) {
+    const age = chartData.now - time;
+    return this.right - ((this.right - this.left) * age) / chartData.seconds;
+  }
+
+  y(value) {
+    const topValue = this.rows * this.gridStep;
+    return this.bottom - ((this.bottom - this.top) * value) / topValue;
+  }
+
+  verticalLine(time, attributes = {}) {
+    const x = this.x(time);
+    return svg("line", { x1: x, x2: x, y1: this.top - 4, y2: this.bottom, ...attributes });
+  }
 }
 
-/** Runs of [x, y]. A second without a value breaks the line. */
-function runs(points, field, x, y) {
-  const found = [[]];
-  for (const point of points) {
-    if (point[field] === null) found.push([]);
-    else found.at(-1).push([x(point.time).toFixed(1), y(point[field]).toFixed(1)]);
+/** The smallest step of 1, 2 or 5 times a power of ten of which GRID_ROWS reach `highest`. */
+function gridStep(highest) {
+  const power = 10 ** Math.floor(Math.log10(highest / GRID_ROWS));
+  const steps = [1, 2, 5, 10].map((factor) => factor * power);
+  return steps.find((step) => step * GRID_ROWS >= highest);
+}
+
+function valueGrid(chart, axes) {
+  const elements = [];
+  for (let row = 0; row <= axes.rows; row++) {
+    const value = row * axes.gridStep;
+    const y = Math.round(axes.y(value)) + 0.5; // A line is sharp in the middle of a pixel.
+    elements.push(
+      svg("line", { class: "grid", x1: axes.left, x2: axes.right, y1: y, y2: y }),
+      svg("text", { x: axes.left - 6, y: y + 4, "text-anchor": "end" }, chart.format(value)),
+    );
   }
-  return found.filter((run) => run.length);
+  return elements;
+}
+
+function timeLabels(axes) {
+  const { now, seconds } = chartData;
+  const interval = seconds === 60 ? 15 : seconds / 5;
+  const length = interval < 60 ? "HH:MM:SS".length : "HH:MM".length;
+  // A label that is nearer to an edge would overlap the value labels or be cut off.
+  const minX = axes.left + 10;
+  const maxX = axes.right - 24;
+  const labels = [];
+  for (let time = Math.floor(now / interval) * interval; axes.x(time) > minX; time -= interval) {
+    const position = { x: axes.x(time), y: axes.bottom + 16, "text-anchor": "middle" };
+    if (position.x < maxX) {
+      labels.push(svg("text", position, formatTime(time).slice(0, length)));
+    }
+  }
+  return labels;
+}
+
+/** The coordinates of a series, as unbroken runs. A second without a value breaks the line. */
+function unbrokenRuns(field, axes) {
+  const runs = [[]];
+  for (const point of chartData.points) {
+    if (point[field] === null) {
+      runs.push([]);
+    } else {
+      runs.at(-1).push({ x: axes.x(point.time).toFixed(1), y: axes.y(point[field]).toFixed(1) });
+    }
+  }
+  return runs.filter((run) => run.length > 0);
+}
+
+function pathThrough(run, isStepped) {
+  const moves = run.map(({ x, y }) => (isStepped ? `H${x}V${y}` : `L${x},${y}`));
+  return `M${run[0].x},${run[0].y}${moves.join("")}`;
+}
+
+function seriesPaths(chart, axes) {
+  const paths = [];
+  // The first series is drawn last, so that it is on top.
+  for (const series of chart.series.toReversed()) {
+    for (const run of unbrokenRuns(series.field, axes)) {
+      const line = pathThrough(run, chart.isStepped);
+      if (series === chart.series[0]) {
+        const area = `${line}V${axes.bottom}H${run[0].x}Z`;
+        paths.push(svg("path", { class: `area ${series.colour}`, d: area }));
+      }
+      paths.push(svg("path", { class: `series ${series.colour}`, d: line }));
+    }
+  }
+  return paths;
+}
+
+function eventMarker(event, axes) {
+  const circle = svg("circle", { cx: axes.x(event.time), cy: axes.top - 7, r: 3 });
+  return svg("g", { class: `marker ${event.kind}-event` }, axes.verticalLine(event.time), circle);
+}
+
+function distanceToPointer(time, axes) {
+  return Math.abs(axes.x(time) - pointer.x);
+}
+
+/** The point nearest to the pointer, in whichever chart that is, or else the latest point. */
+function pointInFocus(axes) {
+  if (!pointer) return chartData.points.at(-1);
+  const distance = (point) => distanceToPointer(point.time, axes);
+  return chartData.points.toSorted((a, b) => distance(a) - distance(b))[0];
+}
+
+/** The title, and a legend with the value of each series at `point`. */
+function chartCaption(chart, point) {
+  const legend = chart.series.map(({ field, label, colour }) => {
+    const value = point ? chart.format(point[field]) : "–";
+    return html("span.row.small", html(`span.dot.${colour}`), html("span.muted", label), value);
+  });
+  const time = pointer && point && html("time", formatTime(point.time));
+  return html("figcaption.row", html("h3", chart.title), time, legend);
+}
+
+/** The messages of the events near the pointer, or null if there are none in this figure. */
+function eventTooltip(figure, axes) {
+  if (pointer?.figure !== figure) return null;
+  const isNear = (event) => distanceToPointer(event.time, axes) < TOOLTIP_REACH_PX;
+  const events = chartData.events.filter(isNear).slice(-TOOLTIP_EVENTS);
+  if (events.length === 0) return null;
+  const line = (event) => html("p", html("time", `${formatTime(event.time)} `), event.message);
+  return html("div.tip.card.small", events.map(line));
 }
 
 function drawChart(chart, figure) {
-  const { now, seconds, points, events } = plotted;
-  const box = figure.querySelector("svg").getBoundingClientRect();
-  const left = 50, right = box.width - 4, top = 12, bottom = box.height - 20;
-  const highest = Math.max(chart.least ?? 2.1, ...points.flatMap((point) => chart.series.map(([field]) => point[field])));
-  const step = gridStep(highest), rows = Math.ceil(highest / step);
-  const x = (time) => right - (right - left) * (now - time) / seconds;
-  const y = (value) => bottom - (bottom - top) * value / (rows * step);
-  const upright = (at, attributes) => svg("line", { x1: at, x2: at, y1: top - 4, y2: bottom, ...attributes });
-
-  const grid = [];
-  for (let row = 0; row <= rows; row++) {
-    const level = Math.round(y(row * step)) + 0.5;
-    grid.push(svg("line", { class: "grid", x1: left, x2: right, y1: level, y2: level }),
-      svg("text", { x: left - 6, y: level + 4, "text-anchor": "end" }, chart.format(row * step)));
-  }
-  const gap = seconds / (seconds === 60 ? 4 : 5);
-  for (let time = Math.floor(now / gap) * gap; x(time) > left + 10; time -= gap) {
-    const label = clock(time).slice(0, gap < 60 ? 8 : 5);
-    if (x(time) < right - 24) grid.push(svg("text", { x: x(time), y: bottom + 16, "text-anchor": "middle" }, label));
-  }
-
-  const lines = chart.series.map(([field, , colour], index) => runs(points, field, x, y).map((run) => {
-    const d = `M${run[0]}` + run.map(([across, up]) => chart.steps ? `H${across}V${up}` : `L${across},${up}`).join("");
-    return [
-      !index && svg("path", { class: `area ${colour}`, d: `${d}V${bottom}H${run[0][0]}Z` }),
-      svg("path", { class: `series ${colour}`, d }),
-    ];
-  })).reverse().flat(2);
-  const markers = events.map((event) => svg("g", { class: `marker ${event.kind}-event` },
-    upright(x(event.time)), svg("circle", { cx: x(event.time), cy: top - 7, r: 3 })));
-
-  // Every chart follows the pointer, so that one moment can be read across them.
-  const away = (one) => Math.abs(x(one.time) - pointer.x);
-  const point = pointer ? points.toSorted((a, b) => away(a) - away(b))[0] : points.at(-1);
-  const near = pointer?.figure === figure ? events.filter((event) => away(event) < 6).slice(-6) : [];
-  const cursor = pointer && point && upright(x(point.time), { class: "cursor" });
-  patch(figure, [
-    html("figcaption.row", html("h3", chart.title), cursor && html("time", clock(point.time)),
-      chart.series.map(([field, label, colour]) => html("span.row.small",
-        html(`span.dot.${colour}`), html("span.muted", label), point ? chart.format(point[field]) : "–"))),
-    svg("svg", { role: "img", "aria-label": chart.title }, grid, markers, lines, cursor),
-    near.length && html("div.tip.card.small", near.map((event) => html("p", html("time", `${clock(event.time)} `), event.message))),
-  ].filter(Boolean));
+  const axes = new Axes(chart, figure);
+  const point = pointInFocus(axes);
+  const plot = svg(
+    "svg",
+    { role: "img", "aria-label": chart.title },
+    valueGrid(chart, axes),
+    timeLabels(axes),
+    chartData.events.map((event) => eventMarker(event, axes)),
+    seriesPaths(chart, axes),
+    pointer && point && axes.verticalLine(point.time, { class: "cursor" }),
+  );
+  patch(figure, flatten([chartCaption(chart, point), plot, eventTooltip(figure, axes)]));
 }
 
 function drawCharts() {
-  CHARTS.forEach((chart, index) => drawChart(chart, $("charts").children[index]));
-}
-
-// Asking the controller.
-
-async function get(path, query = {}) {
-  const response = await fetch(`api/serve/${path}?${new URLSearchParams(query)}`, {
-    headers: { authorization: `Bearer ${sessionStorage.token}` },
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  });
-  if (!response.ok) throw Object.assign(new Error(await response.text()), { status: response.status });
-  return response.json();
-}
-
-async function ask() {
-  const [status, events, errors] = await Promise.all([get("applications/"), get("events", { limit: 1000 }), get("errors")]);
-  const apps = Object.values(status.applications);
-  const app = apps.find((one) => one.name === chosen.app) ?? apps[0];
-  const named = (name) => Object.values(app?.deployments ?? {}).find((one) => one.name === name);
-  const deployment = named(chosen.deployment) ?? named(app?.ingress);
-  const seconds = Number($("range").value);
-  const timeline = deployment && await get("timeline", { app: app.name, deployment: deployment.name, seconds });
-  return { status, events, errors, apps, app, deployment, seconds, timeline };
-}
-
-function draw({ status, events, errors, apps, app, deployment, seconds, timeline }) {
-  $("version").textContent = `${status.version} · ${status.address}`;
-  $("page").hidden = false;
-  $("empty").hidden = apps.length > 0;
-  $("deployment").hidden = !deployment;
-  showApps(apps, deployment);
-  showNodes(status.nodes, apps);
-  showEvents(events);
-  showErrors(errors);
-  if (!deployment) return;
-  showDeployment(app, deployment);
-  showUpdate(app);
-  const marked = events.filter((event) => event.time > timeline.now - seconds
-    && [null, app.name].includes(event.app) && [null, deployment.name].includes(event.deployment));
-  plotted = { ...timeline, seconds, events: marked };
-  drawCharts();
-}
-
-function showConnection(text, colour) {
-  Object.assign($("connection"), { textContent: text, className: `badge ${colour}` });
-  $("lost").hidden = text !== "Disconnected";
-  $("login").hidden = text !== "Locked";
-  $("page").hidden ||= text === "Locked";
-  $("refused").hidden = !sessionStorage.token;
-}
-
-async function poll() {
-  if (!sessionStorage.token) return showConnection("Locked", "muted");
-  const mine = ++latestPoll;
-  const answer = await ask().catch((error) => error);
-  if (mine !== latestPoll) return; // A click has asked a newer question.
-  if (answer.status === 401) return showConnection("Locked", "muted");
-  setTimeout(() => mine === latestPoll && poll(), POLL_MS);
-  if (!(answer instanceof Error)) {
-    heardAt = Date.now() / 1000;
-    showConnection("Live", "good");
-    draw(answer);
-  } else if (answer.status !== 404) { // That is a deployment deleted between two questions.
-    const stale = heardAt ? ` This page shows how things stood at ${clock(heardAt)}.` : "";
-    $("lost").textContent = `The controller is not answering.${stale} Trying again…`;
-    showConnection("Disconnected", "bad");
+  for (const [index, chart] of CHARTS.entries()) {
+    drawChart(chart, byId("charts").children[index]);
   }
 }
 
-/** The token leaves the address bar, where it would be bookmarked or shared. */
-function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) sessionStorage.token = token;
-  history.replaceState(null, "", location.pathname);
-  poll();
-}
-
-function applyTheme() {
-  document.documentElement.dataset.theme = localStorage.theme = $("theme").value;
-}
-
-$("charts").append(...CHARTS.map(() => {
+function createFigure() {
   const figure = html("figure.card", html("figcaption"), svg("svg", {}));
   figure.onpointermove = (event) => {
-    pointer = { figure, x: event.clientX - figure.querySelector("svg").getBoundingClientRect().left };
+    const { left } = figure.querySelector("svg").getBoundingClientRect();
+    pointer = { figure, x: event.clientX - left };
     drawCharts();
   };
   figure.onpointerleave = () => {
@@ -330,21 +575,158 @@ $("charts").append(...CHARTS.map(() => {
     drawCharts();
   };
   return figure;
-}));
-$("apps").onclick = (event) => {
-  chosen = { ...(event.target.closest("button")?.dataset ?? chosen) };
-  sessionStorage.chosen = JSON.stringify(chosen);
+}
+
+// Polling.
+
+/** GET a route of the admin API. A refusal is thrown as an Error with the HTTP `status`. */
+async function get(path, query = {}) {
+  const response = await fetch(`api/serve/${path}?${new URLSearchParams(query)}`, {
+    headers: { authorization: `Bearer ${sessionStorage.token}` },
+    signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS),
+  });
+  if (!response.ok) {
+    const error = new Error(await response.text());
+    error.status = response.status;
+    throw error;
+  }
+  return response.json();
+}
+
+/** Fetch all that the page shows. Without a valid selection, that is the first app's ingress. */
+async function fetchState() {
+  const [status, events, errors] = await Promise.all([
+    get("applications/"),
+    get("events", { limit: FETCHED_EVENTS }),
+    get("errors"),
+  ]);
+  const apps = Object.values(status.applications);
+  const app = apps.find(({ name }) => name === selection.app) ?? apps[0];
+  const deployment = app && selectedDeploymentOf(app);
+  const seconds = Number(byId("range").value);
+  let timeline = null;
+  if (deployment) {
+    timeline = await get("timeline", { app: app.name, deployment: deployment.name, seconds });
+  }
+  return { status, events, errors, apps, app, deployment, seconds, timeline };
+}
+
+function selectedDeploymentOf(app) {
+  const named = (name) => deploymentsOf(app).find((deployment) => deployment.name === name);
+  return named(selection.deployment) ?? named(app.ingress);
+}
+
+function draw({ status, events, errors, apps, app, deployment, seconds, timeline }) {
+  byId("version").textContent = `${status.version} · ${status.address}`;
+  byId("page").hidden = false;
+  byId("empty").hidden = apps.length > 0;
+  byId("deployment").hidden = !deployment;
+  showApps(apps, deployment);
+  showNodes(status.nodes, apps);
+  showEvents(events);
+  showErrors(errors);
+  if (!deployment) return;
+
+  showTitle(app, deployment);
+  showFigures(deployment);
+  showNotice(app);
+  showRollout(app);
+  const chartEvents = events
+    .filter((event) => event.time > timeline.now - seconds)
+    .filter((event) => event.app === null || event.app === app.name)
+    .filter((event) => event.deployment === null || event.deployment === deployment.name);
+  chartData = { ...timeline, seconds, events: chartEvents };
+  drawCharts();
+}
+
+/** `state` is LIVE, LOCKED or DISCONNECTED. */
+function showConnection(state) {
+  byId("connection").textContent = state.label;
+  byId("connection").className = `badge ${state.colour}`;
+  byId("lost").hidden = state !== DISCONNECTED;
+  byId("login").hidden = state !== LOCKED;
+  byId("refused").hidden = !sessionStorage.token;
+  if (state === LOCKED) byId("page").hidden = true;
+}
+
+function showDisconnected() {
+  let text = "The controller is not answering.";
+  if (lastAnswerTime) text += ` This page shows how things stood at ${formatTime(lastAnswerTime)}.`;
+  byId("lost").textContent = `${text} Trying again…`;
+  showConnection(DISCONNECTED);
+}
+
+/** Fetch and draw now, and then at intervals. A later call, as after a click, takes over. */
+async function poll() {
+  if (!sessionStorage.token) {
+    showConnection(LOCKED);
+    return;
+  }
+  latestPollId += 1;
+  const pollId = latestPollId;
+  let state = null;
+  let failure = null;
+  try {
+    state = await fetchState();
+  } catch (error) {
+    failure = error;
+  }
+  if (pollId !== latestPollId) return;
+  if (failure?.status === 401) {
+    showConnection(LOCKED);
+    return;
+  }
+
+  setTimeout(() => {
+    if (pollId === latestPollId) poll();
+  }, POLL_INTERVAL_MS);
+  if (state) {
+    lastAnswerTime = Date.now() / 1000;
+    showConnection(LIVE);
+    draw(state);
+  } else if (failure.status !== 404) {
+    // A 404 only means that the deployment was deleted between two requests.
+    showDisconnected();
+  }
+}
+
+// Start-up.
+
+/** Move the token out of the address bar, where it could be bookmarked or shared. */
+function connectWithTokenFromUrl() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (token) sessionStorage.token = token;
+  history.replaceState(null, "", location.pathname);
   poll();
-};
-$("login").onsubmit = (event) => {
+}
+
+function onLogin(event) {
   event.preventDefault();
-  sessionStorage.token = $("token").value.trim();
+  sessionStorage.token = byId("token").value.trim();
   poll();
-};
-$("range").onchange = poll;
-$("theme").onchange = applyTheme;
-$("theme").value = localStorage.theme ?? "auto";
+}
+
+function onAppsClick(event) {
+  const button = event.target.closest("button");
+  if (!button) return;
+  selection = { app: button.dataset.app, deployment: button.dataset.deployment };
+  sessionStorage.chosen = JSON.stringify(selection);
+  poll();
+}
+
+function applyTheme() {
+  const theme = byId("theme").value;
+  localStorage.theme = theme;
+  document.documentElement.dataset.theme = theme;
+}
+
+byId("charts").append(...CHARTS.map(createFigure));
+byId("apps").onclick = onAppsClick;
+byId("login").onsubmit = onLogin;
+byId("range").onchange = poll;
+byId("theme").onchange = applyTheme;
+byId("theme").value = localStorage.theme ?? "auto";
 window.onresize = drawCharts;
-window.onhashchange = takeToken;
+window.onhashchange = connectWithTokenFromUrl;
 applyTheme();
-takeToken();
+connectWithTokenFromUrl();
