@@ -188,6 +188,25 @@ def test_logs_are_chosen_by_application_and_outlive_their_replica(shop):
     assert f"{replica['replica_id']}  odd was asked" in printed
 
 
+def test_a_replica_s_id_selects_the_events_of_its_deployment_even_after_its_death(shop):
+    def deployments_in_events(name):
+        return {
+            event["deployment"] for event in json.loads(shop.cli("events", name, "--json").stdout)
+        }
+
+    replica = shop.replicas("Front", "shop")[0]
+    os.kill(replica["pid"], signal.SIGKILL)
+    wait_until(lambda: replica["pid"] not in shop.pids("Front", "shop"))
+    survivor = shop.replicas("Front", "shop")[0]
+    assert deployments_in_events(replica["replica_id"]) == {"Front"}
+    assert deployments_in_events(survivor["replica_id"]) == {"Front"}
+
+
+def test_an_error_in_a_flag_does_not_refer_to_a_config_that_the_user_never_wrote(shop):
+    ended = shop.cli("deploy", "other:app", "--route-prefix", "no-slash", code=2)
+    assert ended.stderr.startswith("Error: route_prefix ")
+
+
 def test_following_two_nodes_through_rotations_gives_each_line_once(instance):
     rotation = {"MINISERVE_LOG_ROTATE_BYTES": "4000"}
     instance.start(env=rotation)
@@ -249,6 +268,7 @@ def test_a_torn_line_hides_no_other(tmp_path):
     [
         ("status --name shpo", ["shop", "other"]),
         ("events --app shpo", ["shop", "other"]),
+        ("events Front-999", ["shop", "Stock"]),
         ("events shpo", ["shop", "Front"]),
         ("logs --app shop --deployment Frnt", ["Front", "Stock"]),
         ("logs --replica Front-999", ["Stock-"]),
