@@ -1,8 +1,8 @@
-"""What every application in the controller works with: the time, nodes, routers and store."""
+"""The state that all parts of the controller share: the time, nodes, routers, events and store."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from miniserve.config import HTTPOptions
 from miniserve.controller.control_channel import ControlChannel
@@ -16,8 +16,11 @@ from miniserve.policy.resources import Resources
 from miniserve.wire.messages import Message, StopReplica
 
 KEPT_EVENTS = 1000
-_ROUTERS_RETURN_S = 1.5
-_UNOWNED_DRAIN_S = 20
+
+# How long routers may need to find a new controller.
+_ROUTERS_RECONNECT_S = 1.5
+# An orphan has no spec to take graceful_shutdown_timeout_s from.
+_ORPHAN_DRAIN_S = 20
 
 
 class RecordEvent(Protocol):
@@ -32,58 +35,86 @@ class Cluster:
     def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.settings = settings
         self.store = store
-        self.now = self.started_at = now
+        self.now = now
+        """The time of the present step. The controller's logic never reads a clock."""
+        self.started_at = now
+        """When this controller started."""
         self.is_dirty = True
-        """Something has changed that a pass should act on."""
+        """True if something has changed that the next pass should act on."""
         self.is_closing = False
         self.record = next(iter(store.load(InstanceRecord)), InstanceRecord())
         self.nodes = {record.id: ClusterNode(record, now) for record in store.load(NodeRecord)}
         self.routers = Routers(self.send)
         self.events = deque(sorted(store.load(Event), key=lambda event: event.id))
         self.can_launch_node_for: Callable[[Resources], bool] = lambda demand: False
-        """Whether a node that fits the demand can be launched."""
-        self.http_options = self.record.http_options.with_overrides(
-            settings.http_options.model_dump()
-        )
-        if self.record.http_options_set_in == settings.folder:
-            self.set_http_options(self.record.http_options)
+        """Whether a node that fits a demand can be launched. The node scaler replaces this."""
         self._outbox: list[tuple[ControlChannel, Message]] = []
+
+        # Stored HTTP options win over the instance's flags only if they were set after the flags.
+        stored = self.record.http_options
+        if self.record.http_options_set_in == settings.folder:
+            self.http_options = settings.http_options.with_overrides(stored.model_dump())
+        else:
+            self.http_options = stored.with_overrides(settings.http_options.model_dump())
 
     @property
     def have_routers_reconnected(self) -> bool:
-        """Routers need a moment to find a new controller. Until then, silence means nothing."""
-        return self.now - self.started_at > _ROUTERS_RETURN_S
+        """False while routers may still be looking for this controller."""
+        return self.now - self.started_at > _ROUTERS_RECONNECT_S
+
+    def begin_closing(self) -> None:
+        self.is_closing = True
+        self.is_dirty = True
 
     def set_http_options(self, options: HTTPOptions) -> None:
-        self.record.http_options, self.record.http_options_set_in = options, self.settings.folder
+        self.record.http_options = options
+        self.record.http_options_set_in = self.settings.folder
         self.store.put(self.record)
         self.http_options = self.settings.http_options.with_overrides(options.model_dump())
 
+    # Messages and events
+
     def send(self, channel: ControlChannel | None, message: Message) -> None:
-        """It leaves after the commit, so a new controller knows of every command's subject."""
+        """Queue a message until `flush`. Without a channel, it is dropped."""
         if channel is not None:
             self._outbox.append((channel, message))
 
-    def stop_unowned(self, node: ClusterNode, replica_id: str) -> None:
-        """Stop a replica that no deployment owns."""
-        self.send(node.channel, StopReplica(replica_id=replica_id, timeout_s=_UNOWNED_DRAIN_S))
-
-    def abandon_replicas(self, app: str) -> None:
-        """Stop every replica of an application, without running any of its logic."""
-        for node in self.nodes.values():
-            for replica in [one for one in node.replicas.values() if one.app == app]:
-                self.store.delete(replica)
-                if replica.state == "unplaced":  # Its worker was never told to start it.
-                    node.remove(replica)
-                else:
-                    node.abandoned[replica.id] = node.replicas.pop(replica.id)
-                    self.stop_unowned(node, replica.id)
-
     def flush(self) -> None:
+        """Commit, and only then send. So a later controller knows of all that was commanded."""
         self.store.commit()
-        outbox, self._outbox = self._outbox, []
+        outbox = self._outbox
+        self._outbox = []
         for channel, message in outbox:
             channel.send(message)
+
+    def record_event(
+        self,
+        kind: EventKind,
+        message: str,
+        *,
+        app: str | None = None,
+        deployment: str | None = None,
+        old: int | None = None,
+        new: int | None = None,
+    ) -> Event:
+        last_id = self.events[-1].id if self.events else 0
+        event = Event(
+            id=last_id + 1,
+            time=self.now,
+            kind=kind,
+            message=message,
+            app=app,
+            deployment=deployment,
+            old=old,
+            new=new,
+        )
+        self.events.append(event)
+        self.store.put(event)
+        if len(self.events) > KEPT_EVENTS:
+            self.store.delete(self.events.popleft())
+        return event
+
+    # Counters
 
     def next_age(self) -> int:
         self.record.sequence += 1
@@ -95,23 +126,35 @@ class Cluster:
         self.store.put(self.record)
         return f"{deployment}-{self.record.replica_number}"
 
+    # Capacity
+
     def open_capacities(self) -> list[NodeCapacity]:
-        reachable = (node for node in self.nodes.values() if node.channel)
-        return [node.capacity for node in reachable if not (node.record.is_draining or node.strays)]
+        """The capacity of each node that new replicas may be placed on."""
+        return [node.capacity for node in self.nodes.values() if node.is_open]
 
     def spare_cpus(self) -> float:
-        """The cores that nothing has reserved, here and on nodes yet to launch."""
-        cpus = sum(room.free.get("CPU", 0) for room in self.open_capacities())
-        for name, kind in self.settings.cluster.node_types.items() if self.settings.cluster else ():
-            joined = sum(node.record.type == name for node in self.nodes.values())
-            cpus += max(0, kind.max_nodes - joined) * kind.resources.get("CPU", 0)
+        """The cores that nothing has reserved, on the open nodes and on nodes yet to launch."""
+        cpus = sum(capacity.free.get("CPU", 0) for capacity in self.open_capacities())
+        if self.settings.cluster is None:
+            return cpus
+        for name, node_type in self.settings.cluster.node_types.items():
+            joined = sum(1 for node in self.nodes.values() if node.record.type == name)
+            cpus += max(0, node_type.max_nodes - joined) * node_type.resources.get("CPU", 0)
         return cpus
 
-    def record_event(self, kind: EventKind, message: str, **details: Any) -> Event:
-        number = self.events[-1].id + 1 if self.events else 1
-        event = Event(id=number, time=self.now, kind=kind, message=message, **details)
-        self.events.append(event)
-        self.store.put(event)
-        if len(self.events) > KEPT_EVENTS:
-            self.store.delete(self.events.popleft())
-        return event
+    # Orphans
+
+    def orphan_replicas(self, app: str) -> None:
+        """Stop every replica of an application, without running any of the application's logic."""
+        for node in self.nodes.values():
+            replicas = [replica for replica in node.replicas.values() if replica.app == app]
+            for replica in replicas:
+                self.store.delete(replica)
+                if replica.state == "unplaced":  # Its worker was never told to start it.
+                    node.remove(replica)
+                else:
+                    node.make_orphan(replica)
+                    self.stop_orphan(node, replica.id)
+
+    def stop_orphan(self, node: ClusterNode, replica_id: str) -> None:
+        self.send(node.channel, StopReplica(replica_id=replica_id, timeout_s=_ORPHAN_DRAIN_S))

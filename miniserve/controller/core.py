@@ -13,6 +13,7 @@ from miniserve.controller.records import AppRecord, DeploymentRecord, NodeRecord
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.history import after_delete, after_deploy
+from miniserve.controller.rollout.restore import restore_application
 from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.store import Store, StoreError
 from miniserve.exceptions import MiniserveError
@@ -51,14 +52,17 @@ class UnknownNameError(MiniserveError):
 class Controller:
     def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.cluster = cluster = Cluster(settings, store, now)
-        self.apps = {one.spec.name: Application(cluster, one) for one in store.load(AppRecord)}
         records = store.load(DeploymentRecord)
         replicas = store.load(Replica)
-        for name, app in self.apps.items():
-            app.restore(
-                [record for record in records if record.app == name],
-                [replica for replica in replicas if replica.app == name],
+        self.apps = {
+            app.key: restore_application(
+                cluster,
+                app,
+                [record for record in records if record.app == app.key],
+                [replica for replica in replicas if replica.app == app.key],
             )
+            for app in store.load(AppRecord)
+        }
         self.errors: deque[dict[str, Any]] = deque(maxlen=50)
         """The latest exceptions of handlers."""
         self.metrics: dict[str, list[dict[str, Any]]] = {}
@@ -78,7 +82,7 @@ class Controller:
         """The function's result for each application. An exception is contained, and gives none."""
         results = []
         for app in self.apps.values():
-            with app.contained():
+            with app.containment.guard():
                 results.append(function(app))
         return results
 
@@ -115,7 +119,7 @@ class Controller:
         cluster.store.write_now(records)
         for record in records:
             name = record.spec.name
-            self.apps.setdefault(name, Application(cluster, record)).begin(record)
+            self.apps.setdefault(name, Application(cluster, record)).replace_record(record)
             news = "deleting" if name in remove else f"deploying {record.spec.version}"
             cluster.record_event("deploy", news, app=name)
         cluster.store.keep_only_blobs(self._blobs_in_use())
@@ -141,7 +145,7 @@ class Controller:
     def receive(self, channel: ControlChannel, message: Message) -> None:
         cluster = self.cluster
         if node := self._nodes_by_channel.get(channel):
-            node.heard_at = cluster.now
+            node.last_message_at = cluster.now
             self._hear_node(node, channel, message)
         elif router := cluster.routers.by_channel.get(channel):
             if isinstance(message, RouterReport):
@@ -160,7 +164,7 @@ class Controller:
         elif router := self.cluster.routers.by_channel.get(channel):
             self.cluster.routers.leave(router)
             for deployment in filter(None, map(self._find, router.keys)):
-                with self.apps[deployment.record.app].contained():
+                with self.apps[deployment.record.app].containment.guard():
                     deployment.traffic.forget(router)
 
     def _hear_router(self, router: ConnectedRouter, report: RouterReport) -> None:
@@ -169,7 +173,7 @@ class Controller:
         busy = {load.key for load in report.loads}
         for load in [*report.loads, *(DeploymentLoad(key=key) for key in router.busy_keys - busy)]:
             if deployment := self._find(load.key):
-                with self.apps[deployment.record.app].contained():
+                with self.apps[deployment.record.app].containment.guard():
                     deployment.handle_load(router, load, report.span_s)
                     if load.queued and not deployment.record.target and not self.is_recovering:
                         deployment.autoscale(cpu=0)
@@ -212,23 +216,20 @@ class Controller:
 
     def _hear_replica(self, node: ClusterNode, report: ReplicaReport) -> None:
         if replica := node.replicas.get(report.replica_id):
-            with self.apps[replica.app].contained():
+            with self.apps[replica.app].containment.guard():
                 self._owner(replica).handle_report(replica, report)
             if report.state == "exited":
                 self._ensure_removed(node, replica)
         elif report.state == "exited":
-            node.strays.discard(report.replica_id)
-            if replica := node.abandoned.get(report.replica_id):
-                node.remove(replica)
+            node.remove_orphan(report.replica_id)
             self.cluster.is_dirty = True
         else:
-            if report.replica_id not in node.abandoned:
-                node.strays.add(report.replica_id)
+            node.orphans.setdefault(report.replica_id, None)
             if report.state in ("starting", "ready"):
-                self.cluster.stop_unowned(node, report.replica_id)
+                self.cluster.stop_orphan(node, report.replica_id)
 
     def _lose(self, node: ClusterNode, replica: Replica) -> None:
-        with self.apps[replica.app].contained():
+        with self.apps[replica.app].containment.guard():
             self._owner(replica).handle_exit(replica, None)
         self._ensure_removed(node, replica)
 
@@ -236,7 +237,7 @@ class Controller:
         """Release a replica that is gone, even if its deployment raised on the news."""
         if replica.id not in node.replicas:
             return
-        with self.apps[replica.app].contained(can_roll_back=False):
+        with self.apps[replica.app].containment.guard(can_roll_back=False):
             self._owner(replica).replicas.on_exit(replica)
         node.remove(replica)
         self.cluster.store.delete(replica)
@@ -262,13 +263,16 @@ class Controller:
             if name != HEAD_NODE:
                 cluster.record_event("node", f"node {name} joined")
         self._hang_up(node)
-        node.channel, node.heard_at, self._nodes_by_channel[channel] = channel, cluster.now, node
+        node.channel, node.last_message_at, self._nodes_by_channel[channel] = (
+            channel,
+            cluster.now,
+            node,
+        )
         cluster.is_dirty = True
         channel.send(
             messages.Welcome(has_proxy=cluster.settings.proxy_location == ProxyLocation.EveryNode)
         )
 
-        node.strays.clear()
         reported = {report.replica_id for report in hello.replicas}
         for replica in list(node.replicas.values()):
             self._owner(replica).replicas.pending_configs.pop(
@@ -276,8 +280,8 @@ class Controller:
             )  # The answer may be lost.
             if replica.id not in reported:
                 self._lose(node, replica)
-        for replica in [one for one in node.abandoned.values() if one.id not in reported]:
-            node.remove(replica)
+        for replica_id in node.orphans.keys() - reported:
+            node.remove_orphan(replica_id)
         for report in hello.replicas:
             self._hear_replica(node, report)
         if hello.is_leaving:
@@ -348,10 +352,10 @@ class Controller:
         self._ticked_at = cluster.now
         for node in list(cluster.nodes.values()):
             if node.record.id == HEAD_NODE and node.channel:
-                node.heard_at = cluster.now  # When idle it sends no heartbeat.
+                node.last_message_at = cluster.now  # When idle it sends no heartbeat.
             elif not node.channel and node.leaving_since is not None:
                 self._drop(node, "it has left")
-            elif cluster.now - max(node.heard_at, self._awake_since) > NODE_SILENCE_S:
+            elif cluster.now - max(node.last_message_at, self._awake_since) > NODE_SILENCE_S:
                 self._drop(node, f"no heartbeat for {NODE_SILENCE_S} s")
         cpu: Counter[str] = Counter()
         for node in cluster.nodes.values():
@@ -373,11 +377,11 @@ class Controller:
     def _reconcile(self) -> None:
         cluster = self.cluster
         # The room that an update frees is for its own successors, ahead of others that wait.
-        for app in sorted(self.apps.values(), key=lambda app: not _is_replacing(app)):
+        for app in sorted(self.apps.values(), key=lambda app: not app.is_replacing_replicas):
             app.recover()
-            with app.contained():
+            with app.containment.guard():
                 app.reconcile()
-            if app.is_gone:
+            if app.is_deleted:
                 del self.apps[app.name]
                 cluster.store.delete(app.record)
                 cluster.record_event("deploy", "deleted", app=app.name)
@@ -385,7 +389,7 @@ class Controller:
             if node.leaving_since is not None:
                 self._see_off(node, node.leaving_since)
         if self.apps or cluster.events or cluster.is_closing or not cluster.settings.expects_app:
-            specs = filter(None, self.map_apps(lambda app: app.serving))
+            specs = filter(None, self.map_apps(lambda app: app.serving_spec))
             table = {one.route_prefix: (one.name, one.ingress) for one in specs if one.route_prefix}
             prefixes = messages.Prefixes(
                 prefixes=table, http_options=cluster.http_options, is_closing=cluster.is_closing
@@ -393,20 +397,20 @@ class Controller:
             cluster.routers.publish_prefixes(prefixes, cluster.now)
         if cluster.is_closing:
             has_owned = any(one.replicas for one in self.deployments())
-            has_abandoned = any(node.abandoned for node in cluster.nodes.values())
+            has_abandoned = any(node.count_reserving_orphans() for node in cluster.nodes.values())
             self.is_finished = not (has_owned or has_abandoned)
 
     def _see_off(self, node: ClusterNode, since: float) -> None:
         """Its replicas wait for their successors, unless none is coming or the time is up."""
         for replica in [one for one in node.replicas.values() if one.state == "running"]:
-            with self.apps[replica.app].contained():
+            with self.apps[replica.app].containment.guard():
                 owner = self._owner(replica)
                 is_stuck = owner.shortage and not (
                     owner.census.starting or self.cluster.can_launch_node_for(replica.demand)
                 )
                 if is_stuck or self.cluster.now - since > MIGRATION_S:
                     owner.replicas.stop(replica, owner.spec.config.graceful_shutdown_timeout_s)
-        if not node.replicas and not node.abandoned:
+        if not node.replicas and not node.count_reserving_orphans():
             self.cluster.send(node.channel, messages.Shutdown())
 
     def dismiss_nodes(self) -> None:
@@ -415,7 +419,3 @@ class Controller:
             self.cluster.store.delete(node.record)
             self.cluster.send(node.channel, messages.Shutdown())
         self.cluster.flush()
-
-
-def _is_replacing(app: Application) -> bool:
-    return any(one.census.old or one.census.draining for one in app.deployments.values())

@@ -131,7 +131,7 @@ async def _attempt(action: Callable[[], Awaitable[None]]) -> str | None:
 
 def _view(node: ClusterNode) -> NodeView:
     record = node.record
-    replicas = len(node.replicas) + len(node.abandoned)
+    replicas = len(node.replicas) + node.count_reserving_orphans()
     return NodeView(
         record.id, record.type, node.capacity.usable, replicas, record.seq, record.is_draining
     )

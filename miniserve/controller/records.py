@@ -174,6 +174,8 @@ class AppRecord(Stored):
     """When the rollback window ends."""
     message: str = ""
     """What went wrong with the last deploy, in full."""
+    failure_summary: str = ""
+    """Why the application failed, in one line for its clients. Earlier releases store none."""
     history: list[Deploy] = []
 
     @property

@@ -75,7 +75,7 @@ def assert_released(world):
     assert {record.app for record in stored} == {"good"}
     if node := world.controller.cluster.nodes.get("b"):
         assert node.capacity.free == {"CPU": 3}
-        assert not node.strays
+        assert not node.orphans
 
 
 def nothing(world):
@@ -138,8 +138,6 @@ def scale_nodes(world):
         (ReplicaSet, "on_exit", lose_node),
         (ReplicaSet, "stop", drain_node),
         (Scaler, "_demand", scale_nodes),
-        (status, "_app_details", read_status),
-        (Prometheus, "_samples", read_metrics),
     ],
 )
 def test_an_exception_fails_only_its_application(world, inject, monkeypatch, owner, name, trigger):
@@ -163,6 +161,33 @@ def test_an_exception_fails_only_its_application(world, inject, monkeypatch, own
     world.deploy(deployment(), app="bad")
     world.settle()
     assert world.phase("bad") == "running"
+
+
+@pytest.mark.parametrize("is_updating", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name", "read"),
+    [(status, "_app_details", read_status), (Prometheus, "_samples", read_metrics)],
+)
+def test_an_exception_in_a_view_is_reported_once_and_stops_nothing(
+    world, inject, monkeypatch, owner, name, read, is_updating
+):
+    if is_updating:
+        world.deploy(deployment(code="hangs", **ONE_CPU), app="bad")
+        world.run(1)
+    before = world.phase("bad"), world.processes(), dict(world.router.routes)
+    inject(owner, name, is_bad)
+    for _ in range(3):
+        read(world)
+        world.run(1)
+    assert (world.phase("bad"), world.processes(), world.router.routes) == before
+    assert tracebacks(world) == ["bad"]
+    assert "RuntimeError: injected" in app_status(world, "bad")["message"]
+    assert app_status(world, "good")["status"] == "RUNNING"
+    assert app_status(world, "good")["message"] == ""
+
+    monkeypatch.undo()
+    read(world)
+    assert app_status(world, "bad")["message"] == ""
 
 
 @pytest.mark.parametrize("name", ["reconcile", "autoscale"])

@@ -168,7 +168,7 @@ def crash_replicas(world):
 
 def raise_in_controller(world):
     world.allows_exceptions = True
-    with world.controller.apps["app"].contained(can_roll_back=False):
+    with world.controller.apps["app"].containment.guard(can_roll_back=False):
         raise RuntimeError("injected")
     world.step()
 

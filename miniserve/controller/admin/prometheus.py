@@ -52,7 +52,10 @@ class Prometheus:
         }
         samples: dict[str, Any] = {name: family["samples"] for name, family in own.items()}
         samples["nodes"].append(("miniserve_nodes", {}, sum(bool(node.channel) for node in nodes)))
-        found = self._controller.map_deployments(lambda one: (one.key, list(self._samples(one))))
+        found = []
+        for owner in self._controller.apps.values():
+            with owner.containment.guard_view("metrics"):
+                found += [(one.key, list(self._samples(one))) for one in owner.deployments.values()]
         for (app, deployment), its_samples in found:
             where = {"application": app, "deployment": deployment}
             for name, (suffix, labels, value) in its_samples:

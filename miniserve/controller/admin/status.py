@@ -123,8 +123,11 @@ def _app(controller: Controller, app: Application) -> Json:
         "deploys": [_deploy(deploy) for deploy in record.history],
         "deployments": {},
     }
-    with app.contained():
+    with app.containment.guard_view("status"):
         shown |= _app_details(controller, app)
+    for view, error in app.containment.view_errors.items():
+        remark = f"The controller cannot show this application's {view}: {error}"
+        shown["message"] = "\n".join(filter(None, [shown["message"], remark]))
     return shown
 
 
