@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from miniserve.cli.simulate import simulate
-from miniserve.config import AutoscalingConfig, DeploymentConfig
+from miniserve.config import AutoscalingConfig, ClusterConfig, DeploymentConfig
 from miniserve.exceptions import ConfigError
+from miniserve.tools.simulate.nodes import Nodes
 from miniserve.tools.simulate.simulator import Simulation
 
 
@@ -290,6 +291,14 @@ def test_replicas_beyond_max_nodes_never_start(command, cluster):
 def test_a_replica_that_fits_no_node_type_is_refused(command, cluster):
     with pytest.raises(ConfigError, match="fits no node type: it needs 1 GPU"):
         command(*cluster, "--set", "num_gpus=1")
+
+
+def test_a_node_is_launched_for_a_replica_that_fits_it_after_rounding():
+    node_types = {"small": {"resources": {"CPU": 1}, "max_nodes": 1}}
+    config = DeploymentConfig.parse({"ray_actor_options": {"num_cpus": 1.0000001}})
+    nodes = Nodes(ClusterConfig.parse({"node_types": node_types}), config, head={})
+    nodes.prepare(replicas=1)
+    assert nodes.reserve() is not None
 
 
 def test_the_plot_shows_every_setting(command, cluster, tmp_path):

@@ -13,7 +13,7 @@ from miniserve.config import ActorOptions, ClusterConfig, DeploymentConfig
 from miniserve.exceptions import ConfigError
 from miniserve.policy.node_scaling import Demand, NodeScaler, NodeView
 from miniserve.policy.placement import NodeCapacity, Placement, place, shortage
-from miniserve.policy.resources import Resources
+from miniserve.policy.resources import Resources, reserved
 from miniserve.spec import HEAD_NODE
 
 _DEPLOYMENT = "simulated"
@@ -43,6 +43,7 @@ class Nodes:
         self._scaler = NodeScaler(cluster)
         actor_options = config.ray_actor_options or ActorOptions()
         self._demand = actor_options.demand(default_cpus=1)
+        self._reserved = reserved(self._demand)
         self._max_per_node = config.max_replicas_per_node
 
         self._capacities = {HEAD_NODE: NodeCapacity(HEAD_NODE, head)}  # Of the joined nodes.
@@ -112,7 +113,7 @@ class Nodes:
 
     def decide(self, now: float, waiting_replicas: int) -> None:
         """Ask the node scaler what to do, and do it."""
-        demand = Demand(self._demand, waiting_replicas, self._max_per_node)
+        demand = Demand(self._reserved, waiting_replicas, self._max_per_node)
         views = [self._view(capacity) for capacity in self._capacities.values()]
         actions = self._scaler.decide(now, [demand], views)
 
