@@ -7,58 +7,86 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yarl import URL
 
 from miniserve.exceptions import MiniserveError
 from miniserve.tools import plot
-from miniserve.tools.load.results import Results
+from miniserve.tools.load.results import Results, Sample
 from miniserve.tools.table import align_columns
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# A little shorter than the interval between samples, so that each has a fresh count.
+_POLL_INTERVAL_S = 0.4
+_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+
+_DEFAULT_TERMINAL_WIDTH = 80
+_ERASE_TO_END_OF_LINE = "\x1b[K"
 
 
 def count_replicas(status: dict[str, Any], url: URL, *, every_app: bool = False) -> int | None:
-    """The running replicas of the application behind a URL, or None if this instance has none."""
-    http = status["http_options"]
-    hosts = {
-        "localhost",
-        "127.0.0.1",
-        "::1",
-        http.get("host"),
-        status["address"].rpartition(":")[0],
-    }
-    if url.port != http["port"] or url.host not in hosts:
+    """The running replicas of the application behind `url`, or None if the instance has none there.
+
+    `every_app` counts all applications with a route prefix, for a trace that has its own paths.
+    """
+    if not _is_served_by_instance(url, status):
         return None
     apps = [app for app in status["applications"].values() if app["route_prefix"]]
     if not every_app:
-        apps = [
-            app for app in apps if f"{url.path}/".startswith(app["route_prefix"].rstrip("/") + "/")
-        ]
-        apps = sorted(apps, key=lambda app: len(app["route_prefix"]))[-1:]
-    deployments = [deployment for app in apps for deployment in app["deployments"].values()]
-    states = [replica["state"] for deployment in deployments for replica in deployment["replicas"]]
-    return states.count("RUNNING") if apps else None
+        apps = [app for app in apps if _is_under_prefix(url.path, app["route_prefix"])]
+    if not apps:
+        return None
+    if every_app:
+        return sum(_count_running(app) for app in apps)
+    # As in the proxy, the longest prefix wins.
+    return _count_running(max(apps, key=lambda app: len(app["route_prefix"])))
+
+
+def _is_served_by_instance(url: URL, status: dict[str, Any]) -> bool:
+    http_options = status["http_options"]
+    admin_host, _, _ = status["address"].rpartition(":")
+    hosts = (*_LOOPBACK_HOSTS, http_options.get("host"), admin_host)
+    return url.host in hosts and url.port == http_options["port"]
+
+
+def _is_under_prefix(path: str, route_prefix: str) -> bool:
+    return f"{path}/".startswith(route_prefix.rstrip("/") + "/")
+
+
+def _count_running(app: dict[str, Any]) -> int:
+    count = 0
+    for deployment in app["deployments"].values():
+        states = [replica["state"] for replica in deployment["replicas"]]
+        count += states.count("RUNNING")
+    return count
 
 
 @contextmanager
 def watching_replicas(results: Results, url: URL, *, every_app: bool) -> Iterator[None]:
-    """Keep `results.replicas` current, from a thread, since the client blocks."""
+    """Keep `results.replicas` current. It polls from a thread, because the client blocks."""
     from miniserve.instance.client import Client
 
-    def watch() -> None:
-        while not done.is_set():
-            try:
-                client = Client.find()
-                results.replicas = (
-                    count_replicas(client.status(), url, every_app=every_app) if client else None
-                )
-            except (MiniserveError, OSError):
-                results.replicas = None
-            done.wait(0.4)
-
     done = threading.Event()
+
+    def fetch_count() -> int | None:
+        try:
+            client = Client.find()
+            if client is None:
+                return None
+            return count_replicas(client.status(), url, every_app=every_app)
+        except (MiniserveError, OSError):
+            return None
+
+    def poll() -> None:
+        while not done.is_set():
+            results.replicas = fetch_count()
+            done.wait(_POLL_INTERVAL_S)
+
     # A daemon, so that a controller that hangs cannot hold up the report.
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=poll, daemon=True).start()
     try:
         yield
     finally:
@@ -66,79 +94,125 @@ def watching_replicas(results: Results, url: URL, *, every_app: bool) -> Iterato
 
 
 def show_progress(results: Results) -> None:
-    """Rewrite the terminal's last line."""
-    now = results.samples[-1]
-    parts = [f"{now.time_s:.0f} s", f"{now.succeeded + now.failed:,.0f}/s", f"p99 {_time(now.p99)}"]
-    parts += [f"replicas {now.replicas}"] if now.replicas is not None else []
+    """Overwrite the terminal's last line with the latest sample."""
+    width = os.get_terminal_size(sys.stderr.fileno()).columns or _DEFAULT_TERMINAL_WIDTH
+    # A line that reached the last column could wrap, and then could not be overwritten.
+    line = _progress_line(results)[: width - 1]
+    print(f"\r{line}{_ERASE_TO_END_OF_LINE}", end="", file=sys.stderr, flush=True)
+
+
+def _progress_line(results: Results) -> str:
+    sample = results.samples[-1]
+    if results.interrupted:
+        return f"Waiting for {sample.in_flight:,} in flight. Ctrl-C again gives them up."
+    parts = [
+        f"{sample.time_s:.0f} s",
+        f"{sample.succeeded + sample.failed:,.0f}/s",
+        f"p99 {_format_time(sample.p99)}",
+    ]
+    if sample.replicas is not None:
+        parts.append(f"replicas {sample.replicas}")
     parts += [
-        f"in flight {now.in_flight:,}",
+        f"in flight {sample.in_flight:,}",
         f"errors {results.errors.total():,}",
         f"done {results.ended:,}",
     ]
-    if results.interrupted:
-        parts = [f"Waiting for {now.in_flight:,} in flight. Ctrl-C again gives them up."]
-    width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-    print(f"\r{'  '.join(parts)[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+    return "  ".join(parts)
 
 
 def report(summary: dict[str, Any]) -> str:
-    def counts(key: str) -> str:
-        return ", ".join(f"{name} × {count:,}" for name, count in summary[key].items()) or "none"
-
-    cut = " (interrupted)" if summary["interrupted"] else ""
-    share = f"{summary['errors']:,} ({summary['error_rate']:.2%}): " if summary["errors"] else ""
+    """The final report as text, from `Results.summary()`."""
+    requests = f"{summary['requests']:,} in {summary['duration_s']:.1f} s"
+    if summary["interrupted"]:
+        requests += " (interrupted)"
+    errors = _format_counts(summary["errors_by_kind"])
+    if summary["errors"]:
+        errors = f"{summary['errors']:,} ({summary['error_rate']:.2%}): {errors}"
     lines = [
-        f"Requests    {summary['requests']:,} in {summary['duration_s']:.1f} s{cut}, "
-        f"{summary['rps']:,.1f} a second",
-        f"Statuses    {counts('statuses')}",
-        f"Errors      {share}{counts('errors_by_kind')}",
+        f"Requests    {requests}, {summary['rps']:,.1f} a second",
+        f"Statuses    {_format_counts(summary['statuses'])}",
+        f"Errors      {errors}",
         "",
     ]
-    rows = [["", *summary["latency_s"]]]
-    for label, key in (("Latency", "latency_s"), ("First byte", "ttfb_s")):
-        rows.append([label, *map(_time, summary[key].values())])
+
+    rows = [
+        ["", *summary["latency_s"].keys()],
+        ["Latency", *map(_format_time, summary["latency_s"].values())],
+        ["First byte", *map(_format_time, summary["ttfb_s"].values())],
+    ]
     table = align_columns(rows, left_aligned=[0], min_width=10, separator="")
     lines += [line.plain for line in table]
     return "\n".join(lines)
 
 
-def _time(seconds: float | None) -> str:
+def _format_counts(counts: dict[str, int]) -> str:
+    if not counts:
+        return "none"
+    return ", ".join(f"{name} × {count:,}" for name, count in counts.items())
+
+
+def _format_time(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds:.2f} s"
+
+
+class _Series(NamedTuple):
+    """One line of the plot."""
+
+    field: str
+    """The field of `Sample` that it shows, which is also its label."""
+    color: str
+    width: float = 1.5
 
 
 def save_plot(results: Results, path: Path) -> None:
-    panels = {
-        "requests a second": {"sent": "C0", "succeeded": "C2", "failed": "C3"},
-        "latency (s)": {"p50": "C0", "p99": "C1"},
-        "in flight": {"in_flight": "C0"},
-    }
-    if any(sample.replicas is not None for sample in results.samples):
-        panels["running replicas"] = {"replicas": "C4"}
-    figure = plot.figure(len(panels))
-    for panel, (title, series) in zip(figure.axes, panels.items(), strict=True):
-        # Rates and latencies are of the interval that a sample ends; the others, of its moment.
-        is_moment = len(series) == 1
-        samples = [] if is_moment else [results.samples[0]._replace(time_s=0)]
-        samples += results.samples
-        times = [sample.time_s for sample in samples]
-        for name, colour in series.items():
-            values = [getattr(sample, name) for sample in samples]
-            values = [math.nan if value is None else value for value in values]
-            width = 3 if name == "sent" else 1.5
-            panel.step(
-                times,
-                values,
-                colour,
-                where="post" if is_moment else "pre",
-                label=name,
-                linewidth=width,
-            )
-        panel.set_ylabel(title)
-        panel.set_ylim(0, max(panel.dataLim.ymax, 1e-3) * 1.15)
-        if is_moment:
-            panel.locator_params(axis="y", integer=True)
-        else:
-            panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+    """Plot the rates, the latency, the requests in flight and, if they are known, the replicas."""
+    samples = results.samples
+    has_replicas = any(sample.replicas is not None for sample in samples)
+    figure = plot.figure(4 if has_replicas else 3)
+    panels = figure.axes
+
+    # "sent" is wider, so that it stays visible under "succeeded".
+    rates = [_Series("sent", "C0", width=3), _Series("succeeded", "C2"), _Series("failed", "C3")]
+    latencies = [_Series("p50", "C0"), _Series("p99", "C1")]
+    _plot_intervals(panels[0], "requests a second", samples, rates)
+    _plot_intervals(panels[1], "latency (s)", samples, latencies)
+    _plot_count(panels[2], "in flight", samples, _Series("in_flight", "C0"))
+    if has_replicas:
+        _plot_count(panels[3], "running replicas", samples, _Series("replicas", "C4"))
     plot.save(figure, path)
+
+
+def _plot_intervals(panel: "Axes", title: str, samples: list[Sample], lines: list[_Series]) -> None:
+    """Plot values that describe the interval before each sample. The first begins at 0."""
+    samples = [samples[0]._replace(time_s=0), *samples]
+    for series in lines:
+        _draw_steps(panel, samples, series, "steps-pre")
+    _set_y_axis(panel, title)
+    panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False)
+
+
+def _plot_count(panel: "Axes", title: str, samples: list[Sample], series: _Series) -> None:
+    """Plot a count that was taken at the moment of each sample."""
+    _draw_steps(panel, samples, series, "steps-post")
+    _set_y_axis(panel, title)
+    panel.locator_params(axis="y", integer=True)
+
+
+def _draw_steps(panel: "Axes", samples: list[Sample], series: _Series, style: str) -> None:
+    times = [sample.time_s for sample in samples]
+    values = [getattr(sample, series.field) for sample in samples]
+    # NaN leaves a gap in the line.
+    values = [math.nan if value is None else value for value in values]
+    panel.plot(
+        times, values, series.color, drawstyle=style, label=series.field, linewidth=series.width
+    )
+
+
+def _set_y_axis(panel: "Axes", title: str) -> None:
+    """Start the axis at 0, and leave some room above the highest value, even if that is 0."""
+    panel.set_ylabel(title)
+    panel.set_ylim(0, max(panel.dataLim.ymax, 1e-3) * 1.15)
