@@ -221,6 +221,7 @@ def _schedule_trace(plan: "Plan", path: Path, speed: float, *, keep_method: bool
 def _generate(plan: "Plan", *, will_plot: bool, has_own_paths: bool) -> "Results":
     """Send the load. In a terminal, show its progress meanwhile."""
     from miniserve.tools.load import display, generator
+    from miniserve.tools.load.replica_count import watching_replicas
     from miniserve.tools.load.results import Results
 
     results = Results()
@@ -233,7 +234,7 @@ def _generate(plan: "Plan", *, will_plot: bool, has_own_paths: bool) -> "Results
     with ExitStack() as stack:
         if shows_progress or will_plot:
             url = plan.request.url
-            stack.enter_context(display.watching_replicas(results, url, every_app=has_own_paths))
+            stack.enter_context(watching_replicas(results, url, every_app=has_own_paths))
         if shows_progress:
             stack.callback(print, _ERASE_LINE, end="", file=sys.stderr, flush=True)
         generator.generate(plan, results, on_sample)

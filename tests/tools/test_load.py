@@ -16,7 +16,7 @@ from yarl import URL
 
 from miniserve.cli.load import load
 from miniserve.exceptions import ConfigError
-from miniserve.tools.load.display import count_replicas
+from miniserve.tools.load.replica_count import count_replicas
 from miniserve.tools.load.schedule import due_times, level_at, parse_stages
 
 COMMAND = [sys.executable, "-c", "import typer, miniserve.cli.load as m; typer.run(m.load)"]
