@@ -16,7 +16,7 @@ from miniserve.tools.trace_notation import LineError
 
 MAX_LINE = 1_000_000
 
-# The header is looked for in so many lines, and in so many characters of each.
+# The header is looked for within this many lines, and this many characters of each.
 _MAX_TITLE_LINES = 50
 _MAX_HEADER_LENGTH = 10_000
 
@@ -28,9 +28,12 @@ _BLANK_CHARACTERS = " \t\n\x1a"
 # Backticks fence a table that was copied from Markdown.
 _COMMENT_PREFIXES = ("#", "```")
 
-# A brace alone would also match by chance in a binary file.
-_JSON_OBJECT_START = re.compile(r"""\s*\{\s*(["']|$)""")
 _JSON_ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
+
+_TEXT_ADVICE = (
+    "A trace is text in UTF-8 or UTF-16. "
+    "If this is an archive or a spreadsheet, unpack it or save it as CSV."
+)
 
 log = logging.getLogger("miniserve")
 
@@ -83,7 +86,7 @@ def read_table(file: io.BufferedReader) -> Table:
     lines = _read_lines(file)
     titles: list[_Line] = []
     for line in itertools.islice(lines, _MAX_TITLE_LINES):
-        if _JSON_OBJECT_START.match(line.text):
+        if line.text.lstrip().startswith("{"):
             per_second: dict[str, int] = {}
             rows = _json_rows(itertools.chain([line], lines), per_second, file.name)
             return Table(rows, per_second)
@@ -95,12 +98,8 @@ def read_table(file: io.BufferedReader) -> Table:
             return Table(_csv_rows(lines, header), per_second, header.separator)
         titles.append(line)
     first_line = titles[0].number if titles else 1
-    raise LineError(
-        first_line,
-        "found no header with a 'timestamp' column, and no JSON object. "
-        "A trace is text in UTF-8 or UTF-16. If this is an archive or a spreadsheet, "
-        "unpack it or save it as CSV.",
-    )
+    message = f"found no header with a 'timestamp' column, and no JSON object. {_TEXT_ADVICE}"
+    raise LineError(first_line, message)
 
 
 def _read_lines(file: io.BufferedReader) -> Iterator[_Line]:
@@ -209,8 +208,7 @@ def _json_rows(lines: Iterable[_Line], per_second: dict[str, int], filename: str
             log.warning("%s:%d: left out the unfinished last line", filename, line.number)
             return
         if not isinstance(record, dict):
-            excerpt = reprlib.repr(line.text.strip())
-            raise LineError(line.number, f"{excerpt} is not one JSON object.")
+            raise _not_an_object_error(line)
 
         # Most lines have the keys of the line above, so its columns are used again.
         if list(record) != keys:
@@ -219,6 +217,14 @@ def _json_rows(lines: Iterable[_Line], per_second: dict[str, int], filename: str
             _record_units(line.number, columns.values(), per_second)
         values = {column.name: record[keys[position]] for position, column in columns.items()}
         yield Row(line.number, values)
+
+
+def _not_an_object_error(line: _Line) -> LineError:
+    message = f"{reprlib.repr(line.text.strip())} is not one JSON object."
+    # A line of a binary file may begin with a brace by chance.
+    if "\N{REPLACEMENT CHARACTER}" in line.text:
+        message += f" {_TEXT_ADVICE}"
+    return LineError(line.number, message)
 
 
 def _record_units(line: int, columns: Iterable[_Column], per_second: dict[str, int]) -> None:
