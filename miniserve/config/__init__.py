@@ -39,8 +39,8 @@ from miniserve.config.runtime_env import RuntimeEnv as RuntimeEnv
 
 __all__ = ["AutoscalingConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation"]
 
-# A pickle names a class by its `__module__`. Every release can import these from this package,
-# whichever file defines them.
+# A pickle names a class by its `__module__`. Naming this package, and not the file that defines the
+# class, lets every release load the pickle.
 for _exported in (
     ActorOptions,
     ApplicationConfig,

@@ -111,6 +111,7 @@ class _ConfigComposer(Composer):
         """The line of the latest node, for an error that has no position."""
         self._has_document = False
         self._depth = 0
+        """How many collections enclose the next node."""
         self._extents: dict[Node, _Extent] = {}
         """Has an entry for each node that is finished."""
 

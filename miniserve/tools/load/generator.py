@@ -44,9 +44,9 @@ _CLIENT_CHECK_INTERVAL_S = 0.02
 # A server that is down refuses at once. Without a pause, clients would spin.
 _PAUSE_AFTER_FAILURE_S = 0.01
 
-# An open loop that is behind never sleeps, so it yields after so many requests to read responses.
+# An open loop that is behind never sleeps, so it yields after this many requests to read responses.
 _REQUESTS_PER_YIELD = 64
-# How often it looks for room while the most requests are in flight.
+# How often it looks for room while the requests in flight are at their limit.
 _ROOM_CHECK_INTERVAL_S = 0.005
 # How long after the planned end it may still send requests that are overdue.
 _MAX_OVERRUN_S = 1
