@@ -55,7 +55,7 @@ async def _serve(
         mailbox.tell(partial(controller.receive, channel, message))
 
     def accept_link() -> Link:
-        channel = Channel(post, lambda lost: mailbox.tell(partial(controller.disconnected, lost)))
+        channel = Channel(post, lambda lost: mailbox.tell(partial(controller.on_disconnect, lost)))
         return channel.protocol(as_server(settings.token))
 
     def read_clock() -> None:
@@ -88,7 +88,7 @@ async def _serve(
             await mailbox.next_step()
         if scaler:
             await scaler.remove_all()
-        await mailbox.ask(controller.dismiss_nodes)
+        await mailbox.ask(controller.membership.dismiss_all)
 
 
 class _Port(asyncio.Protocol):

@@ -65,13 +65,13 @@ class Scaler:
         cluster = self._cluster
         if self._controller.is_recovering or cluster.is_closing:
             return NodeActions()
-        demand = self._controller.map_deployments(self._demand)
+        demand = self._controller.registry.map_deployments(self._demand)
         views = [_view(node) for node in cluster.nodes.values()]
         actions = self._policy.decide(cluster.now, demand, views)
         for event in actions.events:
             cluster.record_event("node", event)
         for node in filter(None, map(cluster.nodes.get, actions.drain)):
-            self._controller.drain(node)
+            self._controller.membership.drain(node)
         if actions.launch:
             cluster.record.node_number = self._policy.next_number
             cluster.store.put(cluster.record)

@@ -1,101 +1,138 @@
-"""The routers that are connected: what each has been sent, and what it has confirmed."""
+"""The routers that are connected: what each has been sent, and what it has acked.
+
+Every route and every table of prefixes goes out with a rising `seq`, and a router acks the last one
+that it has acted on. So the controller can wait until all routers know of a change, for example
+before it stops a replica.
+"""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from miniserve.controller.control_channel import ControlChannel
 from miniserve.wire.messages import DeploymentKey, Message, Prefixes, Route, RouterHello
 
 SILENCE_S = 5
-"""A router that owes an answer for this long counts as dead, until it catches up."""
+"""A router that owes an ack or a report for this long is left out, until it catches up."""
+
+
+class _Unacked(NamedTuple):
+    seq: int
+    sent_at: float
 
 
 @dataclass(eq=False)
 class ConnectedRouter:
     channel: ControlChannel
     hello: RouterHello
-    keys: set[DeploymentKey] = field(default_factory=set)
+    subscribed_keys: set[DeploymentKey] = field(default_factory=set)
     busy_keys: set[DeploymentKey] = field(default_factory=set)
     """The deployments in its last report."""
-    unconfirmed: deque[tuple[int, float]] = field(default_factory=deque)
+    unacked: deque[_Unacked] = field(default_factory=deque)
+    """Oldest first."""
 
 
 class Routers:
     def __init__(self, send: Callable[[ControlChannel, Message], None]) -> None:
         self.by_channel: dict[ControlChannel, ConnectedRouter] = {}
-        self.seq = self.prefixes_seq = 0
+        self.seq = 0
+        """The `seq` of the last message."""
+        self.prefixes_seq = 0
+        """The `seq` of the last change to the prefixes."""
         self._send = send
-        self._subscribers: defaultdict[DeploymentKey, set[ConnectedRouter]] = defaultdict(set)
-        self._newcomers: list[tuple[ConnectedRouter, DeploymentKey | None]] = []
         self._routes: dict[DeploymentKey, Route] = {}
         self._prefixes: Prefixes | None = None
-        self._behind: set[ConnectedRouter] = set()
+        self._subscribers: defaultdict[DeploymentKey, set[ConnectedRouter]] = defaultdict(set)
+        self._awaiting_ack: set[ConnectedRouter] = set()
+        self._new_subscriptions: list[tuple[ConnectedRouter, DeploymentKey | None]] = []
+        """Those not answered yet. A key of None stands for the prefixes, which every proxy gets."""
+
+    # Messages from routers
 
     def join(self, channel: ControlChannel, hello: RouterHello) -> None:
-        router = self.by_channel[channel] = ConnectedRouter(channel, hello)
+        router = ConnectedRouter(channel, hello)
+        self.by_channel[channel] = router
         if hello.is_proxy:
-            self._newcomers.append((router, None))
+            self._new_subscriptions.append((router, None))
 
     def subscribe(self, router: ConnectedRouter, key: DeploymentKey) -> None:
-        router.keys.add(key)
+        router.subscribed_keys.add(key)
         self._subscribers[key].add(router)
-        self._newcomers.append((router, key))
+        self._new_subscriptions.append((router, key))
 
     def leave(self, router: ConnectedRouter) -> None:
         del self.by_channel[router.channel]
-        self._behind.discard(router)
-        for key in router.keys:
+        self._awaiting_ack.discard(router)
+        for key in router.subscribed_keys:
             self._subscribers[key].discard(router)
             if not self._subscribers[key]:
                 del self._subscribers[key]
 
-    def confirm(self, router: ConnectedRouter, seq: int) -> bool:
-        """Whether that is news."""
-        owed = len(router.unconfirmed)
-        while router.unconfirmed and router.unconfirmed[0][0] <= seq:
-            router.unconfirmed.popleft()
-        if not router.unconfirmed:
-            self._behind.discard(router)
-        return len(router.unconfirmed) < owed
+    def handle_ack(self, router: ConnectedRouter, seq: int) -> bool:
+        """Note that a router has acted on everything up to `seq`. True if that ack is new."""
+        is_new = False
+        while router.unacked and router.unacked[0].seq <= seq:
+            router.unacked.popleft()
+            is_new = True
+        if not router.unacked:
+            self._awaiting_ack.discard(router)
+        return is_new
 
     def have_acked(self, seq: int, now: float) -> bool:
-        """Whether every live router has acted on all that was published up to `seq`."""
-        firsts = (router.unconfirmed[0] for router in self._behind)
-        return all(owed > seq or now - sent > SILENCE_S for owed, sent in firsts)
+        """True if every router that is not silent has acted on all it was sent up to `seq`."""
+        for router in self._awaiting_ack:
+            oldest = router.unacked[0]
+            if oldest.seq <= seq and now - oldest.sent_at <= SILENCE_S:
+                return False
+        return True
+
+    # Messages to routers
 
     def publish(self, route: Route, now: float) -> int:
+        """Send a route to its subscribers, and return its `seq`."""
         self._routes[route.key] = route
-        self._tell(list(self._subscribers.get(route.key, ())), route, now)
+        self._send_numbered(self._subscribers.get(route.key, ()), route, now)
         return self.seq
 
     def withdraw(self, key: DeploymentKey, now: float) -> None:
-        self.publish(_missing(key), now)
+        """Tell a deployment's subscribers that it no longer exists."""
+        self.publish(_route_to_nowhere(key), now)
         del self._routes[key]
 
     def publish_prefixes(self, prefixes: Prefixes, now: float) -> None:
-        if prefixes != self._prefixes:
-            self._prefixes = prefixes
-            self._tell(
-                [one for one in self.by_channel.values() if one.hello.is_proxy], prefixes, now
-            )
-            self.prefixes_seq = self.seq
+        """Send the prefixes to every proxy, if they have changed."""
+        if prefixes == self._prefixes:
+            return
+        self._prefixes = prefixes
+        proxies = [router for router in self.by_channel.values() if router.hello.is_proxy]
+        self._send_numbered(proxies, prefixes, now)
+        self.prefixes_seq = self.seq
 
-    def greet_newcomers(self, now: float) -> None:
-        for router, key in self._newcomers:
-            news = self._prefixes if key is None else self._routes.get(key) or _missing(key)
-            if news and router.channel in self.by_channel:
-                self._tell([router], news, now)
-        self._newcomers.clear()
+    def send_initial_state(self, now: float) -> None:
+        """Answer the new subscriptions. Call this after the passes, when every route is known."""
+        for router, key in self._new_subscriptions:
+            if router.channel not in self.by_channel:
+                continue
+            if key is not None:
+                route = self._routes.get(key) or _route_to_nowhere(key)
+                self._send_numbered([router], route, now)
+            elif self._prefixes is not None:
+                self._send_numbered([router], self._prefixes, now)
+        self._new_subscriptions.clear()
 
-    def _tell(self, routers: list[ConnectedRouter], news: Route | Prefixes, now: float) -> None:
+    def _send_numbered(
+        self, routers: Iterable[ConnectedRouter], message: Route | Prefixes, now: float
+    ) -> None:
         self.seq += 1
-        numbered = news.model_copy(update={"seq": self.seq})
+        numbered = message.model_copy(update={"seq": self.seq})
+        unacked = _Unacked(self.seq, now)
         for router in routers:
-            router.unconfirmed.append((self.seq, now))
-            self._behind.add(router)
+            router.unacked.append(unacked)
+            self._awaiting_ack.add(router)
             self._send(router.channel, numbered)
 
 
-def _missing(key: DeploymentKey) -> Route:
-    return Route(key=key, unavailable=f"Application {key[0]} has no deployment {key[1]}.")
+def _route_to_nowhere(key: DeploymentKey) -> Route:
+    app, deployment = key
+    return Route(key=key, unavailable=f"Application {app} has no deployment {deployment}.")

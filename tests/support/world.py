@@ -252,7 +252,7 @@ class World:
 
     def hang_up(self, peer):
         if peer.wire:
-            self.controller.disconnected(peer.wire)
+            self.controller.on_disconnect(peer.wire)
         peer.wire = None
 
     def remove(self, worker):

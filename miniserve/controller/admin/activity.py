@@ -91,7 +91,7 @@ class ActivityRoutes:
     @route("GET", API + "/errors")
     async def errors(self) -> list[Json]:
         """The latest exceptions of handlers, with their tracebacks, oldest first."""
-        return list(self._controller.errors)
+        return list(self._controller.telemetry.errors)
 
     @route("GET", API + "/timeline")
     async def timeline(self, query: TimelineQuery) -> Json:

@@ -61,7 +61,7 @@ class Prometheus:
             for name, (suffix, labels, value) in its_samples:
                 samples[name].append((f"miniserve_{name}{suffix}", where | labels, value))
 
-        reports = self._controller.metrics
+        reports = self._controller.telemetry.metrics
         alive = {name: one.started_at for node in nodes for name, one in node.replicas.items()}
         # The oldest replica has the first claim to a name. Gauges end with theirs; counts stay.
         oldest_first = sorted(alive, key=alive.__getitem__)

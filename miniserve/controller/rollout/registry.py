@@ -1,0 +1,134 @@
+"""All applications of the instance, and the work that spans them.
+
+Whatever runs here on one application runs under that application's guard, so an exception in one
+never keeps the others from their turn. See `containment.py`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from miniserve.controller.cluster import Cluster
+from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
+from miniserve.controller.rollout.application import Application
+from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.history import after_delete, after_deploy
+from miniserve.controller.rollout.restore import restore_application
+from miniserve.spec import AppSpec
+from miniserve.wire.messages import DeploymentKey
+
+T = TypeVar("T")
+
+
+class AppRegistry:
+    def __init__(self, cluster: Cluster) -> None:
+        self.apps = _restore_applications(cluster)
+        self._cluster = cluster
+
+    # Looking up
+
+    def deployments(self) -> Iterator[Deployment]:
+        for app in self.apps.values():
+            yield from app.deployments.values()
+
+    def find(self, key: DeploymentKey) -> Deployment | None:
+        app_name, deployment_name = key
+        if app_name not in self.apps:
+            return None
+        return self.apps[app_name].deployments.get(deployment_name)
+
+    def owner_of(self, replica: Replica) -> Deployment:
+        return self.apps[replica.app].deployments[replica.deployment]
+
+    # Running code under the guards
+
+    def guard(self, app_name: str, *, can_roll_back: bool = True) -> AbstractContextManager[None]:
+        return self.apps[app_name].containment.guard(can_roll_back=can_roll_back)
+
+    def map_apps(self, function: Callable[[Application], T]) -> list[T]:
+        """The function's result for each application, leaving out those for which it raises."""
+        results = []
+        for app in self.apps.values():
+            with app.containment.guard():
+                results.append(function(app))
+        return results
+
+    def map_deployments(self, function: Callable[[Deployment], T]) -> list[T]:
+        """The function's result for each deployment, leaving out applications where it raises."""
+        results = []
+        for app in self.apps.values():
+            with app.containment.guard():
+                results += [function(deployment) for deployment in app.deployments.values()]
+        return results
+
+    # Changes
+
+    def apply(self, specs: Sequence[AppSpec], remove: Sequence[str]) -> None:
+        """Deploy and delete applications. The whole change is stored before any of it is begun."""
+        cluster = self._cluster
+        for app in self.apps.values():
+            app.recover()  # An earlier exception must not count against this change.
+        present = {name: app.record for name, app in self.apps.items()}
+        deployed = [after_deploy(present.get(spec.name), spec, cluster.now) for spec in specs]
+        deleted = [after_delete(present[name]) for name in remove]
+        cluster.store.write_now(deployed + deleted)
+        for record in deployed:
+            self._begin_change(record, f"deploying {record.spec.version}")
+        for record in deleted:
+            self._begin_change(record, "deleting")
+        cluster.store.keep_only_blobs(self._blobs_in_use())
+
+    def _begin_change(self, record: AppRecord, message: str) -> None:
+        name = record.spec.name
+        if name not in self.apps:
+            self.apps[name] = Application(self._cluster, record)
+        self.apps[name].replace_record(record)
+        self._cluster.record_event("deploy", message, app=name)
+
+    def _blobs_in_use(self) -> set[str | None]:
+        """The blobs of every spec that runs, or that a rollback could return to."""
+        specs = [deployment.spec for deployment in self.deployments()]
+        for app in self.apps.values():
+            record = app.record
+            app_specs = [record.spec, record.stable, record.previous]
+            app_specs += [deploy.spec for deploy in record.history]
+            for app_spec in app_specs:
+                if app_spec is not None:
+                    specs += app_spec.deployments
+        return {spec.source.archive for spec in specs} | {spec.pickled for spec in specs}
+
+    # The pass
+
+    def reconcile(self) -> None:
+        # Updates go first, so that the room which one frees goes to its own new replicas.
+        for app in sorted(self.apps.values(), key=lambda app: not app.is_replacing_replicas):
+            app.recover()
+            with app.containment.guard():
+                app.reconcile()
+            if app.is_deleted:
+                del self.apps[app.name]
+                self._cluster.store.delete(app.record)
+                self._cluster.record_event("deploy", "deleted", app=app.name)
+
+    def route_prefixes(self) -> dict[str, DeploymentKey]:
+        """The ingress that serves each route prefix."""
+        prefixes = {}
+        for spec in self.map_apps(lambda app: app.serving_spec):
+            if spec is not None and spec.route_prefix:
+                prefixes[spec.route_prefix] = (spec.name, spec.ingress)
+        return prefixes
+
+
+def _restore_applications(cluster: Cluster) -> dict[str, Application]:
+    deployments: defaultdict[str, list[DeploymentRecord]] = defaultdict(list)
+    for deployment in cluster.store.load(DeploymentRecord):
+        deployments[deployment.app].append(deployment)
+    replicas: defaultdict[str, list[Replica]] = defaultdict(list)
+    for replica in cluster.store.load(Replica):
+        replicas[replica.app].append(replica)
+    apps = {}
+    for record in cluster.store.load(AppRecord):
+        name = record.spec.name
+        apps[name] = restore_application(cluster, record, deployments[name], replicas[name])
+    return apps

@@ -1,0 +1,40 @@
+"""What routers report: which routes they have acted on, and each deployment's load."""
+
+from miniserve.controller.cluster import Cluster
+from miniserve.controller.rollout.registry import AppRegistry
+from miniserve.controller.routers import ConnectedRouter
+from miniserve.wire.messages import DeploymentLoad, RouterReport
+
+
+class RouterReports:
+    def __init__(self, cluster: Cluster, registry: AppRegistry) -> None:
+        self._cluster = cluster
+        self._registry = registry
+
+    def handle(self, router: ConnectedRouter, report: RouterReport, *, may_scale: bool) -> None:
+        """Act on a report. With `may_scale`, a queued call wakes a deployment without replicas."""
+        cluster = self._cluster
+        if cluster.routers.handle_ack(router, report.acked):
+            cluster.is_dirty = True
+
+        # A router leaves idle deployments out, so one that was in its last report has no load now.
+        busy_keys = {load.key for load in report.loads}
+        empty_loads = [DeploymentLoad(key=key) for key in router.busy_keys - busy_keys]
+        router.busy_keys = busy_keys
+        for load in report.loads + empty_loads:
+            deployment = self._registry.find(load.key)
+            if deployment is None:
+                continue
+            with self._registry.guard(deployment.record.app):
+                deployment.handle_load(router, load, report.span_s)
+                if may_scale and load.queued and deployment.record.target == 0:
+                    deployment.autoscale(cpu=0)  # A cold start should not wait for the next tick.
+                    cluster.is_dirty = True
+
+    def on_disconnect(self, router: ConnectedRouter) -> None:
+        self._cluster.routers.leave(router)
+        for key in router.subscribed_keys:
+            deployment = self._registry.find(key)
+            if deployment is not None:
+                with self._registry.guard(deployment.record.app):
+                    deployment.traffic.forget(router)

@@ -1,0 +1,51 @@
+"""What users' code reports through its replicas: its own metrics, and its handlers' exceptions.
+
+The controller only keeps these for the admin API. They are not stored, and decide nothing.
+"""
+
+from collections import deque
+from typing import Any
+
+from miniserve.controller.cluster import Cluster
+from miniserve.controller.nodes import ClusterNode
+from miniserve.wire.messages import HandlerError, ReplicaMetrics
+
+_KEPT_ERRORS = 50
+# The metrics of this many exited replicas are kept, so that their last counts can be scraped.
+_KEPT_EXITED_REPLICAS = 100
+
+MetricFamily = dict[str, Any]
+"""A metric's `name`, `type`, `help` and `samples`."""
+
+
+class UserTelemetry:
+    def __init__(self, cluster: Cluster) -> None:
+        self.errors: deque[dict[str, Any]] = deque(maxlen=_KEPT_ERRORS)
+        """The latest exceptions of handlers, oldest first."""
+        self.metrics: dict[str, list[MetricFamily]] = {}
+        """By the id of the replica. The replica that reported longest ago comes first."""
+        self._cluster = cluster
+
+    def add_error(self, node: ClusterNode, error: HandlerError) -> None:
+        replica = node.replicas.get(error.replica_id)
+        if replica is None:
+            return
+        origin = {"time": self._cluster.now, "app": replica.app, "deployment": replica.deployment}
+        self.errors.append(origin | error.model_dump())
+
+    def update_metrics(self, node: ClusterNode, report: ReplicaMetrics) -> None:
+        if report.replica_id not in node.replicas:
+            return
+        if report.replica_id in self.metrics:
+            del self.metrics[report.replica_id]  # So that it moves to the end.
+        else:
+            self._forget_oldest_exited()
+        self.metrics[report.replica_id] = report.families
+
+    def _forget_oldest_exited(self) -> None:
+        alive: set[str] = set()
+        for node in self._cluster.nodes.values():
+            alive.update(node.replicas)
+        exited = [replica_id for replica_id in self.metrics if replica_id not in alive]
+        for replica_id in exited[:-_KEPT_EXITED_REPLICAS]:
+            del self.metrics[replica_id]
