@@ -237,8 +237,17 @@ class DeploymentHandle(Generic[_T]):
             name = f"{self.deployment_name}.{self._method}"
             raise TypeError(f"An argument of {name} cannot be serialised: {error}") from None
         context = _context.request.get()
-        header = context.request_id or os.urandom(16).hex(), self._model, context.route
-        call = MethodCall(current.router(), header, self._method, self._streams, payload, inputs)
+        request_id = context.request_id or os.urandom(16).hex()
+        call = MethodCall(
+            current.router(),
+            request_id,
+            self._model,
+            context.route,
+            self._method,
+            self._streams,
+            payload,
+            inputs,
+        )
         call.begin((self.app_name, self.deployment_name), context.calls)
         if self._streams:
             return DeploymentResponseGenerator(call)

@@ -24,11 +24,11 @@ class AccessLog:
 
     def record(self, request: "Responder") -> None:
         now = time.monotonic()
-        arrived = request.arrived or now
+        arrived = request.arrived_at or now
         entry = {
             "timestamp": round(time.time() - (now - arrived), 6),
-            "duration_s": round(now - request.sent, 6) if request.sent else None,
-            "wait_s": round((request.sent or now) - arrived, 6),
+            "duration_s": round(now - request.sent_at, 6) if request.sent_at else None,
+            "wait_s": round((request.sent_at or now) - arrived, 6),
             "latency_s": round(now - arrived, 6),
             "method": request.method.decode("latin-1"),
             "path": request.target.decode("latin-1"),

@@ -109,7 +109,7 @@ class Connection(asyncio.Protocol):
         if self._reading or not self._requests or self.peer[0] == "https":
             self._flush()
             return False
-        if self._requests[0].peer is None:
+        if self._requests[0].link is None:
             self._probe(0)  # At once, so that a request whose client has left is never begun.
         else:
             self.edge.router.loop.call_later(_PROBES[0][0], self._probe, 0)

@@ -16,7 +16,7 @@ from miniserve.proxy.state import Edge
 from miniserve.wire.auth import server_context
 from miniserve.wire.channel import Channel
 from miniserve.wire.event_loop import run
-from miniserve.wire.link import keep_probing
+from miniserve.wire.link import enable_keepalive
 from miniserve.wire.messages import DrainProxy, Message
 
 _FLUSH_S = 5
@@ -77,7 +77,7 @@ async def _accept(edge: Edge, listener: socket.socket) -> None:
 
     listener.setblocking(False)
     # Accepted sockets inherit this. Without it, a client that vanished holds a quiet stream's slot.
-    keep_probing(listener, TCP_KEEPIDLE=30, TCP_KEEPINTVL=10, TCP_KEEPCNT=3)
+    enable_keepalive(listener, TCP_KEEPIDLE=30, TCP_KEEPINTVL=10, TCP_KEEPCNT=3)
     is_failing = False
     with listener:
         async with anyio.create_task_group() as handshakes:

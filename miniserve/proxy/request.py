@@ -10,7 +10,8 @@ import orjson
 
 from miniserve.proxy import forwarded
 from miniserve.proxy.response import Responder
-from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, HTTP
+from miniserve.wire import frames
+from miniserve.wire.frames import DATA_OVERHEAD_BYTES, HTTP
 from miniserve.wire.link import Frame, inline_or_blob
 from miniserve.wire.responses import JSON, TEXT
 
@@ -100,7 +101,7 @@ class Request(Responder):
         if named.get(b"expect", b"").lower() == b"100-continue" and self._version == "1.1":
             self._streams = self._expects_continue = True
         for name in _MODEL_HEADERS:
-            self.model = self.model or named.get(name, b"").decode("utf-8", "replace")
+            self.model_id = self.model_id or named.get(name, b"").decode("utf-8", "replace")
         self._outlives_client = named.get(b"x-request-disconnect-disabled") == b"?1"
         try:
             seconds = float(named.get(b"x-request-timeout-seconds", 0))
@@ -154,7 +155,8 @@ class Request(Responder):
             self._send_piece(piece)
 
     def _send_piece(self, piece: Any) -> None:
-        self.send(DATA, self.id, inline_or_blob(piece), bool(self._body) or not self._has_ended)
+        has_more = bool(self._body) or not self._has_ended
+        self.send(frames.make_data(self.id, inline_or_blob(piece), has_more))
 
     # Its start, and its ends other than a response.
 
@@ -183,7 +185,7 @@ class Request(Responder):
 
         body = b"".join(self._body)
         self._body.clear()
-        self.mount, self._held, self.size = mount, 0, len(body) + len(self.target)
+        self.mount, self._held, self.size_bytes = mount, 0, len(body) + len(self.target)
         self._first = mount.prefix, inline_or_blob(body), not self._has_ended
         mount.queue.submit(self)
         return self.is_answered
@@ -203,11 +205,11 @@ class Request(Responder):
 
     def first_frame(self) -> Frame:
         prefix, body, has_more = self._first
-        return (
+        return frames.make_http_start(
             self.kind,
             self.id,
             self.request_id,
-            self.model,
+            self.model_id,
             prefix,
             self._connection.edge.options.root_path,
             self.method,
@@ -217,6 +219,7 @@ class Request(Responder):
             self._peer,
             body,
             has_more,
+            self.meta,
         )
 
     def refuse(self, refusal: Refusal) -> None:
@@ -232,7 +235,7 @@ class Request(Responder):
             if not (self._outlives_client and self._has_ended and not self.has_head):
                 self.cancel()
             elif self._timeout_s:
-                left_s = self.arrived + self._timeout_s - monotonic()
+                left_s = self.arrived_at + self._timeout_s - monotonic()
                 self._timer = self._connection.edge.router.loop.call_later(left_s, self.cancel)
         elif not self._has_started and self._timer:
             self._timer.cancel()

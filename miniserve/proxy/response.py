@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
 from miniserve.proxy import http1_response_head as heads
 from miniserve.routing.call import Call
+from miniserve.wire import frames
 from miniserve.wire.frames import (
     CREDIT,
     DATA,
     DATA_OVERHEAD_BYTES,
     END,
     HEAD,
+    KIND,
     WHOLE,
     WINDOW_BYTES,
+    FrameError,
     Headers,
 )
 from miniserve.wire.link import Frame
@@ -52,23 +55,23 @@ class Responder(Call):
     """Bytes written for which the replica has had no credit yet."""
 
     def receive(self, frame: Frame) -> None:
-        kind = frame[0]
+        kind = frame[KIND]
         if self.is_answered:
-            if kind == DATA and not frame[3] and self._timer:
+            if kind == DATA and not frames.read_data(frame)[1] and self._timer:
                 self._timer.cancel()  # The body has ended. What runs now is a background task.
             elif kind == HEAD:  # It has outlived its client.
                 self._limit_surplus()
         elif kind == DATA:
-            self._write_body(frame[2], frame[3])
+            self._write_body(*frames.read_data(frame))
         elif kind == WHOLE:
-            self._respond(*frame[2:5])
+            self._respond(*frames.read_whole(frame))
         elif kind == HEAD:
-            if text := self._head(frame[2], frame[3], None):
+            if text := self._head(*frames.read_head(frame), None):
                 self._connection.write_soon(text)
                 if self._drops_body or self._remaining == 0:
                     self._end_before_the_handler()
         elif kind == CREDIT:
-            self._take_credit(frame[2])
+            self._take_credit(frames.read_credit(frame))
 
     def finish(self, kind: int, result: Any) -> None:
         if self.is_answered:
@@ -83,14 +86,16 @@ class Responder(Call):
             self._give_up(500, "Internal Server Error")
 
     def fail(self, error: MiniserveError) -> None:
-        if isinstance(error, ReplicaDiedError | BackPressureError):
-            self._give_up(502 if isinstance(error, ReplicaDiedError) else 503, str(error))
+        if isinstance(error, ReplicaDiedError | FrameError):
+            self._give_up(502, str(error))
+        elif isinstance(error, BackPressureError):
+            self._give_up(503, str(error))
         else:  # Its text may hold the constructor's exception, which is not for clients.
             self._give_up(503, "The deployment is unavailable. `miniserve status` says why.")
 
     def grant_credit(self) -> None:
         if self._owed >= WINDOW_BYTES // 4 and not self._connection.is_write_paused:
-            self.send(CREDIT, self.id, self._owed)
+            self.send(frames.make_credit(self.id, self._owed))
             self._owed = 0
 
     @abstractmethod
@@ -176,7 +181,7 @@ class Responder(Call):
 
     def _limit_surplus(self) -> None:
         """A stream that nobody reads must not keep its slot for ever."""
-        self.send(CREDIT, self.id, self._owed)
+        self.send(frames.make_credit(self.id, self._owed))
         self._timer = self._connection.edge.router.loop.call_later(_SURPLUS_S, self.cancel)
 
     def _end(self) -> None:

@@ -78,23 +78,24 @@ class WebSocket(Request):
             self._held += len(message) + DATA_OVERHEAD_BYTES
 
     def _send_piece(self, piece: Any) -> None:
-        self.send(DATA, self.id, piece, True)
+        self.send(frames.make_data(self.id, piece, True))
 
     def receive(self, frame: Frame) -> None:
-        kind = frame[0]
+        kind = frame[frames.KIND]
         if self.is_answered:
             return
-        if kind == frames.HEAD and frame[2] == 101 and not self.has_head:
-            self._accept(frame[3])
+        if kind == frames.HEAD and frames.read_head(frame)[0] == 101 and not self.has_head:
+            self._accept(frames.read_head(frame)[1])
         elif kind == CLOSE:
-            self._close(frame[2], frame[3], 403)
+            self._close(*frames.read_close(frame), 403)
         elif kind == DATA and self._is_open:
+            message, _ = frames.read_data(frame)
             with contextlib.suppress(InvalidState):  # The client has begun to close.
-                if isinstance(frame[2], str):
-                    self._protocol.send_text(frame[2].encode())
+                if isinstance(message, str):
+                    self._protocol.send_text(message.encode())
                 else:
-                    self._protocol.send_binary(frame[2])
-            self._owed += len(frame[2]) + DATA_OVERHEAD_BYTES
+                    self._protocol.send_binary(message)
+            self._owed += len(message) + DATA_OVERHEAD_BYTES
             self._flush()
             self.grant_credit()
         elif kind == DATA and not self.has_head:
@@ -123,7 +124,9 @@ class WebSocket(Request):
             super().finish(kind, result)
 
     def fail(self, error: MiniserveError) -> None:
-        if self._is_open:
+        if self._is_open and isinstance(error, frames.FrameError):
+            self._close(CloseCode.INTERNAL_ERROR)
+        elif self._is_open:
             self._close(CloseCode.SERVICE_RESTART, "The replica has stopped.")
         else:
             super().fail(error)
@@ -167,4 +170,5 @@ class WebSocket(Request):
         self._credit = 2**62  # What the client sent before it closed still arrives.
         self._forward_body()
         close = self._protocol.close_rcvd or self._protocol.close_sent
-        self.send(CLOSE, self.id, *((int(close.code), close.reason) if close else (1006, "")))
+        code, reason = (int(close.code), close.reason) if close else (1006, "")
+        self.send(frames.make_close(self.id, code, reason))

@@ -10,7 +10,8 @@ from anyio.abc import TaskGroup
 from starlette.types import ASGIApp, Message, Scope
 
 from miniserve.replica.exchange import Exchange
-from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HEAD, HTTP, WHOLE
+from miniserve.wire import frames
+from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HTTP, KIND
 from miniserve.wire.link import inline_or_blob
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
@@ -26,37 +27,39 @@ class Conversation:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._has_more = exchange.frame[12]
+        self._start: frames.HttpStart = exchange.start
+        self._has_more = self._start.has_more_body
 
     def scope(self, state: dict[str, Any]) -> Scope:
-        kind, _, _, _, prefix, root, method, target, version, headers, peer = self._exchange.frame[
-            :11
-        ]
-        raw_path, _, query = target.partition(b"?")
+        start = self._start
+        prefix = start.route_prefix
+        root = start.root_path
+        scheme, client, server = start.origin
+        raw_path, _, query = start.target.partition(b"?")
         path = raw_path.decode("utf-8", "replace")
         scope = {
             "type": "http",
             "asgi": _ASGI,
-            "http_version": version,
-            "scheme": peer[0],
-            "client": peer[1],
-            "server": peer[2],
-            "method": method.decode(),
+            "http_version": start.http_version,
+            "scheme": scheme,
+            "client": client,
+            "server": server,
+            "method": start.method.decode(),
             "root_path": root if prefix == "/" else root + prefix,
             "path": root + (unquote(path) if "%" in path else path),
             "raw_path": root.encode() + raw_path,
             "query_string": query,
-            "headers": list(headers),
+            "headers": list(start.headers),
             "state": state.copy(),
         }
-        if kind != HTTP:
+        if start.kind != HTTP:
             offers = b",".join(
-                value for name, value in headers if name == b"sec-websocket-protocol"
+                value for name, value in start.headers if name == b"sec-websocket-protocol"
             )
             del scope["method"]
             scope |= {
                 "type": "websocket",
-                "scheme": peer[0].replace("http", "ws"),
+                "scheme": scheme.replace("http", "ws"),
                 "subprotocols": offers.decode("latin-1").replace(",", " ").split(),
                 "extensions": {"websocket.http.response": {}},
             }
@@ -65,15 +68,15 @@ class Conversation:
     async def receive(self) -> Message:
         exchange = self._exchange
         is_first, self._has_read = not self._has_read, True
-        if exchange.frame[0] != HTTP:
+        if self._start.kind != HTTP:
             return {"type": "websocket.connect"} if is_first else await self._next_message()
-        if is_first and (exchange.frame[11] or not self._has_more):
-            body = exchange.frame[11]
+        if is_first and (self._start.body or not self._has_more):
+            body = self._start.body
         elif self._has_more and not self._is_complete:
             frame = await exchange.next_frame()
-            if frame[0] == CLOSE:
+            if frame[KIND] == CLOSE:
                 return {"type": "http.disconnect"}
-            _, _, body, self._has_more = frame
+            body, self._has_more = frames.read_data(frame)
         else:
             # A client that leaves cancels the task, so only the response's end is waited for.
             if not self._is_complete and not exchange.is_cancelled:
@@ -85,13 +88,15 @@ class Conversation:
     async def _next_message(self) -> Message:
         if self._is_complete:
             return {"type": "websocket.disconnect", "code": 1006}
-        kind, _, payload, reason = await self._exchange.next_frame()
-        if kind == DATA and isinstance(payload, str):
-            return {"type": "websocket.receive", "text": payload}
-        if kind == DATA:
+        frame = await self._exchange.next_frame()
+        if frame[KIND] == DATA:
+            payload, _ = frames.read_data(frame)
+            if isinstance(payload, str):
+                return {"type": "websocket.receive", "text": payload}
             return {"type": "websocket.receive", "bytes": bytes(payload)}
         self._is_complete = True
-        return {"type": "websocket.disconnect", "code": payload, "reason": reason}
+        code, reason = frames.read_close(frame)
+        return {"type": "websocket.disconnect", "code": code, "reason": reason}
 
     async def send(self, message: Message) -> None:
         kind = message["type"].removeprefix("websocket.")
@@ -110,10 +115,10 @@ class Conversation:
                 raise ConnectionResetError("The WebSocket is closed.")
             text = message.get("text")
             data = text if isinstance(text, str) else bytes(message["bytes"])
-            await self._exchange.emit(data, len(data))
+            await self._exchange.send_data(data, len(data))
         elif kind == "close":
             code, reason = int(message.get("code", 1000)), str(message.get("reason") or "")
-            self._exchange.send(CLOSE, code, reason)
+            self._exchange.send(frames.make_close(self._start.call_id, code, reason))
         else:
             raise RuntimeError(f"{message['type']!r} is not an ASGI message that can be sent.")
 
@@ -132,22 +137,26 @@ class Conversation:
             data = bytes(memoryview(data))
         if self._head:
             if not more and len(data) <= CHUNK_BYTES:
-                self._exchange.send(WHOLE, *self._head, inline_or_blob(data))
+                status, headers = self._head
+                whole = frames.make_whole(
+                    self._start.call_id, status, headers, inline_or_blob(data)
+                )
+                self._exchange.send(whole)
                 self._head = None
                 return self._complete()
             self._send_head()
         if len(data) > CHUNK_BYTES:
             view = memoryview(data)
             while len(view) > CHUNK_BYTES:
-                await self._exchange.emit(inline_or_blob(view[:CHUNK_BYTES]), CHUNK_BYTES)
+                await self._exchange.send_data(inline_or_blob(view[:CHUNK_BYTES]), CHUNK_BYTES)
                 view = view[CHUNK_BYTES:]
             data = bytes(view)
-        await self._exchange.emit(inline_or_blob(data), len(data), bool(more))
+        await self._exchange.send_data(inline_or_blob(data), len(data), bool(more))
         return None if more else self._complete()
 
     def _send_head(self) -> None:
         if self._head:
-            self._exchange.send(HEAD, *self._head)
+            self._exchange.send(frames.make_head(self._start.call_id, *self._head))
             self._head, self._has_begun = None, True
 
     def _complete(self) -> None:
@@ -155,7 +164,7 @@ class Conversation:
         if self._completed:
             self._completed.set()
         if self._has_more:
-            self._exchange.deliver((CLOSE, 0, 1006, ""))  # The proxy drops the rest of the body.
+            self._exchange.close_input()  # The proxy drops the rest of the body.
 
 
 def as_bytes(headers: Any) -> list[tuple[bytes, bytes]]:

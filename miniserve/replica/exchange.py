@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable, Coroutine
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio.to_thread
 
@@ -17,6 +18,7 @@ from miniserve.exceptions import (
     RequestCancelledError,
 )
 from miniserve.replica import logs
+from miniserve.wire import frames
 from miniserve.wire.frames import (
     CANCEL,
     CLOSE,
@@ -24,138 +26,225 @@ from miniserve.wire.frames import (
     DATA,
     DATA_OVERHEAD_BYTES,
     END,
-    FAILED,
+    KIND,
     METHOD,
     WINDOW_BYTES,
 )
-from miniserve.wire.link import Frame
+from miniserve.wire.link import Frame, Link
 
-if TYPE_CHECKING:
-    from miniserve.replica.slots import Caller, Handler
+Handler = Callable[["Exchange"], Coroutine[Any, Any, Any]]
+"""Answers one kind of call. What it returns is the result in the END frame."""
 
 OVERLOADS = (BackPressureError, DeploymentUnavailableError)
 """When one of these escapes from a nested call, the client gets 503."""
 
-# A stream that never awaits still lets its chunks out, and other calls in, this often.
-_TURN_S = 0.0005
-# A WebSocket handler that ignores the disconnect message is cancelled after this.
+# A stream that never awaits yields to the loop this often, so that its chunks are written and
+# other calls run.
+_YIELD_INTERVAL_S = 0.0005
+# A WebSocket handler that ignores the disconnect message is cancelled after this long.
 _CLOSE_GRACE_S = 5
+# How often a cancelled call checks whether its handler has returned from a thread.
+_THREAD_POLL_S = 0.02
+_UNLIMITED_CREDIT = 2**62
+_ABNORMAL_CLOSURE = 1006  # The WebSocket close code for a connection that ended without one.
 
 log = logging.getLogger("miniserve")
 
 
+class ExchangeOwner(Protocol):
+    """What an exchange needs of its RouterConnection, whose module imports this one."""
+
+    link: Link
+    loop: asyncio.AbstractEventLoop
+
+    def end_call(self, last_frame: Frame, began_at: float) -> None: ...
+
+    def report_error(self, request_id: str, traceback: str) -> None: ...
+
+
 class Exchange:
-    # Defaults on the class cost a plain request nothing.
+    """Runs a handler for one call, in a task of its own, and then sends the call's last frame.
+
+    The handler reads the request from `start` and `next_frame`. It returns its result, or streams
+    it with `send` and `send_data`.
+    """
+
+    # These defaults are class attributes, so that a call without streams does not have to set them.
     is_cancelled = False
     _has_begun = False
-    _credit = WINDOW_BYTES
-    _inbox: deque[Frame] | None = None
-    _owed = WINDOW_BYTES
-    """Credit that the router has not been given yet. The first grant asks for the body."""
+    _abort_reason: str | None = None
     _changed: asyncio.Event | None = None
-    _turn_ends = 0.0
+    """Set when a frame or credit arrives. It exists only while the handler waits for either."""
 
-    def __init__(self, caller: "Caller", frame: Frame, handler: "Handler") -> None:
-        self.frame = frame
-        self._caller = caller
-        self._calls: set[Any] = set()
-        self._task = caller.loop.create_task(self._run(handler))
+    # The stream to the router.
+    _credit = WINDOW_BYTES
+    _next_yield_at = 0.0
 
-    def send(self, kind: int, *fields: Any) -> None:
-        self._caller.link.send((kind, self.frame[1], *fields))
+    # The stream from the router.
+    _inbox: deque[Frame] | None = None
+    _credit_owed = WINDOW_BYTES
+    """Credit that the router has not been given yet. The first grant asks for the body."""
 
-    async def emit(self, payload: Any, size: int, more: bool = True) -> None:
+    def __init__(self, owner: ExchangeOwner, start: frames.Start, handler: Handler) -> None:
+        self.start: Any = start
+        """An HttpStart or a MethodStart. Each handler gets only the kind that it answers."""
+        self.call_id = start.call_id
+        self._owner = owner
+        self._nested_calls: set[Any] = set()
+        self._task = owner.loop.create_task(self._run(start, handler))
+
+    # For the handler.
+
+    @property
+    def meta(self) -> frames.Meta:
+        """The router's `Call.meta`. Do not change it."""
+        meta: frames.Meta = self.start.meta
+        return meta
+
+    def send(self, frame: Frame) -> None:
+        """Send a frame that flow control does not cover: HEAD, WHOLE or CLOSE."""
+        self._owner.link.send(frame)
+
+    async def send_data(self, payload: Any, size_bytes: int, has_more: bool = True) -> None:
         """Send one piece of a stream, and wait while the reader is a whole window behind."""
         if self.is_cancelled:
             raise asyncio.CancelledError
-        link = self._caller.link
-        link.send((DATA, self.frame[1], payload, more))
-        self._credit -= size + DATA_OVERHEAD_BYTES
-        if more and monotonic() > self._turn_ends:
+        link = self._owner.link
+        link.send(frames.make_data(self.call_id, payload, has_more))
+        self._credit -= size_bytes + DATA_OVERHEAD_BYTES
+        if not has_more:
+            return
+        if monotonic() > self._next_yield_at:
             link.flush()
             await asyncio.sleep(0)
-            self._turn_ends = monotonic() + _TURN_S
-        while more and self._credit <= 0:
-            await self._wait()
+            self._next_yield_at = monotonic() + _YIELD_INTERVAL_S
+        while self._credit <= 0:
+            await self._wait_for_change()
 
     async def next_frame(self) -> Frame:
-        """The router's next DATA or CLOSE."""
-        if self._owed >= WINDOW_BYTES // 2:
-            self.send(CREDIT, self._owed)
-            self._owed = 0
+        """Wait for the router's next DATA or CLOSE frame."""
+        if self._credit_owed >= WINDOW_BYTES // 2:
+            self.send(frames.make_credit(self.call_id, self._credit_owed))
+            self._credit_owed = 0
         while not self._inbox:
-            await self._wait()
+            await self._wait_for_change()
         frame = self._inbox.popleft()
-        if frame[0] == DATA:
-            self._owed += len(frame[2]) + DATA_OVERHEAD_BYTES
+        if frame[KIND] == DATA:
+            payload, _ = frames.read_data(frame)
+            self._credit_owed += len(payload) + DATA_OVERHEAD_BYTES
         return frame
 
+    def close_input(self) -> None:
+        """Make `next_frame` return CLOSE after the frames that have already arrived."""
+        self._add_to_inbox(frames.make_close(self.call_id, _ABNORMAL_CLOSURE, ""))
+
+    # For the owner.
+
     def receive(self, frame: Frame) -> None:
-        if frame[0] == CANCEL:
+        """Handle a CANCEL, CREDIT, DATA or CLOSE frame from the router."""
+        kind = frame[KIND]
+        if kind == CANCEL:
             self.cancel()
-        elif frame[0] == CREDIT:
-            self._credit += frame[2]
+        elif kind == CREDIT:
+            self._credit += frames.read_credit(frame)
             self._wake()
         else:
-            self.deliver(frame)
-            if frame[0] == CLOSE:
-                self._credit = 2**62  # Nobody reads any more, so nobody would grant it.
-                asyncio.get_running_loop().call_later(_CLOSE_GRACE_S, self.cancel)
-
-    def deliver(self, frame: Frame) -> None:
-        self._inbox = self._inbox or deque()
-        self._inbox.append(frame)
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._changed:
-            self._changed.set()
-            self._changed = None
+            self._add_to_inbox(frame)
+            if kind == CLOSE:
+                # The client has stopped reading, so no more credit will come.
+                self._credit = _UNLIMITED_CREDIT
+                self._owner.loop.call_later(_CLOSE_GRACE_S, self.cancel)
 
     def cancel(self) -> None:
-        if not self.is_cancelled and not self._task.done():
-            self.is_cancelled = True
-            # A task that is cancelled before its first step would never report its end.
-            if self._has_begun:
-                self._interrupt()
-            for call in list(self._calls):
-                call.abandon()
+        """Cancel the handler and its nested calls. The slot is held until the handler has ended."""
+        if self.is_cancelled or self._task.done():
+            return
+        self.is_cancelled = True
+        # A task that is cancelled before its first step would never send the last frame.
+        if self._has_begun:
+            self._cancel_task()
+        for call in list(self._nested_calls):
+            call.abandon()
 
-    def _interrupt(self) -> None:
-        # FastAPI runs a plain `def` in anyio's threads, and would abandon one that still runs.
-        if self._task in anyio.to_thread.current_default_thread_limiter().statistics().borrowers:
-            asyncio.get_running_loop().call_later(0.02, self._interrupt)
+    def abort(self, reason: str) -> None:
+        """Cancel the call, and end it with FAILED even if the handler returns a result."""
+        self._abort_reason = reason
+        self.cancel()
+
+    def _cancel_task(self) -> None:
+        # FastAPI runs a plain `def` in one of anyio's threads. Cancelling the task would leave that
+        # thread running after the slot is freed, so wait until it has returned.
+        threads = anyio.to_thread.current_default_thread_limiter().statistics()
+        if self._task in threads.borrowers:
+            self._owner.loop.call_later(_THREAD_POLL_S, self._cancel_task)
         else:
             self._task.cancel()
 
-    async def _wait(self) -> None:
-        self._changed = self._changed or asyncio.Event()
+    def _add_to_inbox(self, frame: Frame) -> None:
+        if self._inbox is None:
+            self._inbox = deque()
+        self._inbox.append(frame)
+        self._wake()
+
+    async def _wait_for_change(self) -> None:
+        if self._changed is None:
+            self._changed = asyncio.Event()
         await self._changed.wait()
 
-    async def _run(self, handler: "Handler") -> None:
-        self._has_begun = True
-        frame, caller = self.frame, self._caller
-        _context.request.set(_context.RequestContext(frame[2], frame[4], frame[3], self._calls))
-        began = monotonic()
-        try:
-            last = END, frame[1], None if self.is_cancelled else await handler(self)
-        except BaseException as error:  # Even sys.exit() in a handler ends only its request.
-            last = FAILED, frame[1], self._failure(error)
-        caller.end(last, began)
-        if logs.logs_calls():
-            what = (
-                frame[5] if frame[0] == METHOD else (frame[6] + b" " + frame[7]).decode("latin-1")
-            )
-            outcome = "CANCELLED" if self.is_cancelled else "OK" if last[0] == END else "ERROR"
-            log.info("%s %s %.1f ms", what, outcome, 1000 * (monotonic() - began))
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
 
-    def _failure(self, error: BaseException) -> Any:
+    # The task.
+
+    async def _run(self, start: frames.Start, handler: Handler) -> None:
+        self._has_begun = True
+        context = _context.RequestContext(
+            start.request_id, start.route_prefix, start.model_id, self._nested_calls
+        )
+        _context.request.set(context)
+        began_at = monotonic()
+        result = None
+        try:
+            if not self.is_cancelled:
+                result = await handler(self)
+            last_frame = frames.make_end(self.call_id, result)
+        except BaseException as error:  # Even sys.exit() in a handler ends only its own call.
+            last_frame = self._handle_exception(error)
+        if self._abort_reason is not None:
+            last_frame = self._make_aborted_frame(self._abort_reason)
+        self._owner.end_call(last_frame, began_at)
+        if logs.logs_calls():
+            self._log_call(last_frame, monotonic() - began_at)
+
+    def _handle_exception(self, error: BaseException) -> Frame:
+        """Report the handler's exception unless it is expected, and return the FAILED frame."""
         is_overload = isinstance(error, OVERLOADS)
         is_cancellation = isinstance(error, asyncio.CancelledError | RequestCancelledError)
         if not is_overload and not (self.is_cancelled and is_cancellation):
             traceback = user_traceback(error)
             log.error("The handler raised:\n%s", traceback)
-            self._caller.slots.on_error(self.frame[2], traceback)
-        if self.frame[0] == METHOD:
-            return pack_error(error, _context.get_replica_context().replica_tag)
-        return 503 if is_overload else 500
+            self._owner.report_error(self.start.request_id, traceback)
+        if self.start.kind == METHOD:
+            replica_id = _context.get_replica_context().replica_tag
+            return frames.make_failed(self.call_id, pack_error(error, replica_id))
+        return frames.make_failed(self.call_id, 503 if is_overload else 500)
+
+    def _make_aborted_frame(self, reason: str) -> Frame:
+        if self.start.kind == METHOD:
+            return frames.make_failed(self.call_id, (reason, None))
+        return frames.make_failed(self.call_id, 500)
+
+    def _log_call(self, last_frame: Frame, duration_s: float) -> None:
+        if self.start.kind == METHOD:
+            name = self.start.method_name
+        else:
+            name = (self.start.method + b" " + self.start.target).decode("latin-1")
+        if self.is_cancelled:
+            outcome = "CANCELLED"
+        elif last_frame[KIND] == END:
+            outcome = "OK"
+        else:
+            outcome = "ERROR"
+        log.info("%s %s %.1f ms", name, outcome, 1000 * duration_s)

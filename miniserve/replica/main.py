@@ -139,7 +139,7 @@ class Replica:
         raise AssertionError("the task group ends only with the process")
 
     async def _start(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        _context.announce_models = self._slots.announce
+        _context.announce_models = self._slots.announce_models
         loop = asyncio.get_running_loop()
         loop.set_default_executor(LoopThreads(thread_name_prefix="asyncio"))
         self._slots.on_error = self._report_error
@@ -203,7 +203,7 @@ class Replica:
             self._report("ready")
 
     def _end_work(self) -> None:
-        self._slots.is_closed = True
+        self._slots.stop_accepting()
         self._drained.set()
 
     async def _check_health(self, ref: int) -> None:
@@ -240,8 +240,7 @@ class Replica:
 
     def _apply(self, config: ReplicaConfig) -> None:
         self._config = config
-        self._slots.limit = config.max_ongoing_requests
-        self._slots.offer()
+        self._slots.set_limit(config.max_ongoing_requests)
         threads = anyio.to_thread.current_default_thread_limiter()
         threads.total_tokens = max(threads.total_tokens, config.max_ongoing_requests)
         logs.configure(config.logging_config, root_too=True)

@@ -7,20 +7,22 @@ from typing import Any
 from miniserve.replica import threads, user
 from miniserve.replica.exchange import Exchange
 from miniserve.routing import payloads
+from miniserve.wire.frames import MethodStart
 from miniserve.wire.link import MAX_FRAME_BYTES
 
 
 async def answer(target: user.UserObject, exchange: Exchange) -> payloads.Payload | None:
-    name, streams, payload, inputs = exchange.frame[5:9]
+    start: MethodStart = exchange.start
+    name = start.method_name
     method = target.method(name)
-    arguments = payloads.unpack(payload)
-    for place, result in inputs:
+    arguments = payloads.unpack(start.arguments)
+    for place, result in start.inputs:
         arguments[place] = payloads.unpack(result)
     args = [value for place, value in arguments.items() if isinstance(place, int)]
     kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
 
     value = await threads.call(method, *args, **kwargs)
-    if not streams:
+    if not start.is_stream:
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             raise TypeError(f"{name} is a generator: call it with handle.options(stream=True).")
         return _packed(value, name)
@@ -29,7 +31,7 @@ async def answer(target: user.UserObject, exchange: Exchange) -> payloads.Payloa
     async with aclosing(threads.items_of(value)) as items:
         async for item in items:
             packed = _packed(item, name)
-            await exchange.emit(packed, payloads.size_of(packed))
+            await exchange.send_data(packed, payloads.size_of(packed))
     return None
 
 

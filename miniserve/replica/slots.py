@@ -1,20 +1,31 @@
 """`max_ongoing_requests`, held across all routers, and the links that they call over."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any
 
-from miniserve.replica.exchange import Exchange
+from miniserve.replica.exchange import Exchange, Handler
+from miniserve.wire import frames
 from miniserve.wire.auth import as_server
-from miniserve.wire.frames import BYE, DECLINE, METHOD, MODELS, OFFER, REFUSED, WANT
+from miniserve.wire.frames import (
+    CALL_ID,
+    CANCEL,
+    CLOSE,
+    CREDIT,
+    DATA,
+    DECLINE,
+    KIND,
+    NO_CALL,
+    WANT,
+)
 from miniserve.wire.link import Frame, Link
 
 # How long a router has to use or return a slot that was reserved for it.
 _OFFER_DEADLINE_S = 0.5
 _SLOW_S = 0.002
 
-Handler = Callable[[Exchange], Coroutine[Any, Any, Any]]
+log = logging.getLogger("miniserve")
 
 
 class Slots:
@@ -72,19 +83,26 @@ class Slots:
             if caller not in self._reserved:
                 later = asyncio.get_running_loop().call_later
                 self._reserved[caller] = later(_OFFER_DEADLINE_S, self.give_back, caller)
-            caller.link.send((OFFER, 0, not self._line and free > 1))
+            caller.link.send(frames.make_offer(not self._line and free > 1))
 
-    def announce(self, models: Sequence[str]) -> None:
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self.offer()
+
+    def stop_accepting(self) -> None:
+        self.is_closed = True
+
+    def announce_models(self, models: Sequence[str]) -> None:
         self.models = tuple(models)
         for caller in self.callers:
-            caller.link.send((MODELS, 0, self.models))
+            caller.link.send(frames.make_models(self.models))
 
     async def close(self) -> None:
         """Begin no more calls, and give the routers time to read all that was sent."""
         self.is_closed = True
         self._line.clear()
         for caller in self.callers:
-            caller.link.send((BYE, 0))
+            caller.link.send(frames.make_bye())
         patience_s = 1.0  # A silent router must not hold up the exit, but a slow download may.
         while self.callers and patience_s > 0:
             await asyncio.sleep(0.005)
@@ -102,38 +120,55 @@ class Caller:
         self._hurried_at = 0.0
         self.link = Link(self._receive, self._lost, as_server(slots.token), self._opened)
 
-    def end(self, last: Frame, began: float) -> None:
+    def report_error(self, request_id: str, traceback: str) -> None:
+        self.slots.on_error(request_id, traceback)
+
+    def end_call(self, last_frame: Frame, began_at: float) -> None:
         """Send a call's last frame, and free its slot."""
-        del self.exchanges[last[1]]
+        del self.exchanges[last_frame[CALL_ID]]
         # A slow handler may have blocked the loop, and the next may be about to do the same.
         now = monotonic()
-        if is_slow := now - began > _SLOW_S and now - self._hurried_at > _SLOW_S:
+        if is_slow := now - began_at > _SLOW_S and now - self._hurried_at > _SLOW_S:
             self._hurried_at = now
-        self.link.send_promptly(last, at_once=is_slow or not self.exchanges)
+        self.link.send_promptly(last_frame, at_once=is_slow or not self.exchanges)
         self.slots.free()
 
     def _opened(self) -> None:
         self.slots.callers.add(self)
-        self.link.send((BYE, 0) if self.slots.is_closed else (MODELS, 0, self.slots.models))
+        self.link.send(
+            frames.make_bye() if self.slots.is_closed else frames.make_models(self.slots.models)
+        )
 
-    def _receive(self, frames: Sequence[Frame]) -> None:
+    def _receive(self, received: Sequence[Frame]) -> None:
         slots = self.slots
         if slots.is_closed:
             return
-        for frame in frames:
-            kind = frame[0]
-            if kind <= METHOD:
+        for frame in received:
+            kind = frame[KIND]
+            if kind in slots.handlers:
+                start = frames.read_start(frame)
                 if slots.take(self):
-                    self.exchanges[frame[1]] = Exchange(self, frame, slots.handlers[kind])
+                    self.exchanges[start.call_id] = Exchange(self, start, slots.handlers[kind])
                 else:
-                    self.link.send((REFUSED, frame[1]))
+                    self.link.send(frames.make_refused(start.call_id))
                     slots.line_up(self)
             elif kind == WANT:
                 slots.line_up(self)
             elif kind == DECLINE:
                 slots.give_back(self)
-            elif exchange := self.exchanges.get(frame[1]):
+            elif kind not in (CANCEL, CREDIT, DATA, CLOSE):
+                self._on_unknown_kind(frame)
+            elif exchange := self.exchanges.get(frame[CALL_ID]):
                 exchange.receive(frame)
+
+    def _on_unknown_kind(self, frame: Frame) -> None:
+        reason = frames.describe_unknown_kind(frame, "A router", "the replica")
+        log.warning("%s", reason)
+        call_id = frame[CALL_ID]
+        if call_id in self.exchanges:
+            self.exchanges[call_id].abort(reason)
+        elif call_id != NO_CALL:
+            self.link.send(frames.make_failed(call_id, (reason, None)))
 
     def _lost(self) -> None:
         self.slots.forget(self)

@@ -1,56 +1,72 @@
-"""One request, as a router sees it."""
+"""A call as a router sees it: an HTTP request, a WebSocket or a handle call."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from miniserve.exceptions import MiniserveError
-from miniserve.wire.link import Frame
+from miniserve.wire.frames import NO_META, Meta
+from miniserve.wire.link import Frame, Link
 
-if TYPE_CHECKING:
-    from miniserve.routing.peer import Peer
-    from miniserve.routing.queue import DeploymentQueue
+
+class CallQueue(Protocol):
+    """What a call needs of its DeploymentQueue, whose module imports this one."""
+
+    def cancel(self, call: "Call") -> None: ...
 
 
 class Call(ABC):
-    """An HTTP request or a handle call. A submitted call gets one `finish` or one `fail`,
-    unless it is cancelled while it waits.
+    """The base class of everything that can be submitted to a DeploymentQueue.
+
+    A submitted call ends with `finish` or `fail`, unless it is cancelled before it is sent. After
+    `fail`, a subclass must ignore any further `receive`, `finish` or `fail`.
     """
 
-    # Defaults on the class cost a request nothing.
-    id = 0
-    queue: "DeploymentQueue | None" = None
-    """Set from submission until its slot is free again."""
-    peer: "Peer | None" = None
-    arrived = 0.0
-    sent = 0.0
-    model = ""
-    size = 0
-    """The bytes that it holds while it waits."""
+    # These defaults are class attributes, so that creating a call does not have to set them.
+
+    # Set by the subclass.
+    model_id = ""
+    """The multiplexed model that the call needs, if any."""
+    meta: Meta = NO_META
+    """Sent in the start frame, and read in the replica as `Exchange.meta`. Assign a new dict."""
+    size_bytes = 0
+    """The memory that the call holds while it is queued."""
     status = 0
-    """How it ended for the caller, as an HTTP status."""
+    """How the call ended for its caller, as an HTTP status."""
+
+    # Set by the router.
+    id = 0
+    queue: CallQueue | None = None
+    """Set from submission until the call has ended and its slot is free."""
+    link: Link | None = None
+    """The link to the replica that holds the call. None while the call is queued."""
+    arrived_at = 0.0
+    sent_at = 0.0
+    """Zero until a replica holds the call. Both times are from `time.monotonic`."""
     is_cancelled = False
 
     @abstractmethod
     def first_frame(self) -> Frame:
-        """The frame that begins it. It is asked for again if a replica refuses."""
+        """Build the start frame. Called again each time that the call is sent to a replica."""
 
     @abstractmethod
     def receive(self, frame: Frame) -> None:
-        """A frame from the replica that does not end the call."""
+        """Handle a stream frame from the replica."""
 
     @abstractmethod
     def finish(self, kind: int, result: Any) -> None:
-        """The replica's END or FAILED."""
+        """Handle the replica's last frame: END with its result, or FAILED with its error."""
 
     @abstractmethod
     def fail(self, error: MiniserveError) -> None:
-        """No replica will answer."""
+        """End the call with an error, because no replica will answer it."""
 
-    def send(self, *frame: Any) -> None:
-        if self.peer is not None:
-            self.peer.link.send(frame)
+    def send(self, frame: Frame) -> None:
+        """Send a frame to the replica that holds the call. Does nothing if there is none."""
+        if self.link is not None:
+            self.link.send(frame)
 
     def cancel(self) -> None:
+        """Remove the call from its queue, or ask its replica to cancel it."""
         if self.queue is not None and not self.is_cancelled:
             self.is_cancelled = True
             self.queue.cancel(self)

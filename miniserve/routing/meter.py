@@ -56,15 +56,15 @@ class Meter:
         self._area += self.in_flight * (now - self._changed_at)
         self._changed_at = now
         self.in_flight -= 1
-        self._latencies.append(now - call.arrived)
+        self._latencies.append(now - call.arrived_at)
         if version is None:
-            self._waits.append(now - call.arrived)
+            self._waits.append(now - call.arrived_at)
             self._unserved_statuses.append(call.status)
         else:
-            self._waits.append(call.sent - call.arrived)
+            self._waits.append(call.sent_at - call.arrived_at)
             served = self._served[version]
             served.statuses.append(call.status)
-            served.service_times.append(now - call.sent)
+            served.service_times.append(now - call.sent_at)
 
     def end_span(
         self,

@@ -12,7 +12,15 @@ from miniserve.exceptions import MiniserveError, ReplicaDiedError, RequestCancel
 from miniserve.routing.call import Call
 from miniserve.routing.payloads import Payload, size_of
 from miniserve.routing.router import Router
-from miniserve.wire.frames import CREDIT, DATA, DATA_OVERHEAD_BYTES, END, METHOD, WINDOW_BYTES
+from miniserve.wire import frames
+from miniserve.wire.frames import (
+    DATA,
+    DATA_OVERHEAD_BYTES,
+    END,
+    KIND,
+    WINDOW_BYTES,
+    FrameError,
+)
 from miniserve.wire.link import MAX_FRAME_BYTES, Buffer, Frame, inline_or_blob
 from miniserve.wire.messages import DeploymentKey
 
@@ -21,20 +29,26 @@ class MethodCall(Call):
     def __init__(
         self,
         router: Router,
-        header: tuple[str, str, str],
+        request_id: str,
+        model_id: str,
+        route_prefix: str,
         method: str,
         streams: bool,
         arguments: Payload,
         inputs: "dict[int | str, MethodCall]",
     ) -> None:
-        self.request_id, self.model, _ = header
-        self.size = size_of(arguments)
-        if self.size > MAX_FRAME_BYTES:
+        self.request_id = request_id
+        self.model_id = model_id
+        self.size_bytes = size_of(arguments)
+        if self.size_bytes > MAX_FRAME_BYTES:
             raise MiniserveError(f"The arguments are above the limit of {MAX_FRAME_BYTES} bytes.")
         self.result: Payload = ()
         self.items: deque[Payload] = deque()
         self._router = router
-        self._fields: tuple[Any, ...] = (*header, method, streams, arguments)
+        self._route_prefix = route_prefix
+        self._method = method
+        self._streams = streams
+        self._arguments = arguments
         self._inputs = inputs
         self._is_done = False
         self._error: MiniserveError | tuple[str, bytes | None] | None = None
@@ -90,7 +104,7 @@ class MethodCall(Call):
         item = self.items.popleft()
         self._taken_bytes += size_of(item) + DATA_OVERHEAD_BYTES
         if self._taken_bytes >= WINDOW_BYTES // 2 and not self._is_done:
-            self._on_loop(self.send, CREDIT, self.id, self._taken_bytes)
+            self._on_loop(self.send, frames.make_credit(self.id, self._taken_bytes))
             self._taken_bytes = 0
         return item
 
@@ -135,21 +149,32 @@ class MethodCall(Call):
             (place, [inline_or_blob(source.result[0]), *map(Buffer, source.result[1:])])
             for place, source in self._inputs.items()
         ]
-        return METHOD, self.id, *self._fields, inputs
+        return frames.make_method_start(
+            self.id,
+            self.request_id,
+            self.model_id,
+            self._route_prefix,
+            self._method,
+            self._streams,
+            self._arguments,
+            inputs,
+            self.meta,
+        )
 
     def receive(self, frame: Frame) -> None:
-        if frame[0] == DATA and not self._is_done:
-            self.items.append(frame[2])
+        if frame[KIND] == DATA and not self._is_done:
+            item, _ = frames.read_data(frame)
+            self.items.append(item)
             self._wake()
 
     def finish(self, kind: int, result: Any) -> None:
-        self._fields, self._inputs = (), {}
+        self._arguments, self._inputs = (), {}
         if kind == END:
             self.result = result
         self._settle(*((None, 200) if kind == END else (result, 500)))
 
     def fail(self, error: MiniserveError) -> None:
-        self._settle(error, 502 if isinstance(error, ReplicaDiedError) else 503)
+        self._settle(error, 502 if isinstance(error, ReplicaDiedError | FrameError) else 503)
 
 
 def _waker(ready: asyncio.Future[None]) -> Callable[[], object]:

@@ -8,8 +8,25 @@ from typing import TYPE_CHECKING
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
 from miniserve.routing.pool import Member
+from miniserve.wire import frames
 from miniserve.wire.auth import Credentials
-from miniserve.wire.frames import BYE, END, FAILED, METHOD, MODELS, OFFER, REFUSED
+from miniserve.wire.frames import (
+    BYE,
+    CALL_ID,
+    CLOSE,
+    CREDIT,
+    DATA,
+    END,
+    FAILED,
+    HEAD,
+    KIND,
+    MODELS,
+    OFFER,
+    REFUSED,
+    START_KINDS,
+    WHOLE,
+    FrameError,
+)
 from miniserve.wire.link import Address, Frame, Link, connect
 from miniserve.wire.reconnect import stay_connected
 
@@ -74,7 +91,9 @@ class Peer(Member):
     def _lose(self) -> None:
         """In the turn in which the link is lost, so that no further call is sent to its death."""
         if self.calls:  # Without any, `connect` may not have returned the link yet.
-            never_sent = {frame[1] for frame in self.link.unwritten if frame[0] <= METHOD}
+            never_sent = {
+                frame[CALL_ID] for frame in self.link.unwritten if frame[KIND] in START_KINDS
+            }
             for call_id in never_sent & self.calls.keys():
                 self._queue.take_back(self.calls[call_id], self)
         self._drop()
@@ -86,30 +105,40 @@ class Peer(Member):
             call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
             self._queue.release(call, self)
 
-    def _receive(self, frames: Sequence[Frame]) -> None:
+    def _receive(self, received: Sequence[Frame]) -> None:
         queue, calls = self._queue, self.calls
-        for frame in frames:
-            kind = frame[0]
-            if (call := calls.get(frame[1])) is None:
+        for frame in received:
+            kind = frame[KIND]
+            if (call := calls.get(frame[CALL_ID])) is None:
                 if kind == BYE:
                     self._take_leave()
                     break
                 self._receive_news(frame)
             elif kind in (END, FAILED):
-                call.finish(kind, frame[2])
+                call.finish(kind, frames.read_outcome(frame))
                 queue.release(call, self)
             elif kind == REFUSED:
                 queue.pool.set_open(self, False)
                 queue.take_back(call, self)
-            else:
+            elif kind in (DATA, WHOLE, HEAD, CREDIT, CLOSE):
                 call.receive(frame)
+            else:
+                call.fail(FrameError(self._log_unknown_kind(frame)))
+                call.cancel()
         queue.dispatch()
 
     def _receive_news(self, frame: Frame) -> None:
-        if frame[0] == OFFER:
-            self._queue.offered(self, may_send_freely=frame[2])
-        elif frame[0] == MODELS:
-            self._queue.pool.set_models(self, frame[2])
+        if frame[KIND] == OFFER:
+            self._queue.offered(self, may_send_freely=frames.read_offer(frame))
+        elif frame[KIND] == MODELS:
+            self._queue.pool.set_models(self, frames.read_models(frame))
+        elif frame[CALL_ID] == frames.NO_CALL:
+            self._log_unknown_kind(frame)
+
+    def _log_unknown_kind(self, frame: Frame) -> str:
+        reason = frames.describe_unknown_kind(frame, f"Replica {self.replica_id}", "the router")
+        log.warning("%s", reason)
+        return reason
 
     def _take_leave(self) -> None:
         # This may be the link's first frame, before `connect` has returned it.

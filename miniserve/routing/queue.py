@@ -11,7 +11,7 @@ from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
 from miniserve.routing.peer import Peer
 from miniserve.routing.pool import Pool
-from miniserve.wire.frames import CANCEL, DECLINE, WANT
+from miniserve.wire import frames
 from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Route
 
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ class DeploymentQueue:
             self._router.begin_reporting()
         call.id = next(self._ids)
         call.queue = self
-        call.arrived = now = monotonic()
+        call.arrived_at = now = monotonic()
         self._meter.record_arrival(now)
         if self.pool.room and not self._waiting:
-            self._send(call, self.pool.choose(call.model), now)
+            self._send(call, self.pool.choose(call.model_id), now)
         elif error := self._refusal(call):
             self._fail(call, error)
         else:
@@ -53,8 +53,8 @@ class DeploymentQueue:
 
     def cancel(self, call: Call) -> None:
         """A call that has been sent keeps its slot until the replica says that it has ended."""
-        if call.peer is not None:
-            call.send(CANCEL, call.id)
+        if call.link is not None:
+            call.send(frames.make_cancel(call.id))
         else:
             self._dequeue(call)
             self._leave(call)
@@ -62,7 +62,7 @@ class DeploymentQueue:
     def dispatch(self) -> None:
         while self._waiting and self.pool.room:
             call = self._dequeue(next(iter(self._waiting.values())))
-            self._send(call, self.pool.choose(call.model), monotonic())
+            self._send(call, self.pool.choose(call.model_id), monotonic())
 
     def fail_waiting(self, error: MiniserveError) -> None:
         for call in list(self._waiting.values()):
@@ -77,7 +77,7 @@ class DeploymentQueue:
         if not self._meter.in_flight:
             return self._meter.end_span(self.key, now, 0, {}, 0)
         firsts = (next(iter(peer.calls.values())) for peer in self._peers.values() if peer.calls)
-        oldest_s = now - min((call.sent for call in firsts), default=now)
+        oldest_s = now - min((call.sent_at for call in firsts), default=now)
         running_by_version: Counter[str] = Counter()
         for peer in self._peers.values():
             if peer.calls:
@@ -125,7 +125,7 @@ class DeploymentQueue:
 
     def release(self, call: Call, peer: Peer) -> None:
         del peer.calls[call.id]
-        call.peer = None
+        call.link = None
         self.pool.count(peer, -1)
         call.queue = None
         self._meter.record_end(call, peer.version, monotonic())
@@ -133,7 +133,7 @@ class DeploymentQueue:
     def take_back(self, call: Call, peer: Peer) -> None:
         """The replica has not begun this call, so it returns to its place in the queue."""
         del peer.calls[call.id]
-        call.peer, call.sent = None, 0.0
+        call.link, call.sent_at = None, 0.0
         self.pool.count(peer, -1)
         if call.is_cancelled:
             self._leave(call)
@@ -151,10 +151,10 @@ class DeploymentQueue:
         if self._waiting and peer.bit and peer.in_flight < self.pool.limit:
             self._send(self._dequeue(next(iter(self._waiting.values()))), peer, monotonic())
             if self._waiting and not may_send_freely:
-                peer.link.send((WANT, 0))
+                peer.link.send(frames.make_want())
                 return
         else:
-            peer.link.send((DECLINE, 0))
+            peer.link.send(frames.make_decline())
         self.pool.set_open(peer, True)
 
     def _refusal(self, call: Call) -> MiniserveError | None:
@@ -174,7 +174,7 @@ class DeploymentQueue:
         return None
 
     def _send(self, call: Call, peer: Peer, now: float) -> None:
-        call.peer, call.sent = peer, now
+        call.link, call.sent_at = peer.link, now
         peer.calls[call.id] = call
         self.pool.count(peer, 1)
         # A lone call has no company to wait for.
@@ -182,10 +182,10 @@ class DeploymentQueue:
 
     def _enqueue(self, call: Call) -> None:
         self._waiting[call.id] = call
-        self._waiting_bytes += call.size + _CALL_OVERHEAD_BYTES
+        self._waiting_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
 
     def _dequeue(self, call: Call) -> Call:
-        self._waiting_bytes -= call.size + _CALL_OVERHEAD_BYTES
+        self._waiting_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
         return self._waiting.pop(call.id)
 
     def _fail(self, call: Call, error: MiniserveError) -> None:

@@ -1,37 +1,317 @@
-"""The frames between a router and a replica. Each is a tuple: (kind, call id, *fields).
+"""The frames that a router and a replica exchange. Only this module knows their layout.
 
-They are plain tuples because every request pays for them. New fields go at the end.
+A frame is a tuple: its kind, the id of its call, and then the fields of that kind. Read the first
+two as `frame[KIND]` and `frame[CALL_ID]`. Build a frame with a `make_` function, and get its fields
+with a `read_` function. These are plain tuples and functions because every request pays for them.
+
+A call is a start frame from the router, any stream frames in either direction, and one last frame
+from the replica. `slot_protocol.py` explains the frames that share out a replica's slots.
+
+Different releases talk to each other, so a kind keeps its number and a new field goes at the end.
+A reader ignores fields that it does not know. A kind that the receiver does not know fails the
+call that it names, and the link stays open.
 """
 
-# A router begins a call. The fields start with: request id, model id, route prefix.
-HTTP = 0  # root path, method, target, version, headers, peer, body, whether more follows
-WEBSOCKET = 1  # as HTTP
-METHOD = 2  # name, whether it streams, pickled arguments, results of other calls to fill in
-CANCEL = 3
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-# The replica ends a call, which frees its slot, with exactly one of these.
-END = 4  # the whole result, or None if it was streamed
-FAILED = 5  # for HTTP a status, for a method the pickled error
-REFUSED = 6  # it had no slot and ran nothing; the router now waits for an OFFER
+from miniserve.exceptions import MiniserveError
+from miniserve.wire.link import Frame
 
-# Streams, in either direction.
-HEAD = 7  # status, headers
-DATA = 8  # payload, whether more follows
-CREDIT = 9  # how many more bytes the receiver will take
-CLOSE = 10  # a WebSocket's code and reason
-WHOLE = 11  # status, headers, body: a whole response, from a handler that is still at work
+# The positions of the two fields that every frame has.
+KIND = 0
+CALL_ID = 1
 
-# About the replica as a whole. The call id is 0.
-WANT = 12  # a router lines up for another slot
-OFFER = 13  # a slot is reserved for this router; whether it may also send freely again
-DECLINE = 14  # a router returns that slot
-MODELS = 15  # the multiplexed models that are loaded
-BYE = 16  # the replica is exiting, and has begun none of the calls that it has not ended
+NO_CALL = 0
+"""The call id of a frame that is about the replica as a whole. Routers number calls from 1."""
 
-Headers = tuple[tuple[bytes, bytes], ...]
+# Start frames, from the router.
+HTTP = 0
+WEBSOCKET = 1
+METHOD = 2  # A handle call.
 
+CANCEL = 3  # From the router. The replica still sends the call's last frame.
+
+# Last frames, from the replica. Each call gets exactly one.
+END = 4  # The handler returned.
+FAILED = 5  # The handler raised, or was cancelled.
+REFUSED = 6  # No slot was free, and nothing ran.
+
+# Stream frames.
+HEAD = 7  # From the replica: a response's status and headers.
+DATA = 8  # A piece of a body, a WebSocket message, or an item of a generator.
+CREDIT = 9  # The receiver of a stream lets its sender send more.
+CLOSE = 10  # A WebSocket is closed.
+WHOLE = 11  # From the replica: a complete response, although the handler has not returned yet.
+
+# Frames with NO_CALL.
+WANT = 12  # The router asks for another offer.
+OFFER = 13  # The replica has reserved a slot for this router.
+DECLINE = 14  # The router returns the reserved slot.
+MODELS = 15  # The replica lists the multiplexed models that it has loaded.
+BYE = 16  # The replica is exiting. It has not begun any call that it has not ended.
+
+# Flow control. A DATA frame uses up as much credit as its payload's size plus the overhead.
 WINDOW_BYTES = 2**21
 """How far the sender of a stream may run ahead of its reader."""
 CHUNK_BYTES = 2**18
+"""A larger response body is split into DATA frames of this size."""
 DATA_OVERHEAD_BYTES = 128
-"""Charged for each DATA frame, so that the window also bounds a flood of tiny ones."""
+"""Charged for each DATA frame, so that the window also bounds a flood of tiny frames."""
+
+Headers = tuple[tuple[bytes, bytes], ...]
+
+Meta = Mapping[str, Any]
+"""Extra facts about a call, such as a priority. Pass a dict of values that msgpack can encode."""
+
+NO_META: Meta = {}
+
+
+class FrameError(MiniserveError):
+    """The other side of a link sent a frame that this side cannot act on."""
+
+
+def describe_unknown_kind(frame: Frame, sender: str, receiver: str) -> str:
+    return (
+        f"{sender} sent a frame of kind {frame[KIND]!r}, which {receiver} does not accept. "
+        "Install the same miniserve release on every node and client."
+    )
+
+
+# Start frames.
+
+
+class HttpStart(NamedTuple):
+    """An HTTP or WEBSOCKET frame."""
+
+    kind: int
+    call_id: int
+    request_id: str
+    model_id: str
+    route_prefix: str
+    root_path: str
+    method: bytes
+    target: bytes
+    """The path and the query, as the client wrote them."""
+    http_version: str
+    headers: Headers
+    origin: tuple[str, Any, Any]
+    """The scheme, the client's address and the server's address."""
+    body: bytes
+    has_more_body: bool
+    """True if the body continues in DATA frames, which the router sends once it has CREDIT."""
+    meta: Meta
+
+
+class MethodStart(NamedTuple):
+    """A METHOD frame."""
+
+    kind: int
+    call_id: int
+    request_id: str
+    model_id: str
+    route_prefix: str
+    method_name: str
+    is_stream: bool
+    arguments: Sequence[Any]
+    """The payload of a dict that maps each argument's position or keyword to its value."""
+    inputs: Sequence[tuple[int | str, Sequence[Any]]]
+    """For each argument that is another call's result: its position or keyword, and its payload."""
+    meta: Meta
+
+
+Start = HttpStart | MethodStart
+
+# For each kind of start frame, its class and the position of `meta`.
+_START_LAYOUTS: dict[int, tuple[type[Start], int]] = {
+    HTTP: (HttpStart, HttpStart._fields.index("meta")),
+    WEBSOCKET: (HttpStart, HttpStart._fields.index("meta")),
+    METHOD: (MethodStart, MethodStart._fields.index("meta")),
+}
+START_KINDS = frozenset(_START_LAYOUTS)
+
+
+def make_http_start(
+    kind: int,
+    call_id: int,
+    request_id: str,
+    model_id: str,
+    route_prefix: str,
+    root_path: str,
+    method: bytes,
+    target: bytes,
+    http_version: str,
+    headers: Sequence[tuple[bytes, bytes]],
+    origin: tuple[str, Any, Any],
+    body: Any,
+    has_more_body: bool,
+    meta: Meta,
+) -> Frame:
+    """`kind` is HTTP or WEBSOCKET. HttpStart describes the fields."""
+    return (
+        kind,
+        call_id,
+        request_id,
+        model_id,
+        route_prefix,
+        root_path,
+        method,
+        target,
+        http_version,
+        headers,
+        origin,
+        body,
+        has_more_body,
+        meta,
+    )
+
+
+def make_method_start(
+    call_id: int,
+    request_id: str,
+    model_id: str,
+    route_prefix: str,
+    method_name: str,
+    is_stream: bool,
+    arguments: Sequence[Any],
+    inputs: Sequence[tuple[int | str, Sequence[Any]]],
+    meta: Meta,
+) -> Frame:
+    """MethodStart describes the fields."""
+    return (
+        METHOD,
+        call_id,
+        request_id,
+        model_id,
+        route_prefix,
+        method_name,
+        is_stream,
+        arguments,
+        inputs,
+        meta,
+    )
+
+
+def read_start(frame: Frame) -> Start:
+    """Name the fields of a start frame. Raises FrameError if some are missing."""
+    start_class, meta_position = _START_LAYOUTS[frame[KIND]]
+    if len(frame) <= meta_position:
+        if len(frame) < meta_position:
+            raise FrameError(f"A start frame of kind {frame[KIND]} has only {len(frame)} fields.")
+        frame = (*frame, NO_META)  # An older router sends none.
+    # Unlike the class's constructor, this runs no Python code and allows extra fields.
+    return tuple.__new__(start_class, frame)
+
+
+def make_cancel(call_id: int) -> Frame:
+    return CANCEL, call_id
+
+
+# Last frames.
+
+
+def make_end(call_id: int, result: Any) -> Frame:
+    """`result` is None if stream frames carried it.
+
+    Otherwise it is `(status, headers, body)` for HTTP, and a payload for a handle call.
+    """
+    return END, call_id, result
+
+
+def make_failed(call_id: int, error: int | tuple[str, bytes | None]) -> Frame:
+    """`error` is a status for HTTP. For other calls it is a text, and a pickled error or None."""
+    return FAILED, call_id, error
+
+
+def read_outcome(frame: Frame) -> Any:
+    """The result in an END frame, or the error in a FAILED frame."""
+    return frame[2]
+
+
+def make_refused(call_id: int) -> Frame:
+    return REFUSED, call_id
+
+
+# Stream frames.
+
+
+def make_head(call_id: int, status: int, headers: Sequence[tuple[bytes, bytes]]) -> Frame:
+    return HEAD, call_id, status, headers
+
+
+def read_head(frame: Frame) -> tuple[int, Headers]:
+    """The status and the headers."""
+    return frame[2], frame[3]
+
+
+def make_data(call_id: int, payload: Any, has_more: bool) -> Frame:
+    return DATA, call_id, payload, has_more
+
+
+def read_data(frame: Frame) -> tuple[Any, bool]:
+    """The payload, and whether more DATA follows."""
+    return frame[2], frame[3]
+
+
+def make_credit(call_id: int, size_bytes: int) -> Frame:
+    return CREDIT, call_id, size_bytes
+
+
+def read_credit(frame: Frame) -> int:
+    """How many more bytes the sender of the stream may send."""
+    size_bytes: int = frame[2]
+    return size_bytes
+
+
+def make_close(call_id: int, code: int, reason: str) -> Frame:
+    return CLOSE, call_id, code, reason
+
+
+def read_close(frame: Frame) -> tuple[int, str]:
+    """The WebSocket's close code and reason."""
+    return frame[2], frame[3]
+
+
+def make_whole(
+    call_id: int, status: int, headers: Sequence[tuple[bytes, bytes]], body: Any
+) -> Frame:
+    return WHOLE, call_id, status, headers, body
+
+
+def read_whole(frame: Frame) -> tuple[int, Headers, bytes]:
+    """The status, the headers and the body."""
+    return frame[2], frame[3], frame[4]
+
+
+# Frames about the replica as a whole.
+
+
+def make_want() -> Frame:
+    return WANT, NO_CALL
+
+
+def make_offer(is_uncontended: bool) -> Frame:
+    return OFFER, NO_CALL, is_uncontended
+
+
+def read_offer(frame: Frame) -> bool:
+    """True if no other router is waiting and the replica has a further free slot."""
+    is_uncontended: bool = frame[2]
+    return is_uncontended
+
+
+def make_decline() -> Frame:
+    return DECLINE, NO_CALL
+
+
+def make_models(model_ids: Sequence[str]) -> Frame:
+    return MODELS, NO_CALL, model_ids
+
+
+def read_models(frame: Frame) -> Sequence[str]:
+    model_ids: Sequence[str] = frame[2]
+    return model_ids
+
+
+def make_bye() -> Frame:
+    return BYE, NO_CALL

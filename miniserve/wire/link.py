@@ -19,7 +19,6 @@ import msgpack
 
 from miniserve.exceptions import ConfigError
 from miniserve.wire.auth import Credentials, Handshake, LinkRefusedError, as_client
-from miniserve.wire.frames import WINDOW_BYTES
 
 Frame = tuple[Any, ...]
 Address = str | tuple[str, int]
@@ -44,6 +43,7 @@ _FRAMES_PER_RECORD = 256
 _FRAMES_TO_HURRY = 16
 # One join is quickest, but would hold a huge array twice. This many reads are up to 32 MB.
 _MOST_PIECES = 128
+_UNIX_SEND_BUFFER_BYTES = 2**21
 _BLOB_MARK = msgpack.ExtType(0, b"")
 
 log = logging.getLogger("miniserve")
@@ -165,11 +165,11 @@ class Link(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         if sock is not None and sock.family != socket.AF_UNIX:
-            keep_probing(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
+            enable_keepalive(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
         elif sock is not None:
             # A Unix socket's buffer does not grow as TCP's does, and holds less than one chunk.
             with contextlib.suppress(OSError):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW_BYTES)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
         if self._handshake is None:
             self._open()
         else:
@@ -323,7 +323,7 @@ def read_first_frame(sock: socket.socket) -> Frame:
     return cast(Frame, msgpack.unpackb(read(size), use_list=False)[0])
 
 
-def keep_probing(sock: socket.socket, **tcp_options: int) -> None:
+def enable_keepalive(sock: socket.socket, **tcp_options: int) -> None:
     """The kernel's probes tell a peer that is gone from one whose loop is only busy."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in tcp_options.items():

@@ -51,7 +51,7 @@ class Deployment(contextlib.AsyncExitStack):
         await until(lambda: not any(each.is_connecting for each in self.queue.pool.members))
 
     def call(self, meta=None):
-        call = MethodCall(self.router, ("id", "", ""), "__call__", False, payloads.pack({}), {})
+        call = MethodCall(self.router, "id", "", "", "__call__", False, payloads.pack({}), {})
         if meta:
             call.meta = meta
         call.begin(KEY, None)

@@ -94,7 +94,7 @@ async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects(
     await exiting.close()
     loop, router = asyncio.get_running_loop(), Router("", Credentials("token"), "here")
     queue, endpoints = router.queue(("app", "Model")), []
-    call = MethodCall(router, ("id", "", ""), "__call__", False, payloads.pack({}), {})
+    call = MethodCall(router, "id", "", "", "__call__", False, payloads.pack({}), {})
     call.begin(queue.key, None)
     async with contextlib.AsyncExitStack() as servers:
         servers.callback(queue.close)
