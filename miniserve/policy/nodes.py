@@ -63,7 +63,7 @@ def nodes_to_launch(
 ) -> LaunchPlan:
     """Plan the nodes for `demand`, which has the resources of each waiting replica."""
     nodes = list(nodes)
-    shape_counts = Counter([tuple(resources.items()) for resources in demand])
+    shape_counts = Counter(tuple(resources.items()) for resources in demand)
     type_resources = {name: node_type.resources for name, node_type in node_types.items()}
     backlog = Backlog(shape_counts.items(), type_resources)
 
