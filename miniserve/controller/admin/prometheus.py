@@ -9,8 +9,8 @@ from typing import Any
 import anyio.to_thread
 from starlette.responses import Response
 
+from miniserve.controller.admin.deployment_status import REPLICA_STATES, replica_state
 from miniserve.controller.admin.routing import route
-from miniserve.controller.admin.status import REPLICA_STATES, replica_state
 from miniserve.controller.core import Controller
 from miniserve.controller.histogram import Histogram
 from miniserve.controller.rollout.deployment import Deployment
