@@ -6,7 +6,8 @@ from miniserve.wire.messages import Message
 
 
 class ControlChannel(Protocol):
-    """The other end of a channel, as the controller's logic sees it."""
+    """A `wire.channel.Channel` to a worker or a router, or a test's replacement for one."""
 
     def send(self, message: Message) -> None: ...
+
     def close(self) -> None: ...

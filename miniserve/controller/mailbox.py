@@ -1,61 +1,78 @@
-"""What makes an object an actor: everything that changes it runs here, one letter at a time."""
+"""The queue that makes the controller an actor.
+
+Sockets, the admin API and the node scaler do not change the controller themselves. They put actions
+into its mailbox, and one task runs these in order, with a step of the controller after each batch.
+"""
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from miniserve.exceptions import MiniserveError
 
 T = TypeVar("T")
 
 
+class _Entry(NamedTuple):
+    action: Callable[[], Any]
+    reply: asyncio.Future[Any] | None
+
+
 class Mailbox:
-    """It is emptied on every turn of the loop, so it never holds more than one turn's input."""
+    """The queue needs no bound, since it is emptied in every iteration of the event loop."""
 
     def __init__(self) -> None:
-        self._letters: deque[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = deque()
-        self._has_mail = asyncio.Event()
+        self._entries: deque[_Entry] = deque()
+        self._wake_up = asyncio.Event()
         self._stepped = asyncio.Event()
 
     def tell(self, action: Callable[[], object]) -> None:
-        self._letters.append((action, None))
-        self._has_mail.set()
+        """Queue an action, and do not wait for it."""
+        self._entries.append(_Entry(action, None))
+        self._wake_up.set()
 
     async def ask(self, action: Callable[[], T]) -> T:
-        """The action's result, or its MiniserveError. Any other error is the actor's end."""
+        """Queue an action, and return its result or raise its MiniserveError.
+
+        Any other exception is a bug, and ends the controller.
+        """
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._letters.append((action, reply))
-        self._has_mail.set()
+        self._entries.append(_Entry(action, reply))
+        self._wake_up.set()
         return await reply
 
     async def next_step(self) -> None:
+        """Wait until the controller has made another step."""
         await self._stepped.wait()
 
     async def run(self, prepare: Callable[[], None], step: Callable[[], float]) -> NoReturn:
-        """Call `step` after each delivery, and again within the seconds that it returns."""
+        """Call `prepare`, the queued actions and `step`, again and again.
+
+        The next round begins with the next action, or after the seconds that `step` returned.
+        """
         while True:
-            self._has_mail.clear()
+            self._wake_up.clear()
             prepare()
-            while self._letters:
-                self._deliver(*self._letters.popleft())
+            while self._entries:
+                _run_entry(self._entries.popleft())
             delay_s = step()
             self._stepped.set()
             self._stepped.clear()
-            timer = asyncio.get_running_loop().call_later(delay_s, self._has_mail.set)
-            await self._has_mail.wait()
+            timer = asyncio.get_running_loop().call_later(delay_s, self._wake_up.set)
+            await self._wake_up.wait()
             timer.cancel()
 
-    @staticmethod
-    def _deliver(action: Callable[[], Any], reply: asyncio.Future[Any] | None) -> None:
-        if reply is None:
-            action()
-            return
-        with contextlib.suppress(asyncio.InvalidStateError):  # The asker has left.
-            try:
-                result = action()
-            except MiniserveError as error:
-                reply.set_exception(error)
-            else:
-                reply.set_result(result)
+
+def _run_entry(entry: _Entry) -> None:
+    if entry.reply is None:
+        entry.action()
+        return
+    try:
+        result = entry.action()
+    except MiniserveError as error:
+        if not entry.reply.cancelled():
+            entry.reply.set_exception(error)
+    else:
+        if not entry.reply.cancelled():
+            entry.reply.set_result(result)

@@ -1,4 +1,4 @@
-"""The controller's process: its sockets, its clock and its mailbox."""
+"""The controller's process: it connects `Controller` to sockets, a clock and a mailbox."""
 
 import asyncio
 import os
@@ -27,8 +27,17 @@ from miniserve.wire.channel import Channel
 from miniserve.wire.link import HANDSHAKE_TIMEOUT_S, Link
 from miniserve.wire.messages import Message
 
+_LISTEN_BACKLOG = 4096
+
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
 
 def main(parent: socket.socket, admin: socket.socket, links: socket.socket) -> NoReturn:
+    """Run the controller on sockets that the head's worker holds.
+
+    `parent` leads to that worker, `admin` listens on the admin port, and `links` listens for the
+    other processes of the head.
+    """
     settings = child.start_up(parent).settings
     try:
         uvloop.run(_serve(settings, parent, admin, links))
@@ -40,46 +49,33 @@ def main(parent: socket.socket, admin: socket.socket, links: socket.socket) -> N
 async def _serve(
     settings: NodeSettings, parent: socket.socket, admin: socket.socket, links: socket.socket
 ) -> None:
-    # It reads as the date, so it can be stored and shown, but it never jumps.
-    epoch = time.time() - time.monotonic()
+    clock = _steady_wall_clock()
     store = Store(os.path.join(settings.state_folder, home.STORE_FILE))
-    controller = Controller(settings, store, epoch + time.monotonic())
+    controller = Controller(settings, store, clock())
     mailbox = Mailbox()
     scaler = None
     if settings.cluster:
-        from miniserve.controller.node_scaler import Scaler
+        from miniserve.controller.node_scaler import NodeScalerDriver
 
-        scaler = Scaler(settings.cluster, controller, mailbox)
+        scaler = NodeScalerDriver(settings.cluster, controller, mailbox)
 
-    def post(channel: Channel, message: Message) -> None:
-        mailbox.tell(partial(controller.receive, channel, message))
-
-    def accept_link() -> Link:
-        channel = Channel(post, lambda lost: mailbox.tell(partial(controller.on_disconnect, lost)))
-        return channel.protocol(as_server(settings.token))
-
-    def read_clock() -> None:
-        controller.cluster.now = epoch + time.monotonic()
-
-    config = uvicorn.Config(
-        create_admin_app(controller, mailbox),
-        http=LimitedHttpProtocol,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-    )
-    accept_http = partial(LimitedHttpProtocol, config, ServerState(), {})
+    accept_link = partial(_accept_link, controller, mailbox)
+    accept_http = _http_protocol_factory(controller, mailbox)
     loop = asyncio.get_running_loop()
     await Channel(lambda channel, message: None, child.on_worker_lost).adopt(parent)
-    # Kept, and never closed: that would unlink the path, which the next controller listens on too.
-    _local = await loop.create_unix_server(accept_link, sock=links, backlog=4096)
-    tls = settings.credentials.server_tls
+    # This server must never be closed. That would unlink the path, which the next controller needs.
+    _link_server = await loop.create_unix_server(accept_link, sock=links, backlog=_LISTEN_BACKLOG)
     await loop.create_server(
-        lambda: _Port(accept_link, accept_http), sock=admin, ssl=tls, backlog=4096
+        partial(_AdminPortProtocol, accept_link, accept_http),
+        sock=admin,
+        ssl=settings.credentials.server_tls,
+        backlog=_LISTEN_BACKLOG,
     )
 
+    def read_clock() -> None:
+        controller.cluster.now = clock()
+
+    # The mailbox never returns. After the last line, the worker ends this process.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(mailbox.run, read_clock, controller.step)
         if scaler:
@@ -91,13 +87,45 @@ async def _serve(
         await mailbox.ask(controller.membership.dismiss_all)
 
 
-class _Port(asyncio.Protocol):
-    """The admin port takes both HTTP and links. The first byte says which this is."""
+def _steady_wall_clock() -> Callable[[], float]:
+    """A clock that reads as the date, so that it can be stored and shown, but never jumps."""
+    offset = time.time() - time.monotonic()
+    return lambda: offset + time.monotonic()
 
-    def __init__(
-        self, link: Callable[[], asyncio.Protocol], http: Callable[[], asyncio.Protocol]
-    ) -> None:
-        self._link, self._http = link, http
+
+def _accept_link(controller: Controller, mailbox: Mailbox) -> Link:
+    """The protocol for a connection from a worker or a router."""
+
+    def on_message(channel: Channel, message: Message) -> None:
+        mailbox.tell(partial(controller.receive, channel, message))
+
+    def on_disconnect(channel: Channel) -> None:
+        mailbox.tell(partial(controller.on_disconnect, channel))
+
+    channel = Channel(on_message, on_disconnect)
+    return channel.protocol(as_server(controller.cluster.settings.token))
+
+
+def _http_protocol_factory(controller: Controller, mailbox: Mailbox) -> ProtocolFactory:
+    """Uvicorn's HTTP protocol around the admin API. Links share the port, so it has no Server."""
+    config = uvicorn.Config(
+        create_admin_app(controller, mailbox),
+        http=LimitedHttpProtocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+    )
+    return partial(LimitedHttpProtocol, config, ServerState(), {})
+
+
+class _AdminPortProtocol(asyncio.Protocol):
+    """Hands a connection to the link protocol or to the HTTP protocol, by its first byte."""
+
+    def __init__(self, accept_link: ProtocolFactory, accept_http: ProtocolFactory) -> None:
+        self._accept_link = accept_link
+        self._accept_http = accept_http
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
@@ -105,7 +133,7 @@ class _Port(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._timer.cancel()
-        protocol = self._link() if data[0] == MAGIC[0] else self._http()
+        protocol = self._accept_link() if data[0] == MAGIC[0] else self._accept_http()
         self._transport.set_protocol(protocol)
         protocol.connection_made(self._transport)
         protocol.data_received(data)

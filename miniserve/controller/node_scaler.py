@@ -1,8 +1,10 @@
-"""Under --cluster: gives the node policy its demand, and its actions to a provider."""
+"""Launching and removing nodes, for an instance that was started with --cluster.
+
+`policy/node_scaling.py` decides, and a provider acts. This module connects the two: it tells the
+policy what the deployments need, and runs the provider's slow calls outside the controller's steps.
+"""
 
 import logging
-from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import NoReturn
 
 import anyio
@@ -20,21 +22,22 @@ from miniserve.policy.rollout import replicas_for_backlog
 from miniserve.providers import create_provider
 from miniserve.providers.joining import Join
 
-_DECIDE_S = 0.25
-_LIST_S = 5
+_DECIDE_INTERVAL_S = 0.25
+_LIST_INTERVAL_S = 5
+_FIRST_LIST_RETRY_S = 1
 _PROVIDER_TIMEOUT_S = 30
 
 log = logging.getLogger("miniserve")
 
 
-class Scaler:
+class NodeScalerDriver:
     def __init__(self, config: ClusterConfig, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
-        self._cluster = cluster = controller.cluster
+        self._cluster = controller.cluster
         self._mailbox = mailbox
-        self._policy = NodeScaler(config, cluster.record.node_number)
-        cluster.can_launch_node_for = lambda demand: self._policy.can_supply(reserved(demand))
-        settings = cluster.settings
+        self._policy = NodeScaler(config, self._cluster.record.node_number)
+        self._cluster.can_launch_node_for = lambda demand: self._policy.can_supply(reserved(demand))
+        settings = self._cluster.settings
         join = Join(
             address=home.address(settings.admin_host, settings.admin_port),
             token=settings.token,
@@ -44,92 +47,114 @@ class Scaler:
         self._provider = create_provider(config, join)
 
     async def run(self, tasks: TaskGroup) -> NoReturn:
-        while not await self._list():  # Launching without knowing what exists would double it.
-            await anyio.sleep(1)
-        tasks.start_soon(self._keep_listing)
+        # Launching before it is known which nodes exist would duplicate them.
+        while not await self._sync_with_provider():
+            await anyio.sleep(_FIRST_LIST_RETRY_S)
+        tasks.start_soon(self._keep_in_sync)
         while True:
             actions = await self._mailbox.ask(self._decide)
             for node_id, node_type in actions.launch:
                 tasks.start_soon(self._launch, node_id, node_type)
             for node_id in actions.terminate:
                 tasks.start_soon(self._terminate, node_id)
-            await anyio.sleep(_DECIDE_S)
+            await anyio.sleep(_DECIDE_INTERVAL_S)
 
     async def remove_all(self) -> None:
+        """Terminate every node of the provider, when the instance shuts down."""
         with anyio.move_on_after(_PROVIDER_TIMEOUT_S):
+            existing = await self._list_nodes()
+            if existing is None:
+                return
             async with anyio.create_task_group() as tasks:
-                for node_id in await self._existing() or ():
+                for node_id in existing:
                     tasks.start_soon(self._terminate, node_id)
 
     def _decide(self) -> NodeActions:
+        """Ask the policy, and do the part of its answer that needs no provider."""
         cluster = self._cluster
         if self._controller.is_recovering or cluster.is_closing:
             return NodeActions()
-        demand = self._controller.registry.map_deployments(self._demand)
-        views = [_view(node) for node in cluster.nodes.values()]
-        actions = self._policy.decide(cluster.now, demand, views)
-        for event in actions.events:
-            cluster.record_event("node", event)
-        for node in filter(None, map(cluster.nodes.get, actions.drain)):
-            self._controller.membership.drain(node)
+        demands = self._controller.registry.map_deployments(self._demand)
+        views = [_node_view(node) for node in cluster.nodes.values()]
+        actions = self._policy.decide(cluster.now, demands, views)
+        for message in actions.events:
+            cluster.record_event("node", message)
+        for node_id in actions.drain:
+            if node_id in cluster.nodes:
+                self._controller.membership.drain(cluster.nodes[node_id])
         if actions.launch:
             cluster.record.node_number = self._policy.next_number
             cluster.store.put(cluster.record)
         return actions
 
     def _demand(self, deployment: Deployment) -> Demand:
-        spec, traffic, name = deployment.spec, deployment.traffic, deployment.replicas.full_name
+        """The replicas that a deployment needs room for: those unplaced, and those soon to come."""
+        spec = deployment.spec
+        traffic = deployment.traffic
+        scaling = spec.config.scaling
         count = deployment.census.unplaced
-        if (scaling := spec.config.scaling) and traffic.queued and not deployment.cannot_start:
-            in_flight, slots = traffic.running + traffic.queued, spec.max_ongoing_requests
+        if scaling and traffic.queued and not deployment.cannot_start:
             count += replicas_for_backlog(
-                in_flight, slots, deployment.record.target, scaling.max_replicas
+                traffic.running + traffic.queued,
+                spec.max_ongoing_requests,
+                deployment.record.target,
+                scaling.max_replicas,
             )
-        per_node = spec.config.max_replicas_per_node
-        nodes = self._cluster.nodes if per_node and count else {}
-        placed = {node_id: node.capacity.replicas[name] for node_id, node in nodes.items()}
-        return Demand(reserved(deployment.replicas.demand(spec)), count, per_node, placed)
+        max_per_node = spec.config.max_replicas_per_node
+        replicas_by_node = {}
+        if max_per_node and count:
+            for node_id, node in self._cluster.nodes.items():
+                replicas_by_node[node_id] = node.capacity.replicas[deployment.replicas.full_name]
+        resources = reserved(deployment.replicas.demand(spec))
+        return Demand(resources, count, max_per_node, replicas_by_node)
 
-    async def _keep_listing(self) -> None:
+    async def _keep_in_sync(self) -> NoReturn:
         while True:
-            await anyio.sleep(_LIST_S)
-            await self._list()
+            await anyio.sleep(_LIST_INTERVAL_S)
+            await self._sync_with_provider()
 
-    async def _list(self) -> bool:
-        if (existing := await self._existing()) is not None:
-            await self._mailbox.ask(lambda: self._policy.adopt(self._cluster.now, existing))
-        return existing is not None
+    async def _sync_with_provider(self) -> bool:
+        """Tell the policy which nodes exist. False if the provider could not list them."""
+        existing = await self._list_nodes()
+        if existing is None:
+            return False
+        await self._mailbox.ask(lambda: self._policy.adopt(self._cluster.now, existing))
+        return True
 
-    async def _existing(self) -> dict[str, str] | None:
+    # A provider's failure must not end the controller, so these three catch every exception.
+
+    async def _list_nodes(self) -> dict[str, str] | None:
         try:
             with anyio.fail_after(_PROVIDER_TIMEOUT_S):
                 return await self._provider.list()
         except Exception as error:
-            log.error("Cannot list the provider's nodes: %s", str(error) or repr(error))
+            log.error("Cannot list the provider's nodes: %s", _describe(error))
             return None
 
     async def _launch(self, node_id: str, node_type: str) -> None:
-        if cause := await _attempt(partial(self._provider.launch, node_id, node_type)):
+        try:
+            with anyio.fail_after(_PROVIDER_TIMEOUT_S):
+                await self._provider.launch(node_id, node_type)
+        except Exception as error:
+            cause = _describe(error)
             self._mailbox.tell(
                 lambda: self._policy.launch_failed(self._cluster.now, node_id, cause)
             )
 
     async def _terminate(self, node_id: str) -> None:
-        if cause := await _attempt(partial(self._provider.terminate, node_id)):
-            log.error("Cannot remove node %s, and will try again: %s", node_id, cause)
+        try:
+            with anyio.fail_after(_PROVIDER_TIMEOUT_S):
+                await self._provider.terminate(node_id)
+        except Exception as error:
+            log.error("Cannot remove node %s, and will try again: %s", node_id, _describe(error))
 
 
-async def _attempt(action: Callable[[], Awaitable[None]]) -> str | None:
-    """Why it failed, if it did. A provider's trouble must not end the controller."""
-    try:
-        with anyio.fail_after(_PROVIDER_TIMEOUT_S):
-            await action()
-    except Exception as error:
-        return str(error) or repr(error)
-    return None
+def _describe(error: Exception) -> str:
+    """The error's message. A timeout has none, so it is described by its type."""
+    return str(error) or repr(error)
 
 
-def _view(node: ClusterNode) -> NodeView:
+def _node_view(node: ClusterNode) -> NodeView:
     record = node.record
     replicas = len(node.replicas) + node.count_reserving_orphans()
     return NodeView(

@@ -7,7 +7,7 @@ import pytest
 from miniserve.config import ClusterConfig
 from miniserve.controller.admin import status
 from miniserve.controller.admin.prometheus import Prometheus
-from miniserve.controller.node_scaler import Scaler
+from miniserve.controller.node_scaler import NodeScalerDriver
 from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
@@ -119,7 +119,7 @@ def read_metrics(world):
 def scale_nodes(world):
     types = {"worker": {"resources": {"CPU": 1}, "max_nodes": 1}}
     config = ClusterConfig.parse({"provider": "local", "node_types": types})
-    Scaler(config, world.controller, None)._decide()
+    NodeScalerDriver(config, world.controller, None)._decide()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def scale_nodes(world):
         (Deployment, "handle_exit", lose_node),
         (ReplicaSet, "on_exit", lose_node),
         (ReplicaSet, "stop", drain_node),
-        (Scaler, "_demand", scale_nodes),
+        (NodeScalerDriver, "_demand", scale_nodes),
     ],
 )
 def test_an_exception_fails_only_its_application(world, inject, monkeypatch, owner, name, trigger):

@@ -1,56 +1,89 @@
-"""The status of one deployment."""
+"""The status of one deployment, with its revisions and its replicas.
 
-from miniserve.controller.admin.shown_options import Json, _in_force, redacted
-from miniserve.controller.core import Controller
+The words for statuses, triggers and replica states are those of Ray Serve's REST API.
+"""
+
+from typing import Literal, NamedTuple
+
+from miniserve.controller.admin.shown_options import Json, redacted, with_defaults
+from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.revision import Revision
 
-REPLICA_STATES = ("STARTING", "RUNNING", "RECOVERING", "STOPPING")
+ShownReplicaState = Literal["STARTING", "RUNNING", "RECOVERING", "STOPPING"]
 
 
-def _deployment(controller: Controller, app: Application, deployment: Deployment) -> Json:
-    spec, traffic, target = deployment.spec, deployment.traffic, deployment.record.target
-    status, trigger, message = _verdict(app, deployment)
-    config = _in_force(spec.config) | {
-        "name": spec.name,
-        "max_ongoing_requests": spec.max_ongoing_requests,
-        "rolling_update_percentage": deployment.pacer.percentage,
-    }
-    if scaling := spec.config.scaling:
-        policy = "adaptive" if scaling.is_adaptive else "target"
-        config |= {
-            "num_replicas": "auto",
-            "autoscaling_config": _in_force(scaling) | {"policy": policy},
-        }
-    replicas = sorted(deployment.replicas, key=lambda replica: replica.age)
+class _Condition(NamedTuple):
+    status: Literal["HEALTHY", "UNHEALTHY", "UPDATING", "UPSCALING", "DOWNSCALING", "DEPLOY_FAILED"]
+    trigger: str
+    """What caused the status."""
+    message: str = ""
+    progress: str | None = None
+    """While it is UPDATING, the message in one line, without version hashes or tracebacks."""
+
+
+def deployment_status(cluster: Cluster, app: Application, deployment: Deployment) -> Json:
+    condition = _condition(app, deployment)
+    target = deployment.record.target
     autoscaler = deployment.target_control.autoscaler
-    is_asleep = not target and deployment.retiring_since is None
+    replicas = sorted(deployment.replicas, key=lambda replica: replica.age)
     return {
-        "name": spec.name,
-        "status": status,
-        "status_trigger": trigger,
-        "message": message,
-        "progress": _progress(app, deployment) if status == "UPDATING" else None,
-        "can_serve": is_asleep or any(replica.state == "running" for replica in replicas),
-        "version": spec.version,
+        "name": deployment.spec.name,
+        "status": condition.status,
+        "status_trigger": condition.trigger,
+        "message": condition.message,
+        "progress": condition.progress,
+        "can_serve": can_serve(deployment),
+        "version": deployment.spec.version,
         "target_num_replicas": target,
-        "running": traffic.running,
-        "queued": traffic.queued,
-        "recent": traffic.calls.recent()._asdict(),
+        "running": deployment.traffic.running,
+        "queued": deployment.traffic.queued,
+        "recent": deployment.traffic.calls.recent()._asdict(),
         "why": autoscaler.note if autoscaler else f"num_replicas is {target}",
         "scalings": [
             event.model_dump(exclude={"app", "deployment"})
             for event in deployment.target_control.changes
         ],
-        "deployment_config": redacted(config),
-        "revisions": [_revision(deployment, revision) for revision in deployment.revisions],
-        "replicas": [_replica(controller, replica) for replica in replicas],
+        "deployment_config": redacted(_config_in_force(deployment)),
+        "revisions": [_revision_status(deployment, revision) for revision in deployment.revisions],
+        "replicas": [_replica_status(cluster, replica) for replica in replicas],
     }
 
 
-def _revision(deployment: Deployment, revision: Revision) -> Json:
+def can_serve(deployment: Deployment) -> bool:
+    """True if a replica is running, or if the deployment is scaled to zero and a call wakes it."""
+    if deployment.replicas.count("running"):
+        return True
+    return deployment.record.target == 0 and not deployment.is_retiring
+
+
+def shown_replica_state(cluster: Cluster, replica: Replica) -> ShownReplicaState:
+    if replica.state in ("leaving", "draining"):
+        return "STOPPING"
+    if replica.state != "running":
+        return "STARTING"
+    if cluster.nodes[replica.node_id].channel is None:
+        return "RECOVERING"
+    return "RUNNING"
+
+
+def _config_in_force(deployment: Deployment) -> Json:
+    spec = deployment.spec
+    config = with_defaults(spec.config)
+    config["name"] = spec.name
+    config["max_ongoing_requests"] = spec.max_ongoing_requests
+    config["rolling_update_percentage"] = deployment.pacer.percentage
+    scaling = spec.config.scaling
+    if scaling is not None:
+        config["num_replicas"] = "auto"
+        config["autoscaling_config"] = with_defaults(scaling)
+        config["autoscaling_config"]["policy"] = "adaptive" if scaling.is_adaptive else "target"
+    return config
+
+
+def _revision_status(deployment: Deployment, revision: Revision) -> Json:
     recent = revision.calls.recent()
     return {
         "version": revision.version,
@@ -68,34 +101,101 @@ def _revision(deployment: Deployment, revision: Revision) -> Json:
     }
 
 
-def _is_held(app: Application, deployment: Deployment) -> bool:
-    return deployment.spec.version not in {spec.version for spec in app.record.spec.deployments}
+def _replica_status(cluster: Cluster, replica: Replica) -> Json:
+    status: Json = {
+        "replica_id": replica.id,
+        "state": shown_replica_state(cluster, replica),
+        "version": replica.version,
+        "node_id": None,
+        "node_ip": None,
+        "pid": replica.pid,
+        "gpus": replica.gpus,
+        "start_time_s": replica.started_at or None,
+        "log_file_path": replica.log_file or None,
+    }
+    if replica.node_id:
+        status["node_id"] = replica.node_id
+        status["node_ip"] = cluster.nodes[replica.node_id].record.host
+    if replica.is_condemned:
+        status["version"] = ""  # Clients take a replica with the deployment's version to stay.
+    return status
 
 
-def _is_rolling(app: Application, deployment: Deployment) -> bool:
+def _condition(app: Application, deployment: Deployment) -> _Condition:
+    """The first condition that applies, from the most to the least urgent."""
+    if app.record.phase == "failed":
+        return _Condition("DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", app.record.message)
+    if deployment.is_retiring:
+        return _Condition("UPDATING", "DELETING", "draining", progress="draining")
+    if _is_rolling_out(app, deployment):
+        return _rollout_condition(app, deployment)
+    if deployment.census.ready < deployment.record.target:
+        return _below_target_condition(deployment)
+
+    autoscaler = deployment.target_control.autoscaler
+    changes = deployment.target_control.changes
+    if autoscaler and deployment.census.draining and app.record.phase == "running":
+        return _Condition("DOWNSCALING", "AUTOSCALING", "; ".join(_scaling_remarks(deployment)))
+    if not autoscaler or not changes:
+        return _Condition("HEALTHY", "CONFIG_UPDATE_COMPLETED")
+    last = changes[-1]
+    message = f"{last.message}. Now: {autoscaler.note}"
+    if (last.new or 0) > (last.old or 0):
+        return _Condition("HEALTHY", "UPSCALE_COMPLETED", message)
+    return _Condition("HEALTHY", "DOWNSCALE_COMPLETED", message)
+
+
+def _is_rolling_out(app: Application, deployment: Deployment) -> bool:
     if deployment.census.old:
         return True
     if app.record.phase == "running":
         return False
-    return _is_held(app, deployment) or not deployment.is_settled
+    return _waits_for_callees(app, deployment) or not deployment.is_settled
 
 
-def _rollout_steps(app: Application, deployment: Deployment, *, with_version: bool) -> list[str]:
+def _waits_for_callees(app: Application, deployment: Deployment) -> bool:
+    wanted_versions = {spec.version for spec in app.record.spec.deployments}
+    return deployment.spec.version not in wanted_versions
+
+
+def _rollout_condition(app: Application, deployment: Deployment) -> _Condition:
     census = deployment.census
-    ready = f"{census.ready} of {deployment.record.target} ready"
-    if _is_held(app, deployment):
-        steps = ["waiting for the deployments that it calls"]
-    elif with_version:
-        steps = [f"{ready} on {deployment.spec.version}"]
+    if _waits_for_callees(app, deployment):
+        stage = "waiting for the deployments that it calls"
+        stage_with_version = stage
     else:
-        steps = [ready]
+        stage = f"{census.ready} of {deployment.record.target} ready"
+        stage_with_version = f"{stage} on {deployment.spec.version}"
+
+    remarks = []
     if census.old:
-        steps.append(f"{census.old} still serving the version before")
+        remarks.append(f"{census.old} still serving the version before")
     if census.old and deployment.spec.config.max_surge_percent == 0:
-        steps.append("stop-first, as max_surge_percent is 0")
+        remarks.append("stop-first, as max_surge_percent is 0")
     elif deployment.record.stop_first_from is not None:
-        steps.append("stop-first, as there is no room for an extra replica")
-    return steps
+        remarks.append("stop-first, as there is no room for an extra replica")
+    remarks += _shortage_remarks(deployment)
+    return _Condition(
+        "UPDATING",
+        "CONFIG_UPDATE_STARTED",
+        message="; ".join([stage_with_version, *remarks, *_failed_start_remarks(deployment)]),
+        progress="; ".join([stage, *remarks]),
+    )
+
+
+def _below_target_condition(deployment: Deployment) -> _Condition:
+    health = deployment.health
+    remarks = _shortage_remarks(deployment) + _failed_start_remarks(deployment)
+    if health.failed_starts:
+        return _Condition("UNHEALTHY", "REPLICA_STARTUP_FAILED", "; ".join(remarks))
+    if health.is_recovering:
+        if not remarks:
+            remarks = [f"replacing a replica: {health.error}"]
+        return _Condition("UNHEALTHY", "HEALTH_CHECK_FAILED", "; ".join(remarks))
+    return _Condition("UPSCALING", "AUTOSCALING", "; ".join(_scaling_remarks(deployment) + remarks))
+
+
+# Each of these gives one part of a message, or none.
 
 
 def _shortage_remarks(deployment: Deployment) -> list[str]:
@@ -104,63 +204,15 @@ def _shortage_remarks(deployment: Deployment) -> list[str]:
     return [f"{deployment.census.unplaced} waiting for a node: {deployment.shortage}"]
 
 
-def _progress(app: Application, deployment: Deployment) -> str:
-    """An update's progress in one line, without version hashes or tracebacks."""
-    if deployment.retiring_since is not None:
-        return "draining"
-    steps = _rollout_steps(app, deployment, with_version=False)
-    return "; ".join(steps + _shortage_remarks(deployment))
+def _failed_start_remarks(deployment: Deployment) -> list[str]:
+    health = deployment.health
+    if not health.failed_starts:
+        return []
+    return [f"{health.failed_starts} failed starts in a row:\n{health.error}"]
 
 
-def _verdict(app: Application, deployment: Deployment) -> tuple[str, str, str]:
-    census, target, phase = deployment.census, deployment.record.target, app.record.phase
-    health, autoscaler = deployment.health, deployment.target_control.autoscaler
-    scalings = deployment.target_control.changes
-    remarks = _shortage_remarks(deployment)
-    if health.failed_starts:
-        remarks.append(f"{health.failed_starts} failed starts in a row:\n{health.error}")
-    if phase == "failed":
-        return "DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", app.record.message
-    if deployment.retiring_since is not None:
-        return "UPDATING", "DELETING", "draining"
-    if _is_rolling(app, deployment):
-        steps = _rollout_steps(app, deployment, with_version=True)
-        return "UPDATING", "CONFIG_UPDATE_STARTED", "; ".join(steps + remarks)
-    if census.ready < target and (health.failed_starts or health.is_recovering):
-        trigger = "REPLICA_STARTUP_FAILED" if health.failed_starts else "HEALTH_CHECK_FAILED"
-        return (
-            "UNHEALTHY",
-            trigger,
-            "; ".join(remarks) or f"replacing a replica: {health.error}",
-        )
-    reason = [scalings[-1].message] if scalings else []
-    if census.ready < target:
-        return "UPSCALING", "AUTOSCALING", "; ".join(reason + remarks)
-    if census.draining and autoscaler and phase == "running":
-        return "DOWNSCALING", "AUTOSCALING", "; ".join(reason)
-    if not autoscaler or not scalings:
-        return "HEALTHY", "CONFIG_UPDATE_COMPLETED", ""
-    last = scalings[-1]
-    direction = "UPSCALE" if (last.new or 0) > (last.old or 0) else "DOWNSCALE"
-    return "HEALTHY", f"{direction}_COMPLETED", f"{last.message}. Now: {autoscaler.note}"
-
-
-def replica_state(controller: Controller, replica: Replica) -> str:
-    if replica.state == "running":
-        return "RUNNING" if controller.cluster.nodes[replica.node_id].channel else "RECOVERING"
-    return "STOPPING" if replica.state in ("leaving", "draining") else "STARTING"
-
-
-def _replica(controller: Controller, replica: Replica) -> Json:
-    node = controller.cluster.nodes.get(replica.node_id)
-    return {
-        "replica_id": replica.id,
-        "state": replica_state(controller, replica),
-        "version": "" if replica.is_condemned else replica.version,
-        "node_id": replica.node_id or None,
-        "node_ip": node.record.host if node else None,
-        "pid": replica.pid,
-        "gpus": replica.gpus,
-        "start_time_s": replica.started_at or None,
-        "log_file_path": replica.log_file or None,
-    }
+def _scaling_remarks(deployment: Deployment) -> list[str]:
+    changes = deployment.target_control.changes
+    if not changes:
+        return []
+    return [changes[-1].message]

@@ -1,29 +1,40 @@
-"""/metrics: miniserve's own figures, and those that replicas record with `miniserve.metrics`."""
+"""/metrics: miniserve's own figures, and those that replicas record with `miniserve.metrics`.
+
+The figures are copied from the controller on its loop, and then rendered in a thread.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import anyio.to_thread
 from starlette.responses import Response
 
-from miniserve.controller.admin.deployment_status import REPLICA_STATES, replica_state
+from miniserve.controller.admin.deployment_status import ShownReplicaState, shown_replica_state
 from miniserve.controller.admin.routing import route
 from miniserve.controller.core import Controller
 from miniserve.controller.histogram import Histogram
 from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.telemetry import MetricFamily
 from miniserve.wire.messages import LATENCY_BUCKETS
 
-Sample = tuple[str, dict[str, str], float]
-Family = dict[str, Any]
-"""A name, type, help and samples, as replicas send them."""
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
-# Every bucket is a series to store, so only some of LATENCY_BUCKETS are shown.
-_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
-_SUFFIXES = {"counter": ["_total"], "gauge": [""], "histogram": ["", "_bucket", "_count", "_sum"]}
-_OWN = {
+MetricType = Literal["counter", "gauge", "histogram"]
+
+# Prometheus stores a series for each bucket, so only some of LATENCY_BUCKETS are shown.
+_SHOWN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+# The endings that a metric of each type adds to its name on the page.
+_SUFFIXES: dict[MetricType, list[str]] = {
+    "counter": ["_total"],
+    "gauge": [""],
+    "histogram": ["", "_bucket", "_count", "_sum"],
+}
+# Each name gets the prefix "miniserve_".
+_OWN_METRICS: dict[str, tuple[MetricType, str]] = {
     "requests": ("counter", "Requests and handle calls that have ended, by status."),
     "errors": ("counter", "Requests and handle calls that ended with 5xx or 408."),
     "request_duration_seconds": ("histogram", "From arrival to the end, queue wait included."),
@@ -38,98 +49,130 @@ _OWN = {
 }
 
 
+class _Sample(NamedTuple):
+    """One line of one of miniserve's own metrics."""
+
+    metric: str
+    """A key of _OWN_METRICS."""
+    suffix: str
+    labels: dict[str, str]
+    value: float
+
+
 class Prometheus:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
+        self._cluster = controller.cluster
 
     @route("GET", "/metrics")
     async def metrics(self) -> Response:
         """Metrics, in Prometheus's text format."""
-        nodes = self._controller.cluster.nodes.values()
-        own = {
-            name: {"name": f"miniserve_{name}", "type": kind, "help": text, "samples": []}
-            for name, (kind, text) in _OWN.items()
-        }
-        samples: dict[str, Any] = {name: family["samples"] for name, family in own.items()}
-        samples["nodes"].append(("miniserve_nodes", {}, sum(bool(node.channel) for node in nodes)))
-        found = []
-        for owner in self._controller.apps.values():
-            with owner.containment.guard_view("metrics"):
-                found += [(one.key, list(self._samples(one))) for one in owner.deployments.values()]
-        for (app, deployment), its_samples in found:
-            where = {"application": app, "deployment": deployment}
-            for name, (suffix, labels, value) in its_samples:
-                samples[name].append((f"miniserve_{name}{suffix}", where | labels, value))
-
-        reports = self._controller.telemetry.metrics
-        alive = {name: one.started_at for node in nodes for name, one in node.replicas.items()}
-        # The oldest replica has the first claim to a name. Gauges end with theirs; counts stay.
-        oldest_first = sorted(alive, key=alive.__getitem__)
-        theirs = [family for name in oldest_first for family in reports.get(name, ())]
-        exited = [family for name in reports if name not in alive for family in reports[name]]
-        theirs += [family for family in exited if family["type"] != "gauge"]
-        text = await anyio.to_thread.run_sync(_Page([*own.values(), *theirs]).render)
+        page = _Page(self._own_families() + self._user_families())
+        text = await anyio.to_thread.run_sync(page.render)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    def _samples(self, deployment: Deployment) -> Iterator[tuple[str, Sample]]:
-        """Each with its family's name, and the suffix that its own name adds to that."""
-        traffic, replicas = deployment.traffic, deployment.replicas
-        # A series that first appears above zero hides that rise from rate().
-        for status, count in {"200": 0, **traffic.calls.statuses}.items():
-            yield "requests", ("_total", {"status": status}, count)
-        yield "errors", ("_total", {}, traffic.calls.errors)
-        yield from (
-            ("request_duration_seconds", one) for one in _histogram(traffic.calls.durations)
-        )
-        yield from (("queue_wait_seconds", one) for one in _histogram(traffic.queue_waits))
-        yield "requests_running", ("", {}, traffic.running)
-        yield "requests_queued", ("", {}, traffic.queued)
-        states = [replica_state(self._controller, one) for one in replicas]
-        for state in REPLICA_STATES:
-            yield "replicas", ("", {"state": state}, states.count(state))
-        yield "target_replicas", ("", {}, deployment.record.target)
-        yield "replica_starts", ("_total", {}, replicas.starts)
+    def _own_families(self) -> list[MetricFamily]:
+        connected = sum(1 for node in self._cluster.nodes.values() if node.channel)
+        samples = [_Sample("nodes", "", {}, connected)]
+        for app in self._controller.apps.values():
+            with app.containment.guard_view("metrics"):
+                app_samples: list[_Sample] = []
+                for deployment in app.deployments.values():
+                    app_samples += self._samples(deployment)
+                samples += app_samples
+
+        families: dict[str, MetricFamily] = {
+            name: {"name": f"miniserve_{name}", "type": kind, "help": text, "samples": []}
+            for name, (kind, text) in _OWN_METRICS.items()
+        }
+        for sample in samples:
+            family = families[sample.metric]
+            family["samples"].append((family["name"] + sample.suffix, sample.labels, sample.value))
+        return list(families.values())
+
+    def _samples(self, deployment: Deployment) -> Iterator[_Sample]:
+        labels = {"application": deployment.record.app, "deployment": deployment.spec.name}
+        traffic = deployment.traffic
+        # A series that first appears above zero hides that rise from rate(), so 200 starts at zero.
+        statuses = {"200": 0, **traffic.calls.statuses}
+        for status, count in statuses.items():
+            yield _Sample("requests", "_total", labels | {"status": status}, count)
+        yield _Sample("errors", "_total", labels, traffic.calls.errors)
+        yield from _histogram_samples("request_duration_seconds", labels, traffic.calls.durations)
+        yield from _histogram_samples("queue_wait_seconds", labels, traffic.queue_waits)
+        yield _Sample("requests_running", "", labels, traffic.running)
+        yield _Sample("requests_queued", "", labels, traffic.queued)
+
+        replicas = deployment.replicas
+        states = Counter(shown_replica_state(self._cluster, replica) for replica in replicas)
+        for state in get_args(ShownReplicaState):
+            yield _Sample("replicas", "", labels | {"state": state}, states[state])
+        yield _Sample("target_replicas", "", labels, deployment.record.target)
+        yield _Sample("replica_starts", "_total", labels, replicas.starts)
+
+    def _user_families(self) -> list[MetricFamily]:
+        """The users' metrics, oldest replica first, since the first to use a name sets its type."""
+        started_at: dict[str, float] = {}
+        for node in self._cluster.nodes.values():
+            for replica in node.replicas.values():
+                started_at[replica.id] = replica.started_at
+
+        reports = self._controller.telemetry.metrics
+        families: list[MetricFamily] = []
+        for replica_id in sorted(started_at, key=lambda replica_id: started_at[replica_id]):
+            families += reports.get(replica_id, [])
+        # A gauge ends with its replica. Counters and histograms stay, or their totals would fall.
+        for replica_id, reported in reports.items():
+            if replica_id not in started_at:
+                families += [family for family in reported if family["type"] != "gauge"]
+        return families
 
 
-def _histogram(histogram: Histogram) -> Iterator[Sample]:
+def _histogram_samples(
+    metric: str, labels: dict[str, str], histogram: Histogram
+) -> Iterator[_Sample]:
     totals = list(accumulate(histogram.counts))
-    for bound in _BOUNDS:
-        yield "_bucket", {"le": str(float(bound))}, totals[LATENCY_BUCKETS.index(bound)]
-    yield "_bucket", {"le": "+Inf"}, totals[-1]
-    yield "_count", {}, totals[-1]
-    yield "_sum", {}, histogram.sum_s
+    for bound in _SHOWN_BUCKETS:
+        total = totals[LATENCY_BUCKETS.index(bound)]
+        yield _Sample(metric, "_bucket", labels | {"le": str(float(bound))}, total)
+    yield _Sample(metric, "_bucket", labels | {"le": "+Inf"}, totals[-1])
+    yield _Sample(metric, "_count", labels, totals[-1])
+    yield _Sample(metric, "_sum", labels, histogram.sum_s)
 
 
 @dataclass
 class _Page:
-    """A collector, to prometheus-client. It holds no live state, so a thread can render it."""
+    """A collector for prometheus-client. It holds no live state, so a thread can render it."""
 
-    families: list[Family]
+    families: list[MetricFamily]
 
     def render(self) -> bytes:
         from prometheus_client import generate_latest
 
         return generate_latest(self)
 
-    def collect(self) -> list[Any]:
-        """One family for each name. Prometheus refuses a whole page that gives one two types."""
+    def collect(self) -> list["Metric"]:
+        """Merge the families of one name. Prometheus refuses a page that gives a name two types."""
         from prometheus_client import Metric
 
-        merged: dict[tuple[str, str], Metric] = {}
-        taken: set[str] = set()
+        merged: dict[tuple[str, MetricType], Metric] = {}
+        taken_names: set[str] = set()
         clashes: Counter[str] = Counter()
         for family in self.families:
-            name, kind = key = family["name"], family["type"]
-            names = {name + suffix for suffix in _SUFFIXES[kind]}
-            if key not in merged and not names & taken:
-                merged[key] = Metric(name, family["help"] or "Recorded by an application.", kind)
-                taken |= names
-            if key not in merged:
-                clashes[name] += 1
-                continue
+            name = family["name"]
+            kind = family["type"]
+            if (name, kind) not in merged:
+                names_on_page = {name + suffix for suffix in _SUFFIXES[kind]}
+                if names_on_page & taken_names:
+                    clashes[name] += 1
+                    continue
+                taken_names.update(names_on_page)
+                help_text = family["help"] or "Recorded by an application."
+                merged[name, kind] = Metric(name, help_text, kind)
             for sample in family["samples"]:
-                merged[key].add_sample(*sample)
+                merged[name, kind].add_sample(*sample)
+
+        clash_gauge = merged["miniserve_metric_clashes", "gauge"]
         for name, count in clashes.items():
-            report = merged["miniserve_metric_clashes", "gauge"]
-            report.add_sample(report.name, {"name": name}, count)
+            clash_gauge.add_sample(clash_gauge.name, {"name": name}, count)
         return list(merged.values())

@@ -1,4 +1,4 @@
-"""Options as the status shows them."""
+"""Options as the status shows them: with their defaults filled in, and their secrets hidden."""
 
 from typing import Any
 
@@ -6,22 +6,29 @@ from miniserve.config.base import Options
 
 Json = dict[str, Any]
 
+_HIDDEN = "(hidden)"
+
+
+def with_defaults(options: Options) -> Json:
+    """Every option with the value in force. `model_dump` would leave out the unset ones."""
+    values = {}
+    for name, value in options:
+        if isinstance(value, Options):
+            values[name] = with_defaults(value)
+        else:
+            values[name] = value
+    return values
+
 
 def redacted(value: Any) -> Any:
+    """A copy of a JSON value without the values of `env_vars` or the TLS key's password."""
     if isinstance(value, list):
         return [redacted(item) for item in value]
     if not isinstance(value, dict):
         return value
     shown = {key: redacted(item) for key, item in value.items()}
     if isinstance(value.get("env_vars"), dict):
-        shown["env_vars"] = dict.fromkeys(value["env_vars"], "(hidden)")
+        shown["env_vars"] = dict.fromkeys(value["env_vars"], _HIDDEN)
     if value.get("ssl_keyfile_password"):
-        shown["ssl_keyfile_password"] = "(hidden)"
+        shown["ssl_keyfile_password"] = _HIDDEN
     return shown
-
-
-def _in_force(options: Options) -> Json:
-    """Every option, the unset ones with their defaults."""
-    return {
-        key: _in_force(value) if isinstance(value, Options) else value for key, value in options
-    }

@@ -1,74 +1,91 @@
-"""The controller's state as `status --json` and the REST API show it."""
+"""The status of the instance, its nodes and its applications, as JSON.
+
+`miniserve status`, the dashboard and the REST API all show this one document. Building it only
+reads the controller's state.
+"""
 
 import os
+from collections import defaultdict
 
 from miniserve import __version__
 from miniserve.config import ProxyLocation
-from miniserve.controller.admin.deployment_status import _deployment
-from miniserve.controller.admin.shown_options import Json, _in_force, redacted
+from miniserve.controller.admin.deployment_status import can_serve, deployment_status
+from miniserve.controller.admin.shown_options import Json, redacted, with_defaults
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.core import Controller
 from miniserve.controller.nodes import ClusterNode
-from miniserve.controller.records import Deploy
+from miniserve.controller.records import Deploy, Phase
 from miniserve.controller.rollout.application import Application
 from miniserve.instance import home
 from miniserve.spec import HEAD_NODE
 
-_APP_STATUS = {
+# The status of a running application depends on its deployments, so that phase is not here.
+_STATUS_BY_PHASE: dict[Phase, str] = {
     "deploying": "DEPLOYING",
     "rolling_back": "DEPLOYING",
     "failed": "DEPLOY_FAILED",
     "deleting": "DELETING",
 }
+# These are fixed when the instance starts, whatever a config file says later.
+_LISTENING_OPTIONS = {"host", "port", "ssl_certfile", "ssl_keyfile"}
 
 
 def instance_status(controller: Controller) -> Json:
-    cluster, settings = controller.cluster, controller.cluster.settings
-    fixed = settings.http_options.model_dump(
-        include={"host", "port", "ssl_certfile", "ssl_keyfile"}
-    )
+    cluster = controller.cluster
+    settings = cluster.settings
+    admin_host = settings.advertise_host or settings.admin_host
+    http_options = with_defaults(cluster.http_options)
+    http_options.update(settings.http_options.model_dump(include=_LISTENING_OPTIONS))
     return {
         "version": __version__,
-        "address": home.address(
-            settings.advertise_host or settings.admin_host, settings.admin_port
-        ),
+        "address": home.address(admin_host, settings.admin_port),
         "controller_info": {"pid": os.getpid(), "node_id": HEAD_NODE},
         "proxy_location": settings.proxy_location.value,
-        "http_options": redacted(_in_force(cluster.http_options) | fixed),
+        "http_options": redacted(http_options),
         "target_capacity": None,
-        "proxies": _proxies(cluster),
-        "nodes": {name: _node(node) for name, node in cluster.nodes.items()},
-        "applications": {name: _app(controller, app) for name, app in controller.apps.items()},
+        "proxies": _proxy_statuses(cluster),
+        "nodes": {node_id: _node_status(node) for node_id, node in cluster.nodes.items()},
+        "applications": {name: _app_status(cluster, app) for name, app in controller.apps.items()},
     }
 
 
-def _proxies(cluster: Cluster) -> Json:
-    pids: dict[str, list[int]] = {}
+def _proxy_statuses(cluster: Cluster) -> Json:
+    """An entry for each node that should run proxies."""
+    pids: defaultdict[str, list[int]] = defaultdict(list)
     for router in cluster.routers.by_channel.values():
         if router.hello.is_proxy:
-            pids.setdefault(router.hello.node_id, []).append(router.hello.pid)
-    location, found = cluster.settings.proxy_location, {}
-    for name, node in cluster.nodes.items():
-        is_head = name == HEAD_NODE
-        if location == ProxyLocation.EveryNode or (is_head and location == ProxyLocation.HeadOnly):
-            is_draining = cluster.is_closing or node.leaving_since is not None
-            found[name] = {
-                "status": "DRAINING" if is_draining else "HEALTHY" if name in pids else "STARTING",
-                "pid": pids.get(name, [None])[0],
-                "pids": pids.get(name, []),
-                "port": node.record.http_port,
-            }
-    return found
+            pids[router.hello.node_id].append(router.hello.pid)
+
+    location = cluster.settings.proxy_location
+    statuses = {}
+    for node_id, node in cluster.nodes.items():
+        is_head_proxy = location == ProxyLocation.HeadOnly and node_id == HEAD_NODE
+        if is_head_proxy or location == ProxyLocation.EveryNode:
+            statuses[node_id] = _proxy_status(cluster, node, pids[node_id])
+    return statuses
 
 
-def _node(node: ClusterNode) -> Json:
+def _proxy_status(cluster: Cluster, node: ClusterNode, pids: list[int]) -> Json:
+    if cluster.is_closing or node.leaving_since is not None:
+        status = "DRAINING"
+    elif pids:
+        status = "HEALTHY"
+    else:
+        status = "STARTING"
+    first_pid = next(iter(pids), None)
+    return {"status": status, "pid": first_pid, "pids": pids, "port": node.record.http_port}
+
+
+def _node_status(node: ClusterNode) -> Json:
     record = node.record
+    if node.channel is None:
+        status = "UNREACHABLE"
+    elif record.is_draining:
+        status = "DRAINING"
+    else:
+        status = "ALIVE"
     return {
-        "status": "UNREACHABLE"
-        if not node.channel
-        else "DRAINING"
-        if record.is_draining
-        else "ALIVE",
+        "status": status,
         "type": record.type,
         "host": record.host,
         "pid": record.pid,
@@ -78,59 +95,87 @@ def _node(node: ClusterNode) -> Json:
     }
 
 
-def _app(controller: Controller, app: Application) -> Json:
-    """If the details raise, the application is shown with the plain fields of its record."""
+def _app_status(cluster: Cluster, app: Application) -> Json:
+    """If building the details raises, the application is shown without them, and with the cause."""
     record = app.record
     spec = record.spec
-    shown: Json = {
+    status: Json = {
         "name": app.name,
-        "status": _APP_STATUS.get(record.phase, "UNHEALTHY"),
+        "status": _STATUS_BY_PHASE.get(record.phase, "UNHEALTHY"),
         "message": record.message,
-        "can_serve": False,
+        "can_serve": _can_app_serve(app),
         "version": spec.version,
-        "watched_for_s": 0,
+        "watched_for_s": _rollback_window_left_s(cluster, app),
         "route_prefix": spec.route_prefix,
         "ingress": spec.ingress,
         "docs_path": spec.docs_path,
         "last_deployed_time_s": record.history[-1].time,
         "deployed_app_config": None,
         "source": "declarative" if spec.config else "imperative",
-        "deploys": [_deploy(deploy) for deploy in record.history],
+        "deploys": [_deploy_status(deploy) for deploy in record.history],
         "deployments": {},
     }
     with app.containment.guard_view("status"):
-        shown |= _app_details(controller, app)
+        status.update(_app_details(cluster, app))
     for view, error in app.containment.view_errors.items():
         remark = f"The controller cannot show this application's {view}: {error}"
-        shown["message"] = "\n".join(filter(None, [shown["message"], remark]))
-    return shown
+        status["message"] = _append_line(status["message"], remark)
+    return status
 
 
-def _app_details(controller: Controller, app: Application) -> Json:
-    record, spec = app.record, app.record.spec
-    deployments = {name: _deployment(controller, app, one) for name, one in app.deployments.items()}
-    sick = [
-        f"{one['name']}: {one['message']}"
-        for one in deployments.values()
-        if one["status"] == "UNHEALTHY"
-    ]
-    # After a restart of the instance, a stored app runs only once its replicas are back.
-    is_restoring = len(deployments) < len(spec.deployments) or not all(
-        one.has_settled_once or one.is_settled for one in app.deployments.values()
-    )
-    steady = "UNHEALTHY" if sick else "DEPLOYING" if is_restoring else "RUNNING"
-    watched_s = record.watch_until - controller.cluster.now if record.previous else 0
-    return {
-        "status": _APP_STATUS.get(record.phase, steady),
-        "message": "\n".join(filter(None, [record.message, *sick])),
-        "can_serve": record.phase != "deleting"
-        and all(one["can_serve"] for one in deployments.values())
-        and bool(deployments),
-        "watched_for_s": round(max(0, watched_s), 1),
-        "deployed_app_config": spec.config and redacted(spec.config.model_dump(mode="json")),
-        "deployments": deployments,
+def _app_details(cluster: Cluster, app: Application) -> Json:
+    """The fields of an application's status that depend on its deployments and its config."""
+    record = app.record
+    deployments = {
+        name: deployment_status(cluster, app, deployment)
+        for name, deployment in app.deployments.items()
     }
+    unhealthy = [status for status in deployments.values() if status["status"] == "UNHEALTHY"]
+    message = record.message
+    for status in unhealthy:
+        message = _append_line(message, f"{status['name']}: {status['message']}")
+
+    details: Json = {"message": message, "deployments": deployments}
+    if record.phase in _STATUS_BY_PHASE:
+        details["status"] = _STATUS_BY_PHASE[record.phase]
+    elif unhealthy:
+        details["status"] = "UNHEALTHY"
+    elif _is_being_restored(app):
+        details["status"] = "DEPLOYING"
+    else:
+        details["status"] = "RUNNING"
+    if record.spec.config is not None:
+        details["deployed_app_config"] = redacted(record.spec.config.model_dump(mode="json"))
+    return details
 
 
-def _deploy(deploy: Deploy) -> Json:
+def _is_being_restored(app: Application) -> bool:
+    """True after a restart of the instance, until a stored application has its replicas back."""
+    if len(app.deployments) < len(app.record.spec.deployments):
+        return True
+    return not all(
+        deployment.has_settled_once or deployment.is_settled
+        for deployment in app.deployments.values()
+    )
+
+
+def _can_app_serve(app: Application) -> bool:
+    if app.record.phase == "deleting" or not app.deployments:
+        return False
+    return all(can_serve(deployment) for deployment in app.deployments.values())
+
+
+def _rollback_window_left_s(cluster: Cluster, app: Application) -> float:
+    if app.record.previous is None:
+        return 0
+    return round(max(0, app.record.watch_until - cluster.now), 1)
+
+
+def _deploy_status(deploy: Deploy) -> Json:
     return deploy.model_dump(exclude={"spec"}) | {"version": deploy.spec.version}
+
+
+def _append_line(text: str, line: str) -> str:
+    if not text:
+        return line
+    return f"{text}\n{line}"

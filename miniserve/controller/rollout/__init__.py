@@ -1,1 +1,7 @@
-"""Applications, deployments and replicas, and how each gets to the state that is wanted."""
+"""Bringing applications to their specs.
+
+An application (`application.py`) has deployments. A deployment (`deployment.py`) has a revision for
+each of its versions, and a revision (`revision.py`) has replicas.
+
+Read the two state machines first: `phases.py` for an application, and `lifecycle.py` for a replica.
+"""
