@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import orjson
 
 if TYPE_CHECKING:
-    from miniserve.proxy.response import Responder
+    from miniserve.proxy.request import Responder
 
 log = logging.getLogger("miniserve")
 

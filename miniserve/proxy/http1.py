@@ -8,8 +8,9 @@ from typing import cast
 
 import httptools
 
+from miniserve.proxy.client_side import Refusal
 from miniserve.proxy.forwarded import Peer
-from miniserve.proxy.request import Refusal, Request
+from miniserve.proxy.request import Request
 from miniserve.proxy.state import Edge
 
 # Closing with input unread resets the connection, and the client may then lose the response.

@@ -5,13 +5,13 @@ import ipaddress
 import itertools
 import time
 import uuid
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
 from miniserve.instance.settings import NodeSettings
 from miniserve.proxy.access_log import AccessLog
 from miniserve.proxy.forwarded import Networks
-from miniserve.routing.queue import DeploymentQueue
+from miniserve.proxy.prefixes import Mount
 from miniserve.routing.router import Router
 from miniserve.wire.messages import Prefixes
 
@@ -19,13 +19,6 @@ if TYPE_CHECKING:
     from miniserve.proxy.http1 import Connection
 
 _PERCENT = ord("%")
-
-
-class Mount(NamedTuple):
-    below: bytes
-    """The prefix with a slash at its end, so that /api does not take /apiary."""
-    prefix: str
-    queue: DeploymentQueue
 
 
 class Edge:

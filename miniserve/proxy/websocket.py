@@ -11,7 +11,8 @@ from websockets.server import ServerProtocol
 
 from miniserve.exceptions import MiniserveError
 from miniserve.proxy import http1_response_head as heads
-from miniserve.proxy.request import Refusal, Request
+from miniserve.proxy.client_side import Refusal
+from miniserve.proxy.request import Request
 from miniserve.wire import frames
 from miniserve.wire.frames import CLOSE, DATA, DATA_OVERHEAD_BYTES, END
 from miniserve.wire.link import Frame
