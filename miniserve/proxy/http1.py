@@ -9,7 +9,7 @@ from typing import cast
 import httptools
 
 from miniserve.proxy.client_side import Refusal
-from miniserve.proxy.forwarded import Peer
+from miniserve.proxy.forwarded import Origin
 from miniserve.proxy.request import Request
 from miniserve.proxy.state import Edge
 
@@ -36,7 +36,7 @@ class Connection(asyncio.Protocol):
         """When it last made progress, by the edge's clock."""
         self.is_write_paused = False
         self.transport: asyncio.Transport
-        self.peer: Peer
+        self.peer: Origin
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         """None once no further request will be read."""
         self._target = b""

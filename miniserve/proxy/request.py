@@ -270,7 +270,7 @@ class Request(Responder):
             self._check_size(size := int(length[-20:]))
             self._streams = size > BUFFER_BYTES
         if edge.trusted:
-            self._peer = forwarded.follow(self._peer, headers, edge.trusted)
+            self._peer = forwarded.apply_forwarded_headers(self._peer, headers, edge.trusted)
         if not _UNUSUAL.isdisjoint(named):
             self._inspect_unusual(named)
 
