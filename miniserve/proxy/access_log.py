@@ -1,4 +1,8 @@
-"""JSON Lines, which `simulate` and `load` read as a trace. Several proxies may append to it."""
+"""The access log: a line of JSON for each request.
+
+`miniserve simulate` and `miniserve load` read the file as a trace. Several proxies may append to
+the same file.
+"""
 
 import asyncio
 import errno
@@ -6,54 +10,74 @@ import json
 import logging
 import os
 import time
-from typing import TYPE_CHECKING
 
 import orjson
 
-if TYPE_CHECKING:
-    from miniserve.proxy.request import Responder
+from miniserve.routing.call import Call
+
+_FLUSH_DELAY_S = 0.1
+"""Lines are collected for this long and written together. A crash loses those that wait."""
 
 log = logging.getLogger("miniserve")
 
 
 class AccessLog:
+    """Appends to one file. If that fails, lines are lost, but no request is affected."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._lines: list[bytes] = []
         self._is_failing = False
 
-    def record(self, request: "Responder") -> None:
+    def record(
+        self, call: Call, method: bytes, target: bytes, request_id: bytes, app_name: str | None
+    ) -> None:
+        """Log a request that has just ended. `call` provides its status and its times."""
         now = time.monotonic()
-        arrived = request.arrived_at or now
+        arrived = call.arrived_at or now  # A request that the proxy answers itself has no times.
+        if call.sent_at:
+            duration_s = round(now - call.sent_at, 6)
+            wait_s = call.sent_at - arrived
+        else:
+            duration_s = None
+            wait_s = now - arrived
         entry = {
             "timestamp": round(time.time() - (now - arrived), 6),
-            "duration_s": round(now - request.sent_at, 6) if request.sent_at else None,
-            "wait_s": round((request.sent_at or now) - arrived, 6),
+            "duration_s": duration_s,
+            "wait_s": round(wait_s, 6),
             "latency_s": round(now - arrived, 6),
-            "method": request.method.decode("latin-1"),
-            "path": request.target.decode("latin-1"),
-            "status": request.status,
-            "request_id": request.request_id,
-            "app": request.mount.queue.key[0] if request.mount else None,
+            "method": method.decode("latin-1"),
+            "path": target.decode("latin-1"),
+            "status": call.status,
+            "request_id": request_id.decode("latin-1"),
+            "app": app_name,
         }
         line = orjson.dumps(entry)
-        if not line.isascii():  # A terminal obeys some of these, and some readers end a line there.
+        if not line.isascii():
+            # Some characters outside ASCII control a terminal, or end a line for some readers.
+            # `json` escapes them, and the faster `orjson` cannot.
             line = json.dumps(entry, separators=(",", ":")).encode()
         if not self._lines:
-            asyncio.get_running_loop().call_later(0.1, self.flush)
+            asyncio.get_running_loop().call_later(_FLUSH_DELAY_S, self.flush)
         self._lines.append(line + b"\n")
 
     def flush(self) -> None:
-        data, self._lines = b"".join(self._lines), []
+        """Write the waiting lines. A run of failures is logged once."""
+        data = b"".join(self._lines)
+        self._lines = []
         try:
-            # Opened each time, so that the file can be rotated by renaming it.
-            with open(self._path, "ab", buffering=0) as file:
-                if (written := file.write(data)) < len(data):
-                    file.truncate(file.tell() - written)  # Half a line would spoil the next one.
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._append(data)
         except OSError as error:
             if not self._is_failing:
                 log.error("Cannot write the access log, so lines are being lost: %s", error)
             self._is_failing = True
         else:
             self._is_failing = False
+
+    def _append(self, data: bytes) -> None:
+        # The file is opened each time, so that it can be rotated by renaming it.
+        with open(self._path, "ab", buffering=0) as file:
+            written = file.write(data)
+            if written < len(data):
+                file.truncate(file.tell() - written)  # Half a line would spoil the next one.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

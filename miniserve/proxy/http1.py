@@ -1,131 +1,180 @@
-"""One client's connection: HTTP/1.1 parsing, the order of pipelined requests, and deadlines."""
+"""One client's HTTP/1.1 connection: parsing, the order of pipelined requests, and deadlines.
+
+The connection feeds its input to httptools, which calls the `on_` methods below. Each complete
+head becomes a `Request`, with an `Http1Response` as its client side. There is no task for a
+request: everything happens in callbacks.
+
+A client may pipeline, which is to send a request before the previous one is answered. Only the
+first unanswered request runs. Reading pauses while a second one waits, and while a request holds
+as much of its body as it may.
+
+A connection is in one of these states. Each deadline counts from `last_progress`.
+
+    State         Recognised by                 Deadline                      Then
+    idle          none of the below             keep_alive_timeout_s [1]      close
+    reading head  `_target`, and no `_requests` read_timeout_s, for all of it 408, close
+    reading body  `_reading`                    read_timeout_s, per piece [2] 408, close
+    responding    `_requests`                   the request's own timeout
+    WebSocket     `_reading`, and no `_parser`  none
+    closing       no `_reading` or `_parser`    see `LingeringClose`
+
+    [1] If that is 0, keep-alive is off, and a new connection has read_timeout_s.
+    [2] Not while the client waits for us: reading is paused, or "100 Continue" is due.
+
+The usual cycle is idle, reading head, reading body, responding, idle. A streamed body is still
+being read while its response is sent. Bad input stops the parser in any state. The requests before
+it are answered first, then the refusal is sent, and then the connection closes.
+
+One more deadline holds in every state. If output is waiting and the client reads none of it for
+the longer of the two timeouts, the connection is reset.
+"""
 
 import asyncio
-import socket
-import struct
 from collections import deque
 from typing import cast
 
 import httptools
 
-from miniserve.proxy.client_side import Refusal
+from miniserve.proxy.client_side import RequestRefusedError
+from miniserve.proxy.closing import EofProbe, LingeringClose, reset_connection
+from miniserve.proxy.connection_set import ConnectionSet
 from miniserve.proxy.forwarded import Origin
-from miniserve.proxy.request import Request
-from miniserve.proxy.state import Edge
-
-# Closing with input unread resets the connection, and the client may then lose the response.
-# So input is read and dropped until there has been none for this long.
-_LINGER_S = 1.0
-_RESPONSE_BEGINS = b"HTTP/1.1 "
-# After the end of its input, a client is looked at after each of these waits, and then after the
-# last again and again. With True it is also sent a byte. Clients allow few zeros in a chunk's size.
-_PROBES = (
-    (0.005, True),
-    *((wait_s, False) for wait_s in (0.002, 0.02, 0.1, 0.4)),
-    (1.0, True),
-    *((0.5, False),) * 8,
-    (0.5, True),
-    (0.5, False),
+from miniserve.proxy.http1_request_head import (
+    admit_request,
+    asks_for_websocket,
+    head_size,
+    head_without_upgrade,
 )
+from miniserve.proxy.http1_response import Http1Response
+from miniserve.proxy.request import Request
+from miniserve.proxy.state import ProxyState
+from miniserve.proxy.writer import Writer
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, edge: Edge) -> None:
-        self.edge = edge
-        self.since = 0.0
-        """When it last made progress, by the edge's clock."""
-        self.is_write_paused = False
-        self.transport: asyncio.Transport
-        self.peer: Origin
+    """Reads requests from one client, and runs them one at a time in order."""
+
+    # Set by `connection_made`.
+    writer: Writer
+    _transport: asyncio.Transport
+    _origin: Origin
+    _is_tls: bool
+
+    def __init__(self, proxy: ProxyState, connections: ConnectionSet) -> None:
+        self.connections = connections
+        self.last_progress = 0.0
+        """When the connection last made progress, by the coarse clock of `connections`."""
+        self._proxy = proxy
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         """None once no further request will be read."""
+
+        # The head that is being read. The parser does not report its size, so it has two bounds.
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._unparsed = 0
-        """Bytes since the last whole head or piece of body: the next head has at least these."""
-        self._fed = 0
-        """Bytes of the reads that the present head lies in: it has at most these."""
-        self._reading: Request | None = None
-        self._requests: deque[Request] = deque()
-        """Unanswered, in order. Only the first is ever at a replica."""
-        self._replay = b""
-        self._output: list[bytes] = []
-        self._is_read_paused = self._is_advancing = self._has_eof = False
-        self._sent_early = self._unsent = 0
+        self._head_min_bytes = 0
+        """The size of the reads since the last one that ended a head or held part of a body."""
+        self._head_max_bytes = 0
+        """The size of all reads that hold part of this head."""
+        self._head_to_replay = b""
+        """The head of a request whose upgrade is declined. See `_continue_after_upgrade`."""
 
-    # The transport's calls.
+        self._requests: deque[Request[Http1Response]] = deque()
+        """The unanswered requests, in order."""
+        self._reading: Request[Http1Response] | None = None
+        """The request whose body is being read. It may already be answered."""
+        self._is_read_paused = False
+        self._is_advancing = False
+        self._has_eof = False
+        self._unsent_bytes = 0
+        """The size of the transport's write buffer at the last check of the deadlines."""
+        self._lingering_close: LingeringClose | None = None
+
+    # Called by the transport.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        edge, info = self.edge, transport.get_extra_info
-        client, server = (name and name[:2] for name in (info("peername"), info("sockname")))
-        self.peer = "https" if info("sslcontext") else "http", client, server
-        edge.add(self)
-        if len(edge.connections) - len(edge.surplus) > (limit := edge.options.max_connections):
-            edge.surplus.add(self)
-            self._refuse(Refusal(503, f"Too many connections: max_connections is {limit}."))
+        self._transport = cast(asyncio.Transport, transport)
+        self.writer = Writer(self._transport)
+        self._is_tls = transport.get_extra_info("sslcontext") is not None
+        scheme = "https" if self._is_tls else "http"
+        client = _host_and_port(transport, "peername")
+        server = _host_and_port(transport, "sockname")
+        self._origin = (scheme, client, server)
+        if not self.connections.add(self):
+            limit = f"max_connections is {self._proxy.options.max_connections}"
+            self._refuse(RequestRefusedError(503, f"Too many connections: {limit}."))
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.edge.connections.discard(self)
-        self.edge.surplus.discard(self)
-        requests, self._requests = self._requests, deque()
-        self._parser = self._reading = None
-        for request in requests:
-            request.abandon()
+        self.connections.discard(self)
+        self._parser = None
+        self._reading = None
+        unanswered = self._requests
+        self._requests = deque()
+        for request in unanswered:
+            request.on_disconnect()
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None:
-            self._unparsed += len(data)
             if self._reading:
                 self._reading.add_body(data)  # A WebSocket's bytes.
+            elif self._lingering_close:
+                self._lingering_close.had_input = True
             return
-        # A head has one deadline, however it is dripped. A body has one between its pieces.
+
+        self._head_min_bytes += len(data)
         if self._target:
-            self._fed += len(data)
+            # More of a head is not progress, or a client could send one byte at a time for ever.
+            self._head_max_bytes += len(data)
         else:
-            self._fed = len(data)
-            if not self.is_write_paused:
-                self.since = self.edge.now
-        self._unparsed += len(data)
+            self._head_max_bytes = len(data)
+            if not self.writer.is_paused:
+                self.last_progress = self.connections.now
         try:
             try:
                 self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
-                self._after_upgrade(memoryview(data)[upgrade.args[0] :])
-            if self._unparsed and self._unparsed > self.edge.options.max_header_bytes:
+                self._continue_after_upgrade(memoryview(data)[upgrade.args[0] :])
+            if self._head_min_bytes and self._head_min_bytes > self._proxy.options.max_header_bytes:
                 raise self._head_too_large()
         except httptools.HttpParserCallbackError as error:
-            if not isinstance(error.__context__, Refusal):
+            # The parser wraps what the `on_` methods raise.
+            if not isinstance(error.__context__, RequestRefusedError):
                 raise
             self._refuse(error.__context__)
         except httptools.HttpParserError as error:
-            self._refuse(Refusal(400, f"Malformed request: {error}."))
-        except Refusal as refusal:
+            self._refuse(RequestRefusedError(400, f"Malformed request: {error}."))
+        except RequestRefusedError as refusal:
             self._refuse(refusal)
         self.advance()
 
     def eof_received(self) -> bool:
-        """The client has either left or only finished sending. Probes find out which."""
+        """Return True, which keeps the transport open, if the client may still await an answer."""
         self._has_eof = True
-        if self._reading or not self._requests or self.peer[0] == "https":
-            self._flush()
+        if self._reading or not self._requests or self._is_tls:
+            self.writer.flush()
             return False
+        probe = EofProbe(self._transport, self._send_probe_byte)
         if self._requests[0].link is None:
-            self._probe(0)  # At once, so that a request whose client has left is never begun.
+            probe.run_step()  # At once, so that no replica begins a request whose client has left.
         else:
-            self.edge.router.loop.call_later(_PROBES[0][0], self._probe, 0)
+            probe.schedule_step()
         return True
 
+    def _send_probe_byte(self) -> None:
+        if self._requests:
+            self._requests[0].client_side.send_probe_byte()
+
     def pause_writing(self) -> None:
-        self.is_write_paused, self.since = True, self.edge.now
+        self.writer.is_paused = True
+        self.last_progress = self.connections.now
 
     def resume_writing(self) -> None:
-        self.is_write_paused, self.since = False, self.edge.now
+        self.writer.is_paused = False
+        self.last_progress = self.connections.now
         if self._requests:
             self._requests[0].grant_credit()
         self.advance()
 
-    # The parser's calls.
+    # Called by the parser.
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -134,197 +183,202 @@ class Connection(asyncio.Protocol):
         self._headers.append((name.lower(), value.rstrip()))
 
     def on_headers_complete(self) -> None:
-        parser, target, headers = self._parser, self._target, self._headers
+        parser = self._parser
         assert parser is not None
-        self._target, self._headers, self._unparsed = b"", [], 0
-        method, version, options = parser.get_method(), parser.get_http_version(), self.edge.options
-        if self._fed > (limit := options.max_header_bytes):
-            size = sum(len(name) + len(value) + len(b": \r\n") for name, value in headers)
-            if size + len(method) + len(target) + len(b"  HTTP/1.1\r\n\r\n") > limit:
-                raise self._head_too_large()
-        kind = Request
-        if parser.should_upgrade():
-            if method == b"CONNECT":
-                raise Refusal(405, "CONNECT is not served.")
-            offer = dict(headers).get(b"upgrade", b"").lower()
-            if (method, version, offer) != (b"GET", "1.1", b"websocket"):
-                # The parser skips the body of any upgrade, so the head is parsed again without it.
-                lines = [b"%b %b HTTP/%b" % (method, target, version.encode())]
-                lines += [b"%b: %b" % header for header in headers if header[0] != b"upgrade"]
-                self._replay = b"\r\n".join([*lines, b"", b""])
-                return
-            from miniserve.proxy.websocket import WebSocket
+        method = parser.get_method()
+        version = parser.get_http_version()
+        target = self._target
+        headers = self._headers
+        self._target = b""
+        self._headers = []
+        self._head_min_bytes = 0
 
-            kind = WebSocket
+        options = self._proxy.options
+        limit = options.max_header_bytes
+        if self._head_max_bytes > limit and head_size(method, target, headers) > limit:
+            raise self._head_too_large()
+
+        request_class: type[Request[Http1Response]] = Request
+        is_upgrade = parser.should_upgrade()
+        if is_upgrade:
+            if method == b"CONNECT":
+                raise RequestRefusedError(405, "CONNECT is not served.")
+            if not asks_for_websocket(method, version, headers):
+                self._head_to_replay = head_without_upgrade(method, target, version, headers)
+                return
+            # Imported here, so that a proxy with no WebSocket clients never loads the library.
+            from miniserve.proxy.websocket import WebSocketRequest
+
+            request_class = WebSocketRequest
+
         keep_alive = parser.should_keep_alive() and options.keep_alive_timeout_s > 0
-        self._reading = request = kind(self, method, target, version, headers, keep_alive)
-        request.inspect()
+        response = Http1Response(self, method, version, keep_alive, is_upgrade)
+        request = request_class(
+            self._proxy, response, method, target, version, headers, self._origin
+        )
+        self._reading = request
+        admit_request(request)
         self._requests.append(request)
 
     def on_body(self, piece: bytes) -> None:
-        self._unparsed = 0
-        assert self._reading is not None
-        self._reading.add_body(piece)
+        request = self._reading
+        assert request is not None
+        self._head_min_bytes = 0
+        request.client_side.expects_continue = False
+        request.add_body(piece)
 
     def on_message_complete(self) -> None:
         if self._headers:
             self._headers = []  # Trailers are dropped.
-        if (request := self._reading) and not request.is_websocket:
-            self._reading, self._unparsed = None, 0
+        request = self._reading
+        if request and not request.client_side.is_websocket:
+            self._reading = None
+            self._head_min_bytes = 0
+            request.client_side.expects_continue = False
             request.end_body()
 
-    def _after_upgrade(self, rest: memoryview) -> None:
-        while self._replay:
-            replay, self._replay = self._replay, b""
+    def _continue_after_upgrade(self, unparsed: memoryview) -> None:
+        """Handle the input after a head that asks for an upgrade, where the parser stops.
+
+        The parser skips the body of such a request. So if the upgrade is declined, a new parser
+        reads the head again without its Upgrade header, and then the input that follows.
+        """
+        while self._head_to_replay:
+            head = self._head_to_replay
+            self._head_to_replay = b""
             self._parser = httptools.HttpRequestParser(self)
-            self._parser.feed_data(replay)
+            self._parser.feed_data(head)
             try:
-                self._parser.feed_data(rest)
+                self._parser.feed_data(unparsed)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                rest = rest[upgrade.args[0] :]
+                unparsed = unparsed[upgrade.args[0] :]
+        # The upgrade is to a WebSocket, which gets all further input.
+        assert self._reading is not None
         self._parser = None
-        cast(Request, self._reading).add_body(bytes(rest))
+        self._reading.add_body(bytes(unparsed))
 
-    def _head_too_large(self) -> Refusal:
-        limit = self.edge.options.max_header_bytes
-        return Refusal(431, f"The headers are too large: max_header_bytes is {limit}.")
+    def _head_too_large(self) -> RequestRefusedError:
+        limit = f"max_header_bytes is {self._proxy.options.max_header_bytes}"
+        return RequestRefusedError(431, f"The headers are too large: {limit}.")
 
-    def _refuse(self, refusal: Refusal) -> None:
-        """Stop reading. The refusal is sent in its turn, and then the connection is closed."""
-        request, self._reading, self._parser = self._reading, None, None
-        if request is None:
-            request = Request(self, b"GET", b"", "1.1", [], keep_alive=False)
+    # The pipeline.
+
+    def advance(self) -> None:
+        """Start the first request if it is ready, and pause or resume reading."""
+        if self._is_advancing:
+            return  # Called by a request that is answered at once. The loop below continues.
+        requests = self._requests
+        self._is_advancing = True
+        while requests and not self.writer.is_paused:
+            request = requests[0]
+            request.start_if_ready()
+            if not request.is_answered:
+                break
+        self._is_advancing = False
+
+        reading = self._reading
+        should_pause = len(requests) > 1 or (reading is not None and reading.is_buffer_full())
+        if should_pause != self._is_read_paused and not self._transport.is_closing():
+            self._is_read_paused = should_pause
+            self.last_progress = self.connections.now
+            if should_pause:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
+
+    def on_response_end(self, response: Http1Response) -> None:
+        """The first request is answered. Go on to the next one, or close."""
+        self._requests.popleft()
+        self.last_progress = self.connections.now
+        if not response.keep_alive or (self._has_eof and not self._requests):
+            self._close(response.is_websocket)
+        elif self._requests or self._is_read_paused:
+            self.advance()
+
+    def _refuse(self, refusal: RequestRefusedError) -> None:
+        """Stop parsing. Send the refusal after the earlier responses, and then close."""
+        request = self._reading or self._placeholder_request()
+        self._reading = None
+        self._parser = None
         if request.is_answered:
             self._close()
             return
         if request not in self._requests:
             self._requests.append(request)
+        request.client_side.keep_alive = False
         request.refuse(refusal)
         self.advance()
 
-    # A request's calls.
+    def _placeholder_request(self) -> Request[Http1Response]:
+        """A request to carry a refusal when no complete head has been read. It has no id."""
+        response = Http1Response(self, b"GET", "1.1", keep_alive=False, is_websocket=False)
+        request = Request(self._proxy, response, b"GET", b"", "1.1", [], self._origin)
+        request.request_id = b""
+        return request
 
-    def write(self, data: bytes) -> None:
-        if self._output:
-            data = b"".join([*self._output, data])
-            self._output.clear()
-        if self._sent_early:
-            data, self._sent_early = data[self._sent_early :], 0
-        if not self.transport.is_closing():
-            self.transport.write(data)
-
-    def write_soon(self, data: bytes) -> None:
-        """For streams: all the pieces of one loop turn leave in one system call."""
-        if not self._output:
-            self.edge.router.loop.call_soon(self._flush)
-        self._output.append(data)
-
-    def _flush(self) -> None:
-        if self._output:
-            self.write(self._output.pop())
-
-    def answered(self, keep_alive: bool) -> None:
-        request = self._requests.popleft()
-        self.since = self.edge.now
-        if not keep_alive or (self._has_eof and not self._requests):
-            self._close(request.is_websocket)
-        elif self._requests or self._is_read_paused:
-            self.advance()
-
-    def advance(self) -> None:
-        """Start the first request if it can start, and read only as much as can be held."""
-        if self._is_advancing:
-            return
-        requests, self._is_advancing = self._requests, True
-        while requests and not self.is_write_paused and requests[0].try_start():
-            pass
-        self._is_advancing = False
-        is_full = len(requests) > 1 or (self._reading is not None and self._reading.is_full())
-        if is_full != self._is_read_paused and not self.transport.is_closing():
-            self._is_read_paused, self.since = is_full, self.edge.now
-            if is_full:
-                self.transport.pause_reading()
-            else:
-                self.transport.resume_reading()
-
-    def reset(self) -> None:
-        """End it so that the client sees an error, and what it has not read is not kept for it."""
-        if not self.transport.is_closing():
-            sock = self.transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.transport.abort()
+    # Closing and deadlines.
 
     def _close(self, is_websocket: bool = False) -> None:
         """Close after what has been written, without a reset that could destroy it."""
-        may_have_input = self._parser is None or self._reading or self._requests or self._target
-        self._parser = self._reading = None
+        is_busy = bool(self._reading or self._requests or self._target)
+        may_have_input = is_busy or self._parser is None
+        self._parser = None
+        self._reading = None
         self._requests.clear()
-        self._flush()
-        if self.transport.is_closing():
+        self.writer.flush()
+        if self._transport.is_closing():
             return
-        # TLS cannot close one direction, and a WebSocket's client waits for the end.
-        can_half_close = self.transport.can_write_eof()
+
+        # TLS cannot close one direction only, and a WebSocket's client waits for the server's EOF.
+        can_half_close = self._transport.can_write_eof()
         if self._has_eof or not may_have_input or (is_websocket and not can_half_close):
-            self.transport.close()
+            self._transport.close()
             return
         if can_half_close:
-            self.transport.write_eof()
-        self.advance()
-        self._unparsed = 1
-        self._linger(self.edge.now + self.edge.options.read_timeout_s)
-
-    def _linger(self, deadline: float) -> None:
-        had_input, self._unparsed = self._unparsed, 0
-        if had_input and self.edge.now < deadline and not self.transport.is_closing():
-            self.edge.router.loop.call_later(_LINGER_S, self._linger, deadline)
-        else:
-            self.transport.close()
-
-    def _probe(self, step: int) -> None:
-        """A client that has left answers any byte with a reset, so send one that is due anyway."""
-        if not self._requests or self.transport.is_closing():
-            return
-        self._flush()
-        request = self._requests[0]
-        if _PROBES[step][1] and request.is_chunked:
-            self.transport.write(b"0")  # Ahead of the next chunk's size.
-        elif _PROBES[step][1] and not request.has_head:
-            self.transport.write(_RESPONSE_BEGINS[self._sent_early :][:1])
-            self._sent_early += 1
-        if self.transport.is_closing() or self._socket_error():
-            self.transport.abort()
-        else:
-            step = min(step + 1, len(_PROBES) - 1)
-            self.edge.router.loop.call_later(_PROBES[step][0], self._probe, step)
-
-    def _socket_error(self) -> int:
-        sock: socket.socket = self.transport.get_extra_info("socket")
-        return sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-
-    # The edge's calls.
+            self._transport.write_eof()
+        self.advance()  # Resumes reading.
+        self._lingering_close = LingeringClose(self._transport, self._proxy.options.read_timeout_s)
 
     def close_when_idle(self) -> None:
+        """Close now if no request is unanswered, and otherwise after the current response."""
         for request in self._requests:
-            request.keep_alive = False
+            request.client_side.keep_alive = False
         if not self._requests:
-            self._flush()
-            self.transport.close()
+            self.writer.flush()
+            self._transport.close()
 
-    def check_deadlines(self, quiet_s: float) -> None:
-        options, reading = self.edge.options, self._reading
-        if unsent := self.transport.get_write_buffer_size():
-            if unsent != self._unsent:  # It reads, however slowly.
-                self._unsent, self.since = unsent, self.edge.now
-            elif quiet_s > max(options.keep_alive_timeout_s, options.read_timeout_s):
-                self.reset()
+    def check_deadlines(self, stalled_s: float) -> None:
+        """Apply the deadlines in the module's docstring, after `stalled_s` without progress."""
+        options = self._proxy.options
+        unsent_bytes = self._transport.get_write_buffer_size()
+        if unsent_bytes:
+            if unsent_bytes != self._unsent_bytes:  # The client is reading, however slowly.
+                self._unsent_bytes = unsent_bytes
+                self.last_progress = self.connections.now
+            elif stalled_s > max(options.keep_alive_timeout_s, options.read_timeout_s):
+                reset_connection(self._transport)
         elif self._is_read_paused or self._parser is None:
             return
-        elif reading.awaits_client() if reading else (self._target and not self._requests):
-            if quiet_s > options.read_timeout_s:
+        elif self._is_input_due():
+            if stalled_s > options.read_timeout_s:
                 limit = f"read_timeout_s is {options.read_timeout_s:g}"
-                self._refuse(Refusal(408, f"The request arrived too slowly: {limit}."))
-        elif not self._requests and quiet_s > (
-            options.keep_alive_timeout_s or options.read_timeout_s
-        ):
-            self.transport.close()
+                self._refuse(RequestRefusedError(408, f"The request arrived too slowly: {limit}."))
+        elif not self._requests:
+            idle_timeout_s = options.keep_alive_timeout_s or options.read_timeout_s
+            if stalled_s > idle_timeout_s:
+                self._transport.close()
+
+    def _is_input_due(self) -> bool:
+        """Whether the client has begun a request, and has no reason to wait with the rest."""
+        if self._reading:
+            return not self._reading.client_side.expects_continue
+        return bool(self._target) and not self._requests
+
+
+def _host_and_port(transport: asyncio.BaseTransport, name: str) -> tuple[str, int] | None:
+    address = transport.get_extra_info(name)
+    if not address:
+        return None  # The client has already left.
+    host, port = address[:2]  # An IPv6 address has two more fields.
+    return host, port

@@ -1,94 +1,134 @@
-"""The proxy process. Its worker owns the listening socket, so a restart refuses nobody."""
+"""The proxy process: it accepts connections until its worker tells it to close.
+
+The worker owns the listening socket. While a proxy restarts, new clients wait in that socket's
+backlog, so none is refused.
+"""
 
 import asyncio
 import gc
 import logging
 import socket
+import ssl
 from functools import partial
 from typing import NoReturn
 
 import anyio
 
+from miniserve.config import HTTPOptions
 from miniserve.instance import child
 from miniserve.instance.settings import NodeSettings
+from miniserve.proxy.connection_set import ConnectionSet
 from miniserve.proxy.http1 import Connection
-from miniserve.proxy.state import Edge
+from miniserve.proxy.state import ProxyState
 from miniserve.wire.auth import server_context
 from miniserve.wire.channel import Channel
 from miniserve.wire.event_loop import run
 from miniserve.wire.link import enable_keepalive
 from miniserve.wire.messages import DrainProxy, Message
 
-_FLUSH_S = 5
-"""How long the last responses have to reach their clients, once the replicas have gone."""
+# A few dozen requests in flight exceed Python's default of 700 new objects. Collecting then would
+# be wasted work, as none of them is garbage yet.
+_GC_THRESHOLD = 20_000
+_CLOSE_TIMEOUT_S = 5
+"""How long the last responses have to reach their clients, once the replicas have stopped."""
+_CLOSE_POLL_S = 0.01
+_ACCEPT_RETRY_S = 0.1
 
 log = logging.getLogger("miniserve")
 
 
 def main(parent: socket.socket, listener: socket.socket) -> NoReturn:
-    # A few dozen requests in flight pass the default of 700 objects, and none is garbage yet.
-    gc.set_threshold(20_000)
-    run(_serve(child.start_up(parent).settings, parent, listener))
+    """Run a proxy. `parent` leads to its worker, and clients connect to `listener`."""
+    gc.set_threshold(_GC_THRESHOLD)
+    settings = child.start_up(parent).settings
+    run(_serve(settings, parent, listener))
     child.exit_now(0)
 
 
 async def _serve(settings: NodeSettings, parent: socket.socket, listener: socket.socket) -> None:
-    edge, closing = Edge(settings), anyio.Event()
+    proxy = ProxyState(settings)
+    connections = ConnectionSet(proxy)
+    should_close = anyio.Event()
 
-    def obey(channel: Channel, message: Message) -> None:
+    def handle_message(channel: Channel, message: Message) -> None:
         if isinstance(message, DrainProxy):
-            edge.is_draining = True
+            proxy.is_draining = True
             if message.close:
-                closing.set()
+                should_close.set()
 
-    await Channel(obey, child.on_worker_lost).adopt(parent)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(edge.router.run)
+    await Channel(handle_message, child.on_worker_lost).adopt(parent)
+    async with anyio.create_task_group() as routing:
+        routing.start_soon(proxy.router.run)
         async with anyio.create_task_group() as accepting:
-            accepting.start_soon(_accept, edge, listener)
-            await closing.wait()
+            accepting.start_soon(_accept_connections, listener, proxy, connections)
+            await should_close.wait()
             accepting.cancel_scope.cancel()
-        for connection in list(edge.connections):
-            connection.close_when_idle()
-        with anyio.move_on_after(_FLUSH_S):
-            while edge.connections:
-                await anyio.sleep(0.01)
-        if edge.access_log:
-            edge.access_log.flush()
-        tasks.cancel_scope.cancel()
+
+        connections.close_when_idle()
+        with anyio.move_on_after(_CLOSE_TIMEOUT_S):
+            while len(connections) > 0:
+                await anyio.sleep(_CLOSE_POLL_S)
+        if proxy.access_log:
+            proxy.access_log.flush()
+        routing.cancel_scope.cancel()
 
 
-async def _accept(edge: Edge, listener: socket.socket) -> None:
-    """uvloop's own server drops connections without a word when descriptors run out."""
-    options, loop = edge.options, asyncio.get_running_loop()
-    tls = None
-    if options.ssl_certfile:
-        secret = options.ssl_keyfile, options.ssl_keyfile_password
-        tls = server_context(options.ssl_certfile, *secret, options.ssl_ca_certs)
+async def _accept_connections(
+    listener: socket.socket, proxy: ProxyState, connections: ConnectionSet
+) -> None:
+    """Serve each client that connects to `listener`, until cancelled."""
+    loop = asyncio.get_running_loop()
+    tls = _tls_context(proxy.options)
+    make_connection = partial(Connection, proxy, connections)
 
-    async def welcome(sock: socket.socket) -> None:
-        timeout_s = edge.options.read_timeout_s if tls else None
+    async def open_connection(sock: socket.socket) -> None:
+        handshake_timeout_s = None
+        if tls:
+            handshake_timeout_s = proxy.options.read_timeout_s
         try:
             await loop.connect_accepted_socket(
-                partial(Connection, edge), sock, ssl=tls, ssl_handshake_timeout=timeout_s
+                make_connection, sock, ssl=tls, ssl_handshake_timeout=handshake_timeout_s
             )
         except OSError:
             sock.close()
 
     listener.setblocking(False)
-    # Accepted sockets inherit this. Without it, a client that vanished holds a quiet stream's slot.
+    # Accepted sockets inherit TCP keepalive. Without it, a client that vanishes during a quiet
+    # stream would hold that stream's slot for ever.
     enable_keepalive(listener, TCP_KEEPIDLE=30, TCP_KEEPINTVL=10, TCP_KEEPCNT=3)
-    is_failing = False
     with listener:
         async with anyio.create_task_group() as handshakes:
             while True:
-                try:
-                    handshakes.start_soon(welcome, listener.accept()[0])
-                    is_failing = False
-                except (BlockingIOError, ConnectionAbortedError):
-                    await anyio.wait_readable(listener)
-                except OSError as error:
-                    if not is_failing:
-                        log.error("Cannot accept connections, so they wait: %s", error)
-                    is_failing = True
-                    await anyio.sleep(0.1)
+                handshakes.start_soon(open_connection, await _accept(listener))
+
+
+async def _accept(listener: socket.socket) -> socket.socket:
+    """Wait for the next client. If accepting fails, log that once and keep trying.
+
+    uvloop's own server is not used, because it silently drops clients when the process runs out
+    of file descriptors. Here they wait in the backlog.
+    """
+    has_logged = False
+    while True:
+        try:
+            sock, _ = listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            await anyio.wait_readable(listener)
+        except OSError as error:
+            if not has_logged:
+                log.error("Cannot accept connections, so they wait: %s", error)
+                has_logged = True
+            await anyio.sleep(_ACCEPT_RETRY_S)
+        else:
+            return sock
+
+
+def _tls_context(options: HTTPOptions) -> ssl.SSLContext | None:
+    if not options.ssl_certfile:
+        return None
+    return server_context(
+        options.ssl_certfile,
+        options.ssl_keyfile,
+        options.ssl_keyfile_password,
+        options.ssl_ca_certs,
+    )

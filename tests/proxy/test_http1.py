@@ -11,9 +11,11 @@ import pytest
 import uvloop
 
 from miniserve.instance.settings import NodeSettings
+from miniserve.proxy.connection_set import ConnectionSet
 from miniserve.proxy.http1 import Connection
+from miniserve.proxy.http1_response import Http1Response
 from miniserve.proxy.request import Request
-from miniserve.proxy.state import Edge
+from miniserve.proxy.state import ProxyState
 from tests.support.harness import wait_until
 from tests.support.raw_http import APP, Wire, ask, chunk, head, post
 
@@ -340,16 +342,16 @@ def test_no_record_of_a_request_outlives_it(server):
 
     def alive():
         gc.collect()
-        return {
-            type(one).__name__ for one in gc.get_objects() if type(one) in (Connection, Request)
-        }
+        counted = (Connection, Request, Http1Response)
+        return {type(item).__name__ for item in gc.get_objects() if type(item) in counted}
 
     async def serve():
         head_node = "127.0.0.1", server.admin_port
-        edge = Edge(NodeSettings(home=str(server.home), join=head_node, token=server.token))
-        routing = asyncio.create_task(edge.router.run())
+        proxy = ProxyState(NodeSettings(home=str(server.home), join=head_node, token=server.token))
+        connections = ConnectionSet(proxy)
+        routing = asyncio.create_task(proxy.router.run())
         listening = asyncio.get_running_loop().create_server(
-            lambda: Connection(edge), "127.0.0.1", 0
+            lambda: Connection(proxy, connections), "127.0.0.1", 0
         )
         async with await listening as listener:
             await asyncio.to_thread(send, listener.sockets[0].getsockname()[1])
