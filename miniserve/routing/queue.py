@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
 from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
-from miniserve.routing.peer import Peer
 from miniserve.routing.pool import Pool
+from miniserve.routing.replica_connection import Peer
 from miniserve.wire import frames
 from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Route
 

@@ -7,8 +7,8 @@ from time import monotonic
 
 from miniserve.exceptions import DeploymentUnavailableError
 from miniserve.policy.autoscaling.signals import TICK_S
-from miniserve.routing.peer import Peer
 from miniserve.routing.queue import DeploymentQueue
+from miniserve.routing.replica_connection import Peer
 from miniserve.wire.auth import Credentials, LinkRefusedError
 from miniserve.wire.channel import Channel
 from miniserve.wire.link import Address
