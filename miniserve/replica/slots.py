@@ -1,4 +1,8 @@
-"""`max_ongoing_requests`, held across all routers, and the links that they call over."""
+"""A replica's links from routers, and the calls that it accepts on them.
+
+`wire/slot_protocol.py` decides which calls get a slot. This module feeds it the frames that arrive,
+and starts an Exchange for each call that it admits.
+"""
 
 import asyncio
 import logging
@@ -8,169 +12,160 @@ from time import monotonic
 from miniserve.replica.exchange import Exchange, Handler
 from miniserve.wire import frames
 from miniserve.wire.auth import as_server
-from miniserve.wire.frames import (
-    CALL_ID,
-    CANCEL,
-    CLOSE,
-    CREDIT,
-    DATA,
-    DECLINE,
-    KIND,
-    NO_CALL,
-    WANT,
-)
+from miniserve.wire.frames import CALL_ID, CANCEL, CLOSE, CREDIT, DATA, DECLINE, KIND, NO_CALL, WANT
 from miniserve.wire.link import Frame, Link
+from miniserve.wire.slot_protocol import ReplicaSide, SlotAllocator, Timer
 
-# How long a router has to use or return a slot that was reserved for it.
-_OFFER_DEADLINE_S = 0.5
-_SLOW_S = 0.002
+# The last frame of a call that took longer than this is written at once, and not coalesced.
+_SLOW_CALL_S = 0.002
+# How long an exiting replica waits for routers to disconnect, once it has written everything.
+_DISCONNECT_WAIT_S = 1.0
+_DISCONNECT_POLL_S = 0.005
 
 log = logging.getLogger("miniserve")
 
 
 class Slots:
-    """Routers that were refused line up, and each freed slot is offered to the first of them."""
+    """Accepts links from routers, and runs at most `max_ongoing_requests` of their calls."""
 
     def __init__(self, limit: int, token: str) -> None:
-        self.limit = limit
-        self.running = 0
         self.handlers: dict[int, Handler] = {}
-        """By the kind of a call's first frame."""
+        """The handler for each kind of start frame."""
         self.on_error: Callable[[str, str], None] = lambda request_id, traceback: None
+        """Called when a handler raises an unexpected exception."""
         self.on_idle: Callable[[], None] | None = None
+        """Called whenever the last running call has ended."""
         self.is_closed = False
-        self.token = token
-        self.callers: set[Caller] = set()
-        self.models: Sequence[str] = ()
-        self._line: dict[Caller, None] = {}
-        self._reserved: dict[Caller, asyncio.TimerHandle] = {}
+        self.allocator = SlotAllocator(limit, _call_later)
+        self._token = token
+        self._connections: set[RouterConnection] = set()
+        self._model_ids: Sequence[str] = ()
+
+    @property
+    def running(self) -> int:
+        return self.allocator.running
 
     def accept(self) -> Link:
-        return Caller(self).link
-
-    def take(self, caller: "Caller") -> bool:
-        if self._reserved and caller in self._reserved:
-            self._reserved.pop(caller).cancel()
-        if self.running + len(self._reserved) >= self.limit:
-            return False
-        self.running += 1
-        return True
-
-    def free(self) -> None:
-        self.running -= 1
-        if self._line:
-            self.offer()
-        if self.on_idle and not self.running:
-            self.on_idle()
-
-    def line_up(self, caller: "Caller") -> None:
-        self._line.setdefault(caller)
-        self.offer()
-
-    def give_back(self, caller: "Caller") -> None:
-        if timer := self._reserved.pop(caller, None):
-            timer.cancel()
-        self.offer()
-
-    def forget(self, caller: "Caller") -> None:
-        self.callers.discard(caller)
-        self._line.pop(caller, None)
-        self.give_back(caller)
-
-    def offer(self) -> None:
-        while self._line and (free := self.limit - self.running - len(self._reserved)) > 0:
-            del self._line[caller := next(iter(self._line))]
-            if caller not in self._reserved:
-                later = asyncio.get_running_loop().call_later
-                self._reserved[caller] = later(_OFFER_DEADLINE_S, self.give_back, caller)
-            caller.link.send(frames.make_offer(not self._line and free > 1))
+        """The protocol factory for the replica's listening sockets."""
+        return RouterConnection(self, self._token).link
 
     def set_limit(self, limit: int) -> None:
-        self.limit = limit
-        self.offer()
+        self.allocator.set_limit(limit)
+
+    def announce_models(self, model_ids: Sequence[str]) -> None:
+        """Tell every router, present and future, which multiplexed models are loaded."""
+        self._model_ids = tuple(model_ids)
+        for connection in self._connections:
+            connection.link.send(frames.make_models(self._model_ids))
 
     def stop_accepting(self) -> None:
-        self.is_closed = True
-
-    def announce_models(self, models: Sequence[str]) -> None:
-        self.models = tuple(models)
-        for caller in self.callers:
-            caller.link.send(frames.make_models(self.models))
+        """Send BYE to every router, and begin no more calls. No call may be running."""
+        if not self.is_closed:
+            self.is_closed = True
+            for connection in self._connections:
+                self.allocator.dismiss(connection.side)
 
     async def close(self) -> None:
-        """Begin no more calls, and give the routers time to read all that was sent."""
-        self.is_closed = True
-        self._line.clear()
-        for caller in self.callers:
-            caller.link.send(frames.make_bye())
-        patience_s = 1.0  # A silent router must not hold up the exit, but a slow download may.
-        while self.callers and patience_s > 0:
-            await asyncio.sleep(0.005)
-            if not any(caller.link.transport.get_write_buffer_size() for caller in self.callers):
-                patience_s -= 0.005
+        """Stop accepting calls, and give the routers time to read all that was sent."""
+        self.stop_accepting()
+        # A silent router must not delay the exit for long, but a slow download may. So time counts
+        # only while nothing is left to write.
+        remaining_s = _DISCONNECT_WAIT_S
+        while self._connections and remaining_s > 0:
+            await asyncio.sleep(_DISCONNECT_POLL_S)
+            if not self._has_unwritten_bytes():
+                remaining_s -= _DISCONNECT_POLL_S
+
+    def add_connection(self, connection: "RouterConnection") -> None:
+        self._connections.add(connection)
+        if self.is_closed:
+            self.allocator.dismiss(connection.side)
+        else:
+            connection.link.send(frames.make_models(self._model_ids))
+
+    def remove_connection(self, connection: "RouterConnection") -> None:
+        self._connections.discard(connection)
+        self.allocator.on_disconnect(connection.side)
+
+    def _has_unwritten_bytes(self) -> bool:
+        links = (connection.link for connection in self._connections)
+        return any(link.transport.get_write_buffer_size() for link in links)
 
 
-class Caller:
-    """One router's link."""
+class RouterConnection:
+    """A replica's link from one router, and that router's running calls."""
 
-    def __init__(self, slots: Slots) -> None:
-        self.slots = slots
-        self.loop = asyncio.get_running_loop()  # Asking costs a system call before Python 3.12.
-        self.exchanges: dict[int, Exchange] = {}
-        self._hurried_at = 0.0
-        self.link = Link(self._receive, self._lost, as_server(slots.token), self._opened)
-
-    def report_error(self, request_id: str, traceback: str) -> None:
-        self.slots.on_error(request_id, traceback)
+    def __init__(self, slots: Slots, token: str) -> None:
+        self.loop = asyncio.get_running_loop()  # Kept, as this makes a system call in Python 3.11.
+        self.link = Link(self._handle_frames, self._on_disconnect, as_server(token), self._on_open)
+        self.side = ReplicaSide(self.link.send)
+        self._slots = slots
+        self._exchanges: dict[int, Exchange] = {}
+        self._slow_call_flushed_at = 0.0
 
     def end_call(self, last_frame: Frame, began_at: float) -> None:
         """Send a call's last frame, and free its slot."""
-        del self.exchanges[last_frame[CALL_ID]]
-        # A slow handler may have blocked the loop, and the next may be about to do the same.
+        del self._exchanges[last_frame[CALL_ID]]
+        # A slow handler may have blocked the loop, and the next one may be about to do the same,
+        # which would hold this frame back. Calls that end together, as a batch does, still share
+        # a write.
         now = monotonic()
-        if is_slow := now - began_at > _SLOW_S and now - self._hurried_at > _SLOW_S:
-            self._hurried_at = now
-        self.link.send_promptly(last_frame, at_once=is_slow or not self.exchanges)
-        self.slots.free()
+        is_slow = now - began_at > _SLOW_CALL_S and now - self._slow_call_flushed_at > _SLOW_CALL_S
+        if is_slow:
+            self._slow_call_flushed_at = now
+        self.link.send_promptly(last_frame, is_slow or not self._exchanges)
 
-    def _opened(self) -> None:
-        self.slots.callers.add(self)
-        self.link.send(
-            frames.make_bye() if self.slots.is_closed else frames.make_models(self.slots.models)
-        )
+        slots = self._slots
+        slots.allocator.on_call_ended()
+        if slots.on_idle is not None and not slots.running:
+            slots.on_idle()
 
-    def _receive(self, received: Sequence[Frame]) -> None:
-        slots = self.slots
+    def report_error(self, request_id: str, traceback: str) -> None:
+        self._slots.on_error(request_id, traceback)
+
+    def _on_open(self) -> None:
+        self._slots.add_connection(self)
+
+    def _on_disconnect(self) -> None:
+        self._slots.remove_connection(self)
+        for exchange in list(self._exchanges.values()):
+            exchange.cancel()
+
+    def _handle_frames(self, received: Sequence[Frame]) -> None:
+        """A malformed frame raises before it takes a slot, and the link is then closed."""
+        slots = self._slots
         if slots.is_closed:
             return
         for frame in received:
             kind = frame[KIND]
+            call_id = frame[CALL_ID]
             if kind in slots.handlers:
                 start = frames.read_start(frame)
-                if slots.take(self):
-                    self.exchanges[start.call_id] = Exchange(self, start, slots.handlers[kind])
-                else:
-                    self.link.send(frames.make_refused(start.call_id))
-                    slots.line_up(self)
+                if call_id in self._exchanges:
+                    raise frames.FrameError(f"A router started call {call_id} twice.")
+                if slots.allocator.on_start(self.side, call_id):
+                    self._exchanges[call_id] = Exchange(self, start, slots.handlers[kind])
+            elif kind in (CANCEL, CREDIT, DATA, CLOSE):
+                # The call may have ended, or been refused, while this frame was on its way.
+                if call_id in self._exchanges:
+                    self._exchanges[call_id].receive(frame)
             elif kind == WANT:
-                slots.line_up(self)
+                slots.allocator.on_want(self.side)
             elif kind == DECLINE:
-                slots.give_back(self)
-            elif kind not in (CANCEL, CREDIT, DATA, CLOSE):
+                slots.allocator.on_decline(self.side)
+            else:
                 self._on_unknown_kind(frame)
-            elif exchange := self.exchanges.get(frame[CALL_ID]):
-                exchange.receive(frame)
 
     def _on_unknown_kind(self, frame: Frame) -> None:
         reason = frames.describe_unknown_kind(frame, "A router", "the replica")
         log.warning("%s", reason)
         call_id = frame[CALL_ID]
-        if call_id in self.exchanges:
-            self.exchanges[call_id].abort(reason)
+        if call_id in self._exchanges:
+            self._exchanges[call_id].abort(reason)
         elif call_id != NO_CALL:
             self.link.send(frames.make_failed(call_id, (reason, None)))
 
-    def _lost(self) -> None:
-        self.slots.forget(self)
-        for exchange in list(self.exchanges.values()):
-            exchange.cancel()
+
+def _call_later(delay_s: float, callback: Callable[[], None]) -> Timer:
+    # The loop is looked up on each use, since Slots may be created before it runs.
+    return asyncio.get_running_loop().call_later(delay_s, callback)

@@ -1,4 +1,8 @@
-"""The choice of a replica, at a cost that does not grow with their number.
+"""Choosing the replica for a call, at a cost that does not grow with the number of replicas.
+
+Among the replicas that have room, the preferences are, in order: one that has the call's model,
+one on this node, the fewest calls in flight, and the oldest. The newest replica therefore becomes
+idle first, and it is the one that a scale-down stops.
 
 A set of replicas is an integer with one bit for each, the oldest highest. So "has room, holds the
 model, and has three in flight" is two ANDs, and the oldest of those is the top bit.
@@ -8,108 +12,139 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-# Clients choose model ids, and a replica that loads none never corrects the router's guesses.
 MAX_GUESSES = 16
+"""How many unconfirmed models are remembered for a replica.
+
+Clients choose model ids, and a replica that loads none never corrects the router's guesses.
+"""
 
 
-class Member:
-    """What the pool knows of a replica."""
+class Candidate:
+    """What the pool knows of one replica. Only the pool changes these fields."""
 
     def __init__(self, is_local: bool) -> None:
         self.is_local = is_local
         self.in_flight = 0
+        """This router's calls at the replica."""
         self.is_open = False
-        """Connected, and not waiting for an offer."""
+        """True if the replica is connected, and calls may be sent without waiting for an offer."""
         self.models: Sequence[str] = ()
-        """Those that it has announced, then those that it has been asked for since."""
-        self.announced = 0
+        """The models that the replica announced, followed by the guesses: those asked for since."""
+        self.announced_count = 0
         self.bit = 0
-        """Zero while it is not in the pool."""
+        """The replica's bit in the pool's sets. Zero while it is not in the pool."""
 
 
-M = TypeVar("M", bound=Member)
+C = TypeVar("C", bound=Candidate)
 
 
-class Pool(Generic[M]):
+class Pool(Generic[C]):
+    """The replicas of one deployment that may get new calls."""
+
     def __init__(self) -> None:
-        self.members: Sequence[M] = ()
+        self.candidates: Sequence[C] = ()
+        """Oldest first."""
         self.limit = 1
-        self.room = 0
+        """The deployment's `max_ongoing_requests`."""
+        self.with_room = 0
+        """The set of replicas that are open and have fewer than `limit` calls from this router."""
         self._local = 0
         self._by_model: defaultdict[str, int] = defaultdict(int)
-        self._by_load: defaultdict[int, int] = defaultdict(int)
-        self._lowest = 0
-        """No member has fewer in flight."""
+        self._by_in_flight: defaultdict[int, int] = defaultdict(int)
+        self._min_in_flight = 0
+        """A lower bound on every candidate's `in_flight`. The search in `choose` starts here."""
 
-    def reset(self, oldest_first: Sequence[M], limit: int) -> None:
-        for member in self.members:
-            member.bit = 0
-        self.members, self.limit = oldest_first, limit
-        self.room = self._local = self._lowest = 0
-        self._by_load.clear()
+    def reset(self, oldest_first: Sequence[C], limit: int) -> None:
+        """Replace the candidates, and rebuild every set."""
+        for candidate in self.candidates:
+            candidate.bit = 0
+        self.candidates = oldest_first
+        self.limit = limit
+        self.with_room = 0
+        self._local = 0
+        self._min_in_flight = 0
+        self._by_in_flight.clear()
         self._by_model.clear()
-        for index, member in enumerate(reversed(oldest_first)):
-            member.bit = 1 << index
-            self._by_load[member.in_flight] |= member.bit
-            self._local |= member.bit if member.is_local else 0
-            self.set_open(member, member.is_open)
-            self._index(member, member.models)
+        for index, candidate in enumerate(reversed(oldest_first)):
+            candidate.bit = 1 << index
+            self._by_in_flight[candidate.in_flight] |= candidate.bit
+            if candidate.is_local:
+                self._local |= candidate.bit
+            self.set_open(candidate, candidate.is_open)
+            self._index_models(candidate, candidate.models)
 
-    def choose(self, model: str) -> M:
-        """The replica for the next call. Only while there is `room`."""
-        choices = self.room
-        if model:
-            choices = choices & self._by_model.get(model, 0) or self._with_fewest_models()
-        choices = choices & self._local or choices
+    def choose(self, model_id: str) -> C:
+        """Return the replica for the next call. `with_room` must not be empty."""
+        choices = self.with_room
+        if model_id:
+            choices = self._best_for_model(model_id)
+        if choices & self._local:
+            choices &= self._local
         if choices.bit_count() > 1:
-            by_load = self._by_load
-            while not by_load[self._lowest]:
-                self._lowest += 1
-            load = self._lowest
-            while not (least_busy := by_load[load] & choices):
-                load += 1
-            choices = least_busy
-        member = self.members[-choices.bit_length()]
-        if model and not self._by_model.get(model, 0) & member.bit:
-            # It is about to load the model, so the calls behind this one should follow it there.
-            guesses = [*member.models[member.announced :], model][-MAX_GUESSES:]
-            self._index(member, [*member.models[: member.announced], *guesses])
-        return member
+            # Narrow to the least busy. This is inline because every request runs it.
+            by_in_flight = self._by_in_flight
+            while not by_in_flight[self._min_in_flight]:
+                self._min_in_flight += 1
+            in_flight = self._min_in_flight
+            while not by_in_flight[in_flight] & choices:
+                in_flight += 1
+            choices &= by_in_flight[in_flight]
+        oldest = self.candidates[-choices.bit_length()]
+        if model_id and not self._by_model.get(model_id, 0) & oldest.bit:
+            self._guess_model(oldest, model_id)
+        return oldest
 
-    def count(self, member: M, change: int) -> None:
-        before = member.in_flight
-        after = member.in_flight = before + change
-        if bit := member.bit:
-            self._by_load[before] ^= bit
-            self._by_load[after] |= bit
-            if after < self._lowest:
-                self._lowest = after
-            if after >= self.limit:
-                self.room &= ~bit
-            elif member.is_open:
-                self.room |= bit
+    def add_in_flight(self, candidate: C, change: int) -> None:
+        """Count a call that was sent to the replica (+1) or has left it (-1)."""
+        before = candidate.in_flight
+        after = before + change
+        candidate.in_flight = after
+        bit = candidate.bit
+        if not bit:
+            return
+        self._by_in_flight[before] ^= bit
+        self._by_in_flight[after] |= bit
+        if after < self._min_in_flight:
+            self._min_in_flight = after
+        if after >= self.limit:
+            self.with_room &= ~bit
+        elif candidate.is_open:
+            self.with_room |= bit
 
-    def set_open(self, member: M, is_open: bool) -> None:
-        member.is_open = is_open
-        self.room &= ~member.bit
-        if is_open and member.in_flight < self.limit:
-            self.room |= member.bit
+    def set_open(self, candidate: C, is_open: bool) -> None:
+        candidate.is_open = is_open
+        if is_open and candidate.in_flight < self.limit:
+            self.with_room |= candidate.bit
+        else:
+            self.with_room &= ~candidate.bit
 
-    def set_models(self, member: M, models: Sequence[str]) -> None:
-        member.announced = len(models)
-        self._index(member, models)
+    def set_models(self, candidate: C, model_ids: Sequence[str]) -> None:
+        """Record the models that the replica announced, and drop the guesses."""
+        candidate.announced_count = len(model_ids)
+        self._index_models(candidate, model_ids)
 
-    def _index(self, member: M, models: Sequence[str]) -> None:
-        for model in member.models:
-            self._by_model[model] &= ~member.bit
-            if not self._by_model[model]:
-                del self._by_model[model]
-        member.models = models
-        for model in models:
-            self._by_model[model] |= member.bit
-
-    def _with_fewest_models(self) -> int:
+    def _best_for_model(self, model_id: str) -> int:
+        """The replicas with room that have the model, or else those with the fewest models."""
+        holders = self.with_room & self._by_model.get(model_id, 0)
+        if holders:
+            return holders
         # Ties go to the oldest, so without this a quiet deployment would load every model there.
-        free = [member for member in self.members if member.bit & self.room]
-        fewest = min(len(member.models) for member in free)
-        return sum(member.bit for member in free if len(member.models) == fewest)
+        with_room = [candidate for candidate in self.candidates if candidate.bit & self.with_room]
+        fewest = min(len(candidate.models) for candidate in with_room)
+        return sum(candidate.bit for candidate in with_room if len(candidate.models) == fewest)
+
+    def _guess_model(self, candidate: C, model_id: str) -> None:
+        """Assume that the replica loads the model, so that later calls for it go there too."""
+        announced = candidate.models[: candidate.announced_count]
+        guesses = [*candidate.models[candidate.announced_count :], model_id]
+        self._index_models(candidate, [*announced, *guesses[-MAX_GUESSES:]])
+
+    def _index_models(self, candidate: C, model_ids: Sequence[str]) -> None:
+        """Replace the candidate's models, and keep `_by_model` in step."""
+        for model_id in candidate.models:
+            self._by_model[model_id] &= ~candidate.bit
+            if not self._by_model[model_id]:
+                del self._by_model[model_id]
+        candidate.models = model_ids
+        for model_id in model_ids:
+            self._by_model[model_id] |= candidate.bit

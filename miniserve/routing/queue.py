@@ -3,196 +3,255 @@
 import asyncio
 import itertools
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
 from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
 from miniserve.routing.pool import Pool
-from miniserve.routing.replica_connection import Peer
+from miniserve.routing.replica_connection import ReplicaConnection
+from miniserve.routing.report_timer import ReportTimer
 from miniserve.wire import frames
-from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Route
+from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Endpoint, Route
 
-if TYPE_CHECKING:
-    from miniserve.routing.router import Router
-
-# What a waiting call is taken to cost beyond its payload, so that empty calls are bounded too.
+# Added to the size of each queued call, so that `max_queued_bytes` also bounds empty calls.
 _CALL_OVERHEAD_BYTES = 2048
-# The last frames of a replica that has exited may still be on their way.
-_GONE_GRACE_S = 0.5
+# The link to a replica that has left the route stays open this long if the replica holds calls,
+# because its last frames may still be on their way.
+_LAST_FRAMES_GRACE_S = 0.5
 
 
 class DeploymentQueue:
-    def __init__(self, router: "Router", key: DeploymentKey) -> None:
+    """Sends each call to a replica that has room, and queues it, first in first out, if none has.
+
+    A call enters through `submit`. It leaves through `release` if it ended at a replica, and
+    through `_end_unsent` if it did not.
+    """
+
+    def __init__(
+        self,
+        key: DeploymentKey,
+        report_timer: ReportTimer,
+        connect_to: Callable[["DeploymentQueue", Endpoint], ReplicaConnection],
+    ) -> None:
         self.key = key
-        self.pool: Pool[Peer] = Pool()
-        self._router = router
+        self.pool: Pool[ReplicaConnection] = Pool()
+        self._report_timer = report_timer
+        self._connect_to = connect_to
         self._route = Route(key=key)
-        self._peers: dict[str, Peer] = {}
-        self._ids = itertools.count(1)
-        self._waiting: OrderedDict[int, Call] = OrderedDict()
-        self._waiting_bytes = 0
+        self._replicas: dict[str, ReplicaConnection] = {}
+        """By replica id. Unlike the pool, this includes replicas that are draining."""
+        self._call_ids = itertools.count(1)
+        self._queued: OrderedDict[int, Call] = OrderedDict()
+        """By call id, which is the order of arrival."""
+        self._queued_bytes = 0
         self._meter = Meter()
 
+    # Calls.
+
     def submit(self, call: Call) -> None:
-        if not self._router.is_reporting:
-            self._router.begin_reporting()
-        call.id = next(self._ids)
+        """Send the call, queue it, or fail it before returning."""
+        if not self._report_timer.is_ticking:
+            self._report_timer.start_ticking()
+        now = monotonic()
+        call.id = next(self._call_ids)
         call.queue = self
-        call.arrived_at = now = monotonic()
+        call.arrived_at = now
         self._meter.record_arrival(now)
-        if self.pool.room and not self._waiting:
+        if self.pool.with_room and not self._queued:
             self._send(call, self.pool.choose(call.model_id), now)
-        elif error := self._refusal(call):
-            self._fail(call, error)
-        else:
-            self._enqueue(call)
-            if not self.pool.members and len(self._waiting) == 1:
-                self._router.report_soon()
+            return
+        is_queued = self._enqueue_or_fail(call)
+        if is_queued and len(self._queued) == 1 and not self.pool.candidates:
+            # The deployment may be scaled to zero, and this report makes it start a replica.
+            self._report_timer.report_soon()
 
     def cancel(self, call: Call) -> None:
-        """A call that has been sent keeps its slot until the replica says that it has ended."""
+        """Drop a queued call. A call that was sent keeps its slot until its replica ends it."""
         if call.link is not None:
             call.send(frames.make_cancel(call.id))
         else:
             self._dequeue(call)
-            self._leave(call)
+            self._end_unsent(call)
 
-    def dispatch(self) -> None:
-        while self._waiting and self.pool.room:
-            call = self._dequeue(next(iter(self._waiting.values())))
-            self._send(call, self.pool.choose(call.model_id), monotonic())
-
-    def fail_waiting(self, error: MiniserveError) -> None:
-        for call in list(self._waiting.values()):
-            self._fail(self._dequeue(call), error)
+    def fail_queued(self, error: MiniserveError) -> None:
+        for call in list(self._queued.values()):
+            self._dequeue(call)
+            self._fail(call, error)
 
     def close(self) -> None:
-        self.fail_waiting(DeploymentUnavailableError("miniserve has been shut down."))
-        for peer in self._peers.values():
-            peer.close()
+        """Fail every call, and disconnect from every replica."""
+        self.fail_queued(DeploymentUnavailableError("miniserve has been shut down."))
+        for replica in self._replicas.values():
+            replica.close()
 
-    def load(self, now: float) -> DeploymentLoad | None:
-        if not self._meter.in_flight:
-            return self._meter.end_span(self.key, now, 0, {}, 0)
-        firsts = (next(iter(peer.calls.values())) for peer in self._peers.values() if peer.calls)
-        oldest_s = now - min((call.sent_at for call in firsts), default=now)
+    def has_working_replica(self) -> bool:
+        """True if some replica accepts calls, or holds a call of this router."""
+        return any(replica.is_open or replica.calls for replica in self.pool.candidates)
+
+    def take_load(self, now: float) -> DeploymentLoad | None:
+        """Return the load since the previous report, or None if there was none."""
         running_by_version: Counter[str] = Counter()
-        for peer in self._peers.values():
-            if peer.calls:
-                running_by_version[peer.version] += len(peer.calls)
-        return self._meter.end_span(self.key, now, len(self._waiting), running_by_version, oldest_s)
+        oldest_sent_at = now
+        if self._meter.in_flight:  # An idle deployment may have many replicas to loop over.
+            for replica in self._replicas.values():
+                if replica.calls:
+                    running_by_version[replica.version] += len(replica.calls)
+                    oldest_call = next(iter(replica.calls.values()))
+                    oldest_sent_at = min(oldest_sent_at, oldest_call.sent_at)
+        oldest_s = now - oldest_sent_at
+        return self._meter.end_span(self.key, now, len(self._queued), running_by_version, oldest_s)
 
-    # What the controller says.
+    # Routes from the controller.
 
     def update(self, route: Route) -> None:
-        sockets = {endpoint.replica_id: endpoint.socket for endpoint in self._route.replicas}
-        is_first, self._route = not self._route.seq, route
-        for endpoint in route.replicas:
-            if sockets.get(endpoint.replica_id, endpoint.socket) != endpoint.socket:
-                self._peers.pop(endpoint.replica_id).close()  # A new instance has reused the id.
-            if endpoint.replica_id not in self._peers:
-                self._peers[endpoint.replica_id] = self._router.reach(self, endpoint)
-            self._peers[endpoint.replica_id].version = endpoint.version
-        serving = [self._peers[endpoint.replica_id] for endpoint in route.replicas]
+        """Apply a new route: its replicas, and its limits."""
+        previous = self._route
+        self._route = route
+        self._connect_to_new_replicas(previous)
+        serving = [self._replicas[endpoint.replica_id] for endpoint in route.replicas]
         self.pool.reset(serving, route.max_ongoing_requests)
-        for replica_id in self._peers.keys() - self._listed():
-            delay_s = _GONE_GRACE_S if self._peers[replica_id].calls else 0
-            asyncio.get_running_loop().call_later(delay_s, self._forget, replica_id)
+        self._schedule_disconnects()
         self.dispatch()
-        if is_first or route.unavailable:
-            # These were let in before the limits were known.
-            for call in [self._dequeue(call) for call in list(self._waiting.values())]:
-                if error := self._refusal(call):
-                    self._fail(call, error)
-                else:
-                    self._enqueue(call)
+        # Calls that came before the first route were queued without knowing the limits.
+        if previous.seq == 0 or route.unavailable:
+            self._recheck_queued_calls()
 
-    def _listed(self) -> set[str]:
-        return {*(endpoint.replica_id for endpoint in self._route.replicas), *self._route.draining}
+    def _connect_to_new_replicas(self, previous: Route) -> None:
+        previous_sockets = {endpoint.replica_id: endpoint.socket for endpoint in previous.replicas}
+        for endpoint in self._route.replicas:
+            replica_id = endpoint.replica_id
+            if replica_id in previous_sockets and previous_sockets[replica_id] != endpoint.socket:
+                self._replicas.pop(replica_id).close()  # A new instance has reused the id.
+            if replica_id not in self._replicas:
+                self._replicas[replica_id] = self._connect_to(self, endpoint)
+            self._replicas[replica_id].version = endpoint.version
 
-    def _forget(self, replica_id: str) -> None:
-        if replica_id in self._peers and replica_id not in self._listed():
-            self._peers.pop(replica_id).close()
+    def _schedule_disconnects(self) -> None:
+        loop = asyncio.get_running_loop()
+        for replica_id in self._replicas.keys() - self._ids_in_route():
+            delay_s = _LAST_FRAMES_GRACE_S if self._replicas[replica_id].calls else 0
+            loop.call_later(delay_s, self._disconnect_unless_in_route, replica_id)
 
-    # What a peer says.
+    def _disconnect_unless_in_route(self, replica_id: str) -> None:
+        if replica_id in self._replicas and replica_id not in self._ids_in_route():
+            self._replicas.pop(replica_id).close()
 
-    def reachable(self, peer: Peer, is_reachable: bool) -> None:
-        peer.is_connecting = False
-        self.pool.set_open(peer, is_reachable)
-        self.dispatch()
+    def _ids_in_route(self) -> set[str]:
+        serving = {endpoint.replica_id for endpoint in self._route.replicas}
+        return serving.union(self._route.draining)
 
-    def release(self, call: Call, peer: Peer) -> None:
-        del peer.calls[call.id]
+    def _recheck_queued_calls(self) -> None:
+        calls = list(self._queued.values())
+        for call in calls:
+            self._dequeue(call)
+        for call in calls:
+            self._enqueue_or_fail(call)
+
+    # For ReplicaConnection.
+
+    def dispatch(self) -> None:
+        """Send queued calls for as long as some replica has room."""
+        while self._queued and self.pool.with_room:
+            call = self._dequeue_next()
+            self._send(call, self.pool.choose(call.model_id), monotonic())
+
+    def count_queued_for(self, replica: ReplicaConnection) -> int:
+        """How many queued calls could use an offer from the replica."""
+        is_in_pool = replica.bit != 0
+        if is_in_pool and replica.in_flight < self.pool.limit:
+            return len(self._queued)
+        return 0
+
+    def send_next_call(self, replica: ReplicaConnection) -> None:
+        """Send the first queued call to a replica that has offered a slot."""
+        self._send(self._dequeue_next(), replica, monotonic())
+
+    def release(self, call: Call, replica: ReplicaConnection) -> None:
+        """Free the slot of a call that has ended at the replica."""
+        del replica.calls[call.id]
         call.link = None
-        self.pool.count(peer, -1)
         call.queue = None
-        self._meter.record_end(call, peer.version, monotonic())
+        self.pool.add_in_flight(replica, -1)
+        self._meter.record_end(call, replica.version, monotonic())
 
-    def take_back(self, call: Call, peer: Peer) -> None:
-        """The replica has not begun this call, so it returns to its place in the queue."""
-        del peer.calls[call.id]
-        call.link, call.sent_at = None, 0.0
-        self.pool.count(peer, -1)
+    def requeue(self, call: Call, replica: ReplicaConnection) -> None:
+        """Return a call that the replica has not begun to its original place in the queue."""
+        del replica.calls[call.id]
+        call.link = None
+        call.sent_at = 0.0
+        self.pool.add_in_flight(replica, -1)
         if call.is_cancelled:
-            self._leave(call)
+            self._end_unsent(call)
         elif self._route.unavailable:
             self._fail(call, DeploymentUnavailableError(self._route.unavailable))
         else:
-            ahead = list(itertools.takewhile(lambda other: other < call.id, self._waiting))
-            self._enqueue(call)
-            for call_id in reversed([*ahead, call.id]):
-                self._waiting.move_to_end(call_id, last=False)
+            self._enqueue_in_order(call)
 
-    def offered(self, peer: Peer, may_send_freely: bool) -> None:
-        """Use or return the slot that a contended replica has reserved for this router."""
-        self.dispatch()
-        if self._waiting and peer.bit and peer.in_flight < self.pool.limit:
-            self._send(self._dequeue(next(iter(self._waiting.values()))), peer, monotonic())
-            if self._waiting and not may_send_freely:
-                peer.link.send(frames.make_want())
-                return
-        else:
-            peer.link.send(frames.make_decline())
-        self.pool.set_open(peer, True)
+    # The queue itself.
 
-    def _refusal(self, call: Call) -> MiniserveError | None:
-        route, name = self._route, self.key[1]
+    def _send(self, call: Call, replica: ReplicaConnection, now: float) -> None:
+        link = replica.link
+        call.link = link
+        call.sent_at = now
+        replica.calls[call.id] = call
+        self.pool.add_in_flight(replica, 1)
+        # With no other call in flight, there is nothing to coalesce this frame with.
+        link.send_promptly(call.first_frame(), self._meter.in_flight == 1)
+
+    def _enqueue_or_fail(self, call: Call) -> bool:
+        """Queue the call and return True, unless the route forbids it."""
+        error = self._reason_not_to_queue()
+        if error is not None:
+            self._fail(call, error)
+            return False
+        self._enqueue(call)
+        return True
+
+    def _reason_not_to_queue(self) -> MiniserveError | None:
+        route = self._route
+        _, name = self.key
         if route.unavailable:
             return DeploymentUnavailableError(route.unavailable)
         if route.is_closing:
             return DeploymentUnavailableError(f"Deployment {name} is being removed.")
-        if self._waiting_bytes >= route.max_queued_bytes:
+        if self._queued_bytes >= route.max_queued_bytes:
             limit = f"max_queued_bytes is {route.max_queued_bytes}"
             return BackPressureError(f"The queue of {name} is full: {limit}.")
-        if 0 <= route.max_queued_requests <= len(self._waiting):
-            coming = self.pool.limit * sum(peer.is_connecting for peer in self.pool.members)
-            if len(self._waiting) >= route.max_queued_requests + coming:
+        if 0 <= route.max_queued_requests <= len(self._queued):
+            # Calls that wait only for a link to open do not count against the limit.
+            connecting = [replica for replica in self.pool.candidates if replica.is_connecting]
+            if len(self._queued) >= route.max_queued_requests + len(connecting) * self.pool.limit:
                 limit = f"max_queued_requests is {route.max_queued_requests}"
                 return BackPressureError(f"The queue of {name} is full: {limit}.")
         return None
 
-    def _send(self, call: Call, peer: Peer, now: float) -> None:
-        call.link, call.sent_at = peer.link, now
-        peer.calls[call.id] = call
-        self.pool.count(peer, 1)
-        # A lone call has no company to wait for.
-        peer.link.send_promptly(call.first_frame(), at_once=self._meter.in_flight == 1)
-
     def _enqueue(self, call: Call) -> None:
-        self._waiting[call.id] = call
-        self._waiting_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
+        self._queued[call.id] = call
+        self._queued_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
 
-    def _dequeue(self, call: Call) -> Call:
-        self._waiting_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
-        return self._waiting.pop(call.id)
+    def _enqueue_in_order(self, call: Call) -> None:
+        """Insert the call behind the older ones, which are few: they were all requeued too."""
+        older_ids = list(itertools.takewhile(lambda call_id: call_id < call.id, self._queued))
+        self._enqueue(call)
+        for call_id in reversed([*older_ids, call.id]):
+            self._queued.move_to_end(call_id, last=False)
+
+    def _dequeue(self, call: Call) -> None:
+        del self._queued[call.id]
+        self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
+
+    def _dequeue_next(self) -> Call:
+        _, call = self._queued.popitem(last=False)
+        self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
+        return call
 
     def _fail(self, call: Call, error: MiniserveError) -> None:
-        call.queue = None
+        call.queue = None  # First, so that a `cancel` from within `fail` does nothing.
         call.fail(error)
-        self._leave(call)
+        self._end_unsent(call)
 
-    def _leave(self, call: Call) -> None:
+    def _end_unsent(self, call: Call) -> None:
         call.queue = None
         self._meter.record_end(call, None, monotonic())

@@ -1,13 +1,16 @@
-"""A router's link to one replica, and the calls that are on it."""
+"""A router's link to one replica, and the calls that the replica holds.
+
+This is where the router's side of `wire/slot_protocol.py` meets real frames.
+"""
 
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
-from miniserve.routing.pool import Member
+from miniserve.routing.pool import Candidate, Pool
 from miniserve.wire import frames
 from miniserve.wire.auth import Credentials
 from miniserve.wire.frames import (
@@ -21,28 +24,46 @@ from miniserve.wire.frames import (
     HEAD,
     KIND,
     MODELS,
+    NO_CALL,
     OFFER,
     REFUSED,
     START_KINDS,
     WHOLE,
-    FrameError,
 )
 from miniserve.wire.link import Address, Frame, Link, connect
 from miniserve.wire.reconnect import stay_connected
-
-if TYPE_CHECKING:
-    from miniserve.routing.queue import DeploymentQueue
+from miniserve.wire.slot_protocol import RouterEvent, RouterSide, RouterState
 
 # A replica that has just died is unreachable until its route is withdrawn. That needs no warning.
 _WARN_AFTER_S = 0.75
 
+_STREAM_KINDS = frozenset({HEAD, DATA, CREDIT, CLOSE, WHOLE})
+
 log = logging.getLogger("miniserve")
 
 
-class Peer(Member):
+class ConnectionOwner(Protocol):
+    """What a connection needs of its DeploymentQueue, whose module imports this one."""
+
+    pool: Pool[Any]
+
+    def dispatch(self) -> None: ...
+
+    def count_queued_for(self, replica: "ReplicaConnection") -> int: ...
+
+    def send_next_call(self, replica: "ReplicaConnection") -> None: ...
+
+    def release(self, call: Call, replica: "ReplicaConnection") -> None: ...
+
+    def requeue(self, call: Call, replica: "ReplicaConnection") -> None: ...
+
+
+class ReplicaConnection(Candidate):
+    """Keeps a link to the replica connected until `close`, and handles the frames from it."""
+
     def __init__(
         self,
-        queue: "DeploymentQueue",
+        queue: ConnectionOwner,
         replica_id: str,
         address: Address,
         credentials: Credentials,
@@ -52,98 +73,138 @@ class Peer(Member):
         self.replica_id = replica_id
         self.version = ""
         self.calls: dict[int, Call] = {}
-        self.is_connecting = True
-        """On its first attempt, so its slots are about to be usable."""
+        """The calls that the replica holds, by id, in the order in which they were sent."""
         self.link: Link
         self._queue = queue
+        self._address = address
+        self._credentials = credentials
+        self._side = RouterSide()
+        self._disconnected = asyncio.Event()
         self._has_warned = False
-        self._lost = asyncio.Event()
-        self._tasks = {task := asyncio.create_task(self._stay_connected(address, credentials))}
-        task.add_done_callback(self._tasks.discard)  # Its traceback would keep this one alive.
+        task = asyncio.create_task(
+            stay_connected(self._connect, self._use_link, self._on_connect_failure)
+        )
+        # A cancelled task's traceback refers to this object, so a task that has ended is dropped.
+        self._tasks = {task}
+        task.add_done_callback(self._tasks.discard)
+
+    @property
+    def is_connecting(self) -> bool:
+        """True during the first attempt to connect, when the slots are about to be usable."""
+        return self._side.state is RouterState.CONNECTING
 
     def close(self) -> None:
+        """Disconnect for good. The calls that the replica still holds will fail."""
         for task in self._tasks:
             task.cancel()
 
-    async def _stay_connected(self, address: Address, credentials: Credentials) -> None:
-        async def connect_once() -> Link:
-            self._lost.clear()
-            return await connect(address, credentials, self._receive, self._lose)
+    def _apply(self, event: RouterEvent) -> None:
+        self._side.apply(event)
+        self._update_pool()
 
-        await stay_connected(connect_once, self._use_link, self._on_connect_failure)
+    def _update_pool(self) -> None:
+        self._queue.pool.set_open(self, self._side.state is RouterState.OPEN)
+
+    # Connecting and disconnecting.
+
+    async def _connect(self) -> Link:
+        self._disconnected.clear()
+        return await connect(
+            self._address, self._credentials, self._handle_frames, self._on_disconnect
+        )
 
     def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
         if outage_s > _WARN_AFTER_S and not self._has_warned:
             self._has_warned = True
             log.warning("Cannot reach replica %s: %r", self.replica_id, error)
-        self._queue.reachable(self, False)
+        self._apply(RouterEvent.DISCONNECT)
 
     async def _use_link(self, link: Link) -> None:
         self.link = link
         self._has_warned = False
         try:
-            self._queue.reachable(self, self.link.is_open)
-            await self._lost.wait()
+            self._apply(RouterEvent.CONNECT)
+            self._queue.dispatch()
+            await self._disconnected.wait()
         finally:
-            self.link.abort()
-            self._drop()
+            link.abort()
+            self._fail_calls()
 
-    def _lose(self) -> None:
-        """In the turn in which the link is lost, so that no further call is sent to its death."""
-        if self.calls:  # Without any, `connect` may not have returned the link yet.
-            never_sent = {
-                frame[CALL_ID] for frame in self.link.unwritten if frame[KIND] in START_KINDS
-            }
-            for call_id in never_sent & self.calls.keys():
-                self._queue.take_back(self.calls[call_id], self)
-        self._drop()
+    def _on_disconnect(self) -> None:
+        """Requeue the calls that were never written, and fail the rest.
 
-    def _drop(self) -> None:
-        self._lost.set()
-        self._queue.reachable(self, False)
+        Runs synchronously when the link closes, so that no further call is sent on it.
+        """
+        if self.calls:  # With no calls, `connect` may not have returned the link yet.
+            for frame in self.link.unwritten:
+                if frame[KIND] in START_KINDS and frame[CALL_ID] in self.calls:
+                    self._queue.requeue(self.calls[frame[CALL_ID]], self)
+        self._fail_calls()
+
+    def _fail_calls(self) -> None:
+        self._disconnected.set()
+        self._apply(RouterEvent.DISCONNECT)
+        self._queue.dispatch()
         for call in list(self.calls.values()):
             call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
             self._queue.release(call, self)
 
-    def _receive(self, received: Sequence[Frame]) -> None:
-        queue, calls = self._queue, self.calls
+    # Frames from the replica.
+
+    def _handle_frames(self, received: Sequence[Frame]) -> None:
+        """A malformed frame or an illegal transition raises, and the link is then closed."""
+        queue = self._queue
         for frame in received:
             kind = frame[KIND]
-            if (call := calls.get(frame[CALL_ID])) is None:
-                if kind == BYE:
-                    self._take_leave()
-                    break
-                self._receive_news(frame)
+            call = self.calls.get(frame[CALL_ID])
+            if call is None:
+                self._handle_frame_without_call(frame)
             elif kind in (END, FAILED):
                 call.finish(kind, frames.read_outcome(frame))
                 queue.release(call, self)
-            elif kind == REFUSED:
-                queue.pool.set_open(self, False)
-                queue.take_back(call, self)
-            elif kind in (DATA, WHOLE, HEAD, CREDIT, CLOSE):
+            elif kind in _STREAM_KINDS:
                 call.receive(frame)
+            elif kind == REFUSED:
+                self._apply(RouterEvent.RECEIVE_REFUSED)
+                queue.requeue(call, self)
             else:
-                call.fail(FrameError(self._log_unknown_kind(frame)))
+                call.fail(frames.FrameError(self._report_unknown_kind(frame)))
                 call.cancel()
         queue.dispatch()
 
-    def _receive_news(self, frame: Frame) -> None:
-        if frame[KIND] == OFFER:
-            self._queue.offered(self, may_send_freely=frames.read_offer(frame))
-        elif frame[KIND] == MODELS:
+    def _handle_frame_without_call(self, frame: Frame) -> None:
+        """Handle a frame about the replica. A frame for a call that has ended is dropped."""
+        kind = frame[KIND]
+        if kind == OFFER:
+            self._on_offer(frames.read_offer(frame))
+        elif kind == MODELS:
             self._queue.pool.set_models(self, frames.read_models(frame))
-        elif frame[CALL_ID] == frames.NO_CALL:
-            self._log_unknown_kind(frame)
+        elif kind == BYE:
+            self._on_bye()
+        elif frame[CALL_ID] == NO_CALL:
+            self._report_unknown_kind(frame)
 
-    def _log_unknown_kind(self, frame: Frame) -> str:
+    def _on_offer(self, is_uncontended: bool) -> None:
+        # Earlier frames of this read may have freed slots or requeued calls. Those go first.
+        self._queue.dispatch()
+        answer = self._side.answer_offer(self._queue.count_queued_for(self), is_uncontended)
+        self._update_pool()
+        if answer is RouterEvent.DECLINE_OFFER:
+            self.link.send(frames.make_decline())
+            return
+        self._queue.send_next_call(self)
+        if answer is RouterEvent.USE_OFFER_AND_WANT:
+            self.link.send(frames.make_want())
+
+    def _on_bye(self) -> None:
+        # This may be the first frame, before `connect` has returned, so `self.link` may be unset.
+        self._apply(RouterEvent.RECEIVE_BYE)
+        self.close()
+        for call in list(self.calls.values()):
+            self._queue.requeue(call, self)
+
+    def _report_unknown_kind(self, frame: Frame) -> str:
+        """Log the frame's kind, and return the message."""
         reason = frames.describe_unknown_kind(frame, f"Replica {self.replica_id}", "the router")
         log.warning("%s", reason)
         return reason
-
-    def _take_leave(self) -> None:
-        # This may be the link's first frame, before `connect` has returned it.
-        self.close()
-        self.is_connecting = False
-        self._queue.pool.set_open(self, False)
-        for call in list(self.calls.values()):
-            self._queue.take_back(call, self)

@@ -1,14 +1,17 @@
-"""A process's router: it learns routes from the controller, and reports load to it."""
+"""A process's router: its queue for each deployment, and its channel to the controller.
+
+The controller sends routes, and the router sends load reports. No call passes through the
+controller, so while it is away the router keeps using the routes that it has.
+"""
 
 import asyncio
 import os
 from collections.abc import Callable
-from time import monotonic
 
 from miniserve.exceptions import DeploymentUnavailableError
-from miniserve.policy.autoscaling.signals import TICK_S
 from miniserve.routing.queue import DeploymentQueue
-from miniserve.routing.replica_connection import Peer
+from miniserve.routing.replica_connection import ReplicaConnection
+from miniserve.routing.report_timer import ReportTimer
 from miniserve.wire.auth import Credentials, LinkRefusedError
 from miniserve.wire.channel import Channel
 from miniserve.wire.link import Address
@@ -24,13 +27,13 @@ from miniserve.wire.messages import (
 )
 from miniserve.wire.reconnect import stay_connected
 
-# Without a controller no replica will be started, so calls that have none stop waiting.
-_CONTROLLER_PATIENCE_S = 30
-_NOBODY_THERE = (FileNotFoundError, ConnectionRefusedError)
+# Only the controller starts replicas. After it has been unreachable for this long, calls to a
+# deployment with no working replica fail.
+_CONTROLLER_TIMEOUT_S = 30
 
 
 class Router:
-    """It lives on one loop. While the controller is away, it goes by the routes that it has."""
+    """Use it only on the event loop that created it. A proxy passes `on_prefixes`."""
 
     def __init__(
         self,
@@ -40,50 +43,68 @@ class Router:
         on_prefixes: Callable[[Prefixes], None] | None = None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.is_reporting = False
         self.is_stale = False
-        """Its instance has ended, though another may have started since."""
-        self._address = controller
+        """True if the router's instance has ended. Another may have started since."""
+        self._controller_address = controller
         self._credentials = credentials
-        self._hello = RouterHello(node_id=node_id, pid=os.getpid(), is_proxy=bool(on_prefixes))
+        self._node_id = node_id
         self._on_prefixes = on_prefixes
+        self._is_proxy = on_prefixes is not None
         self._queues: dict[DeploymentKey, DeploymentQueue] = {}
+        self._has_queue = asyncio.Event()
         self._controller: Channel | None = None
-        self._is_needed = asyncio.Event()
-        self._acked = 0
-        self._span_began = monotonic()
-        self._is_report_due = False
+        self._acked_seq = 0
+        self._report_timer = ReportTimer(self._send_report)
 
     def queue(self, key: DeploymentKey) -> DeploymentQueue:
-        if (queue := self._queues.get(key)) is None:
-            queue = self._queues[key] = DeploymentQueue(self, key)
-            self._is_needed.set()
-            if self._controller:
+        """Return the deployment's queue. The first use subscribes to the deployment's routes."""
+        queue = self._queues.get(key)
+        if queue is None:
+            queue = DeploymentQueue(key, self._report_timer, self._connect_to_replica)
+            self._queues[key] = queue
+            self._has_queue.set()
+            if self._controller is not None:
                 self._controller.send(Subscribe(key=key))
         return queue
 
-    def reach(self, queue: DeploymentQueue, endpoint: Endpoint) -> Peer:
-        is_local = endpoint.node_id == self._hello.node_id
-        head = "127.0.0.1" if isinstance(self._address, str) else self._address[0]
-        address = endpoint.socket if is_local else (endpoint.host or head, endpoint.port)
-        return Peer(queue, endpoint.replica_id, address, self._credentials, is_local)
-
     async def run(self) -> None:
-        if not self._hello.is_proxy:
-            await self._is_needed.wait()  # Most replicas never call another.
+        """Stay connected to the controller until cancelled, and then fail every call."""
+        if not self._is_proxy:
+            # Most replicas never call another deployment, and so need no link to the controller.
+            await self._has_queue.wait()
         try:
             await stay_connected(self._connect, self._use_channel, self._on_connect_failure)
         finally:
             for queue in self._queues.values():
                 queue.close()
 
+    def _connect_to_replica(self, queue: DeploymentQueue, endpoint: Endpoint) -> ReplicaConnection:
+        is_local = endpoint.node_id == self._node_id
+        address: Address
+        if is_local:
+            address = endpoint.socket
+        elif endpoint.host:
+            address = (endpoint.host, endpoint.port)
+        else:
+            address = (self._controller_host(), endpoint.port)
+        return ReplicaConnection(queue, endpoint.replica_id, address, self._credentials, is_local)
+
+    def _controller_host(self) -> str:
+        if isinstance(self._controller_address, str):  # A Unix socket, so it is this machine.
+            return "127.0.0.1"
+        host, _ = self._controller_address
+        return host
+
+    # The channel to the controller.
+
     async def _connect(self) -> Channel:
-        return await Channel(self._receive).connect(self._address, self._credentials)
+        channel = Channel(self._handle_message)
+        return await channel.connect(self._controller_address, self._credentials)
 
     async def _use_channel(self, channel: Channel) -> None:
         self._controller = channel
-        self._acked = 0
-        channel.send(self._hello)
+        self._acked_seq = 0
+        channel.send(RouterHello(node_id=self._node_id, pid=os.getpid(), is_proxy=self._is_proxy))
         for key in self._queues:
             channel.send(Subscribe(key=key))
         try:
@@ -93,48 +114,38 @@ class Router:
             channel.close()
 
     def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
-        # The head's worker keeps its socket listening for as long as the instance lives.
-        is_gone = isinstance(self._address, str) and isinstance(error, _NOBODY_THERE)
-        self.is_stale = is_gone or isinstance(error, LinkRefusedError)
-        if self.is_stale or outage_s > _CONTROLLER_PATIENCE_S:
-            self._give_up(f"miniserve is not running, or cannot be reached: {error}")
+        self.is_stale = self._shows_that_instance_ended(error)
+        if self.is_stale or outage_s > _CONTROLLER_TIMEOUT_S:
+            reason = f"miniserve is not running, or cannot be reached: {error}"
+            for queue in self._queues.values():
+                if not queue.has_working_replica():
+                    queue.fail_queued(DeploymentUnavailableError(reason))
 
-    def _give_up(self, reason: str) -> None:
-        for queue in self._queues.values():
-            if not any(peer.is_open or peer.calls for peer in queue.pool.members):
-                queue.fail_waiting(DeploymentUnavailableError(reason))
+    def _shows_that_instance_ended(self, error: Exception) -> bool:
+        if isinstance(error, LinkRefusedError):
+            return True
+        # The head's worker keeps the Unix socket listening for as long as the instance lives.
+        is_unix_socket = isinstance(self._controller_address, str)
+        return is_unix_socket and isinstance(error, FileNotFoundError | ConnectionRefusedError)
 
-    def _receive(self, channel: Channel, message: Message) -> None:
+    def _handle_message(self, channel: Channel, message: Message) -> None:
         if isinstance(message, Route):
             self.queue(message.key).update(message)
-        elif isinstance(message, Prefixes) and self._on_prefixes:
+        elif isinstance(message, Prefixes) and self._on_prefixes is not None:
             self._on_prefixes(message)
         else:
             return
-        self._acked = message.seq
-        self.report_soon()
+        # The controller waits for this ack, for example before it stops a replica.
+        self._acked_seq = message.seq
+        self._report_timer.report_soon()
 
-    def begin_reporting(self) -> None:
-        self.is_reporting = True
-        self._span_began = monotonic()
-        self.loop.call_later(TICK_S, self._tick)
-
-    def report_soon(self) -> None:
-        if not self._is_report_due:
-            self._is_report_due = True
-            self.loop.call_soon(self._report)
-
-    def _tick(self) -> None:
-        # The last report of a busy spell is empty: that is how the controller learns of idleness.
-        self.is_reporting = self._report()
-        if self.is_reporting:
-            self.loop.call_later(TICK_S, self._tick)
-
-    def _report(self) -> bool:
-        self._is_report_due = False
-        now = monotonic()
-        loads = [load for queue in self._queues.values() if (load := queue.load(now))]
-        span_s, self._span_began = now - self._span_began, now
-        if self._controller:
-            self._controller.send(RouterReport(acked=self._acked, span_s=span_s, loads=loads))
+    def _send_report(self, now: float, span_s: float) -> bool:
+        """Report the load of the last span. Returns whether there was any."""
+        loads = []
+        for queue in self._queues.values():
+            load = queue.take_load(now)
+            if load is not None:
+                loads.append(load)
+        if self._controller is not None:
+            self._controller.send(RouterReport(acked=self._acked_seq, span_s=span_s, loads=loads))
         return bool(loads)

@@ -34,7 +34,7 @@ class Deployment(contextlib.AsyncExitStack):
     def __init__(self):
         super().__init__()
         self.router = Router("", Credentials(TOKEN), "here")
-        self.router.is_reporting = True  # A report would take the figures that a test reads.
+        self.router._report_timer.is_ticking = True  # A report would reset the figures.
         self.queue = self.router.queue(KEY)
         self.endpoints = []
         self.callback(self.queue.close)
@@ -48,7 +48,7 @@ class Deployment(contextlib.AsyncExitStack):
         endpoint = Endpoint(replica_id=f"r{seq}", node_id="there", version=version, **address)
         self.endpoints.append(endpoint)
         self.queue.update(Route(key=KEY, seq=seq, replicas=self.endpoints, **route))
-        await until(lambda: not any(each.is_connecting for each in self.queue.pool.members))
+        await until(lambda: not any(each.is_connecting for each in self.queue.pool.candidates))
 
     def call(self, meta=None):
         call = MethodCall(self.router, "id", "", "", "__call__", False, payloads.pack({}), {})

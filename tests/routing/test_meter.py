@@ -33,10 +33,10 @@ async def test_a_report_counts_each_call_under_the_version_that_served_it(monkey
         ]:
             with pytest.raises(error):
                 await response
-        first = deployment.queue.load(monotonic())
+        first = deployment.queue.take_load(monotonic())
         gate.set()
         await slow
-        second = deployment.queue.load(monotonic())
+        second = deployment.queue.take_load(monotonic())
 
     new, old = first.revisions
     assert (new.version, new.running, new.statuses) == ("new", 0, {"500": 2})

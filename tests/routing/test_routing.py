@@ -17,7 +17,7 @@ from miniserve.handle import DeploymentResponse
 from miniserve.replica.slots import Slots
 from miniserve.routing import payloads
 from miniserve.routing.method_call import MethodCall
-from miniserve.routing.pool import MAX_GUESSES, Member, Pool
+from miniserve.routing.pool import MAX_GUESSES, Candidate, Pool
 from miniserve.routing.router import Router
 from miniserve.wire.auth import Credentials
 from miniserve.wire.frames import METHOD
@@ -52,7 +52,7 @@ def naive_choice(oldest_first, limit, held, model):
 
 @given(st.lists(st.booleans(), min_size=6, max_size=6), STEPS)
 def test_the_pool_chooses_as_a_search_of_all_replicas_would(locality, steps):
-    members, pool = [Member(is_local) for is_local in locality], Pool()
+    members, pool = [Candidate(is_local) for is_local in locality], Pool()
     held = {member: set() for member in members}
     pool.reset(members, 3)
     for member in members:
@@ -66,17 +66,17 @@ def test_the_pool_chooses_as_a_search_of_all_replicas_would(locality, steps):
             pool.set_models(members[first], second)
             held[members[first]] = set(second)
         elif step == "finish" and members[first].in_flight:
-            pool.count(members[first], -1)
+            pool.add_in_flight(members[first], -1)
         for _ in range(second if step == "send" else 0):
-            expected = naive_choice(pool.members, pool.limit, held, first)
-            assert (pool.choose(first) if pool.room else None) is expected
+            expected = naive_choice(pool.candidates, pool.limit, held, first)
+            assert (pool.choose(first) if pool.with_room else None) is expected
             if expected:
-                pool.count(expected, 1)
+                pool.add_in_flight(expected, 1)
                 held[expected] |= {first} - {""}
 
 
 def test_model_ids_that_no_replica_loads_do_not_pile_up():
-    pool, member = Pool(), Member(is_local=True)
+    pool, member = Pool(), Candidate(is_local=True)
     pool.reset([member], 1)
     pool.set_open(member, True)
     pool.set_models(member, ["loaded"])
@@ -105,7 +105,7 @@ async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects(
             address = {"socket": "", "host": "127.0.0.1", "port": port}
             endpoints.append(Endpoint(replica_id=str(seq), node_id="there", **address))
             queue.update(Route(key=queue.key, seq=seq, replicas=endpoints))
-            while any(peer.is_connecting for peer in queue.pool.members):
+            while any(peer.is_connecting for peer in queue.pool.candidates):
                 await asyncio.sleep(0.001)
         assert await asyncio.wait_for(DeploymentResponse(call), 10) == "answered"
 
@@ -117,9 +117,11 @@ async def test_a_replica_that_has_left_the_route_is_freed_without_a_collection()
         address = {"socket": "", "host": "127.0.0.1", "port": server.sockets[0].getsockname()[1]}
         endpoint = Endpoint(replica_id="a", node_id="there", **address)
         queue.update(Route(key=queue.key, seq=1, replicas=[endpoint]))
-        while not queue.pool.room:
+        while not queue.pool.with_room:
             await asyncio.sleep(0.001)
-        parts = [weakref.ref(one) for one in (*queue.pool.members, queue.pool.members[0].link)]
+        parts = [
+            weakref.ref(one) for one in (*queue.pool.candidates, queue.pool.candidates[0].link)
+        ]
         gc.disable()
         try:
             queue.update(Route(key=queue.key, seq=2))

@@ -1,0 +1,343 @@
+"""The slot protocol: how routers share the slots of a replica. This module does no I/O.
+
+The problem
+-----------
+A replica runs at most `max_ongoing_requests` calls at once, and each of those places is a slot.
+Many routers may call it, and each knows only its own calls. So the replica enforces the limit.
+Calls wait in routers and never in a replica, so that a waiting call can go to whichever replica
+has room first. Asking before each call would cost a round trip, so a router just sends, and the
+two sides negotiate only after the replica has run out of slots.
+
+The frames
+----------
+    start        router to replica   HTTP, WEBSOCKET or METHOD. Takes a slot if one is free.
+    END, FAILED  replica to router   The handler has ended, and its slot is free.
+    REFUSED      replica to router   No slot was free. The router has joined the replica's line.
+    OFFER        replica to router   A slot is reserved for this router, which has left the line.
+    WANT         router to replica   The router has used an offer, and joins the line again.
+    DECLINE      router to replica   The router has no use for the reserved slot.
+    BYE          replica to router   The replica is exiting, and will begin no more calls.
+
+A call that finds a free slot uses only the first two rows, and changes no state in the tables
+below. A freed slot is always offered to the first router in the line, so routers take turns
+however many calls each has queued.
+
+An example
+----------
+The replica has one slot. Router A has the calls a1 and a2, and router B has b1 and b2.
+
+    A                     replica                                   B
+    start a1 -----------> runs a1
+                          has no slot; the line is [B]  <---------- start b1
+                          REFUSED b1 -----------------------------> requeues b1; WAITING
+    <-------------------- END a1
+                          OFFER; the line is [] ------------------>
+    start a2 -----------> the slot is B's; the line is [A]
+    WAITING <------------ REFUSED a2
+                          runs b1 <-------------------------------- start b1
+                          the line is [A, B] <--------------------- WANT, for b2
+                          END b1 --------------------------------->
+    <-------------------- OFFER; the line is [B]
+    start a2; OPEN -----> runs a2
+
+A returns to OPEN because its queue is empty. A router also does so when the offer says that the
+replica is uncontended, which means that the line is empty and a further slot is free.
+
+The offer deadline
+------------------
+A router that is frozen must not keep a slot from the others, so a reservation expires after
+OFFER_DEADLINE_S. The router is not told. Its late start frame is treated like any other: it takes
+a free slot, or it is refused and the router joins the line again.
+
+Frames that cross
+-----------------
+A link keeps the order of frames in each direction, but each side acts on old information. These
+cases are therefore legal:
+
+- REFUSED reaches a WAITING router, which had sent several calls before the first refusal arrived.
+- A start frame that was sent before the OFFER arrived uses up the reservation. The router's real
+  answer then comes without one, and a DECLINE that finds no reservation does nothing.
+- WANT reaches the replica after a refusal has put the router in line and an offer has followed.
+  The router then holds a reservation and is in line. Its next OFFER may find it OPEN.
+
+Every REFUSED and every WANT puts the router in line, and only an OFFER takes it out. So an OFFER
+is always due to a WAITING router, and no router waits for ever.
+
+BYE, and why no call runs twice
+-------------------------------
+A router sends a call again only with proof that no handler has begun it. There are three proofs:
+
+1. The replica answered REFUSED.
+2. The replica sent BYE and had not ended the call. It sends BYE only when no call is running, and
+   ignores every frame from then on.
+3. The link closed before the start frame was written to the socket.
+
+When a link is lost, every other call on it fails with ReplicaDiedError, because it may have begun.
+
+`routing/replica_connection.py` connects RouterSide to a link, and `replica/slots.py` does the same
+for SlotAllocator.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import Protocol, TypeVar
+
+from miniserve.wire import frames
+from miniserve.wire.link import Frame
+
+OFFER_DEADLINE_S = 0.5
+"""A longer deadline lets a frozen router idle a slot. A shorter one costs a busy router turns."""
+
+State = TypeVar("State", bound=Enum)
+Event = TypeVar("Event", bound=Enum)
+
+
+class IllegalTransitionError(frames.FrameError):
+    """An event happened in a state whose row of the table does not list it."""
+
+
+def _next_state(table: Mapping[State, Mapping[Event, State]], state: State, event: Event) -> State:
+    if event not in table[state]:
+        raise IllegalTransitionError(f"{event.name} is not allowed in the state {state.name}.")
+    return table[state][event]
+
+
+# The router's side. A router has one state for each replica.
+
+
+class RouterState(Enum):
+    CONNECTING = auto()  # The first attempt to connect is under way.
+    OPEN = auto()  # The router sends calls without asking.
+    WAITING = auto()  # The router sends no call until it gets an offer.
+    OFFERED = auto()  # The router answers the offer before it does anything else.
+    DISCONNECTED = auto()  # The router is trying to connect again.
+    DISMISSED = auto()  # The replica has sent BYE.
+
+
+class RouterEvent(Enum):
+    CONNECT = auto()
+    DISCONNECT = auto()  # The link closed, or an attempt to connect failed.
+    RECEIVE_REFUSED = auto()
+    RECEIVE_OFFER = auto()
+    RECEIVE_BYE = auto()
+    USE_OFFER = auto()
+    USE_OFFER_AND_WANT = auto()
+    DECLINE_OFFER = auto()
+
+
+ROUTER_TRANSITIONS: Mapping[RouterState, Mapping[RouterEvent, RouterState]] = {
+    RouterState.CONNECTING: {
+        RouterEvent.CONNECT: RouterState.OPEN,
+        RouterEvent.DISCONNECT: RouterState.DISCONNECTED,
+        # BYE can arrive together with the end of the handshake, and so before CONNECT.
+        RouterEvent.RECEIVE_BYE: RouterState.DISMISSED,
+    },
+    RouterState.OPEN: {
+        RouterEvent.RECEIVE_REFUSED: RouterState.WAITING,
+        RouterEvent.RECEIVE_OFFER: RouterState.OFFERED,
+        RouterEvent.RECEIVE_BYE: RouterState.DISMISSED,
+        RouterEvent.DISCONNECT: RouterState.DISCONNECTED,
+    },
+    RouterState.WAITING: {
+        RouterEvent.RECEIVE_REFUSED: RouterState.WAITING,
+        RouterEvent.RECEIVE_OFFER: RouterState.OFFERED,
+        RouterEvent.RECEIVE_BYE: RouterState.DISMISSED,
+        RouterEvent.DISCONNECT: RouterState.DISCONNECTED,
+    },
+    RouterState.OFFERED: {
+        RouterEvent.USE_OFFER: RouterState.OPEN,
+        RouterEvent.USE_OFFER_AND_WANT: RouterState.WAITING,
+        RouterEvent.DECLINE_OFFER: RouterState.OPEN,
+    },
+    RouterState.DISCONNECTED: {
+        RouterEvent.CONNECT: RouterState.OPEN,
+        RouterEvent.DISCONNECT: RouterState.DISCONNECTED,
+        RouterEvent.RECEIVE_BYE: RouterState.DISMISSED,
+    },
+    RouterState.DISMISSED: {
+        RouterEvent.RECEIVE_BYE: RouterState.DISMISSED,  # An older replica may send it twice.
+        RouterEvent.DISCONNECT: RouterState.DISMISSED,
+    },
+}
+
+
+class RouterSide:
+    """One router's state toward one replica."""
+
+    def __init__(self) -> None:
+        self.state = RouterState.CONNECTING
+
+    def apply(self, event: RouterEvent) -> None:
+        """Change state. Raises IllegalTransitionError, and then changes nothing."""
+        self.state = _next_state(ROUTER_TRANSITIONS, self.state, event)
+
+    def answer_offer(self, queued: int, is_uncontended: bool) -> RouterEvent:
+        """Receive an offer and choose the answer, which the caller must then send.
+
+        `queued` is the number of waiting calls that could go to this replica.
+        """
+        self.apply(RouterEvent.RECEIVE_OFFER)
+        if queued == 0:
+            answer = RouterEvent.DECLINE_OFFER
+        elif queued == 1 or is_uncontended:
+            answer = RouterEvent.USE_OFFER
+        else:
+            answer = RouterEvent.USE_OFFER_AND_WANT
+        self.apply(answer)
+        return answer
+
+
+# The replica's side. A replica has one state for each router.
+
+
+class ReplicaState(Enum):
+    IDLE = auto()  # The router waits for nothing. It may have calls running.
+    IN_LINE = auto()
+    RESERVED = auto()  # One slot is held for the router.
+    RESERVED_AND_IN_LINE = auto()
+    CLOSED = auto()  # The link is lost, or the replica has sent BYE.
+
+
+class ReplicaEvent(Enum):
+    SEND_REFUSED = auto()
+    RECEIVE_WANT = auto()
+    SEND_OFFER = auto()
+    USE_RESERVATION = auto()  # A start frame arrived while a slot was reserved.
+    RECEIVE_DECLINE = auto()
+    EXPIRE_OFFER = auto()
+    CLOSE = auto()
+
+
+REPLICA_TRANSITIONS: Mapping[ReplicaState, Mapping[ReplicaEvent, ReplicaState]] = {
+    ReplicaState.IDLE: {
+        ReplicaEvent.SEND_REFUSED: ReplicaState.IN_LINE,
+        ReplicaEvent.RECEIVE_WANT: ReplicaState.IN_LINE,
+        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IDLE,
+        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    },
+    ReplicaState.IN_LINE: {
+        ReplicaEvent.SEND_REFUSED: ReplicaState.IN_LINE,
+        ReplicaEvent.RECEIVE_WANT: ReplicaState.IN_LINE,
+        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IN_LINE,
+        ReplicaEvent.SEND_OFFER: ReplicaState.RESERVED,
+        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    },
+    ReplicaState.RESERVED: {
+        ReplicaEvent.USE_RESERVATION: ReplicaState.IDLE,
+        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IDLE,
+        ReplicaEvent.EXPIRE_OFFER: ReplicaState.IDLE,
+        ReplicaEvent.RECEIVE_WANT: ReplicaState.RESERVED_AND_IN_LINE,
+        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    },
+    ReplicaState.RESERVED_AND_IN_LINE: {
+        ReplicaEvent.USE_RESERVATION: ReplicaState.IN_LINE,
+        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IN_LINE,
+        ReplicaEvent.EXPIRE_OFFER: ReplicaState.IN_LINE,
+        ReplicaEvent.RECEIVE_WANT: ReplicaState.RESERVED_AND_IN_LINE,
+        # The offer is repeated. A router never holds more than one reservation.
+        ReplicaEvent.SEND_OFFER: ReplicaState.RESERVED,
+        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    },
+    ReplicaState.CLOSED: {
+        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    },
+}
+
+_IN_LINE_STATES = (ReplicaState.IN_LINE, ReplicaState.RESERVED_AND_IN_LINE)
+_RESERVED_STATES = (ReplicaState.RESERVED, ReplicaState.RESERVED_AND_IN_LINE)
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class ReplicaSide:
+    """A replica's state toward one router, and the function that sends a frame to that router."""
+
+    def __init__(self, send: Callable[[Frame], None]) -> None:
+        self.state = ReplicaState.IDLE
+        self.send = send
+
+
+class SlotAllocator:
+    """Counts a replica's slots, and decides which router gets each one."""
+
+    def __init__(
+        self, limit: int, call_later: Callable[[float, Callable[[], None]], Timer]
+    ) -> None:
+        self.limit = limit
+        self.running = 0
+        self._call_later = call_later
+        # Only `_apply` changes these two, so they always agree with the routers' states.
+        self._line: dict[ReplicaSide, None] = {}
+        """An ordered set. The router that has waited longest is first."""
+        self._reservations: dict[ReplicaSide, Timer] = {}
+        """Each router that holds a reservation, with the timer that ends it."""
+
+    def on_start(self, router: ReplicaSide, call_id: int) -> bool:
+        """Take a slot for the call and return True, or send REFUSED and return False."""
+        if router in self._reservations:
+            self._apply(router, ReplicaEvent.USE_RESERVATION)
+        # Even a call with a reservation is refused if the limit has been lowered since the offer.
+        if self.running + len(self._reservations) < self.limit:
+            self.running += 1
+            return True
+        self._apply(router, ReplicaEvent.SEND_REFUSED)
+        router.send(frames.make_refused(call_id))
+        return False
+
+    def on_call_ended(self) -> None:
+        self.running -= 1
+        if self._line:
+            self._offer_free_slots()
+
+    def on_want(self, router: ReplicaSide) -> None:
+        self._apply(router, ReplicaEvent.RECEIVE_WANT)
+        self._offer_free_slots()
+
+    def on_decline(self, router: ReplicaSide) -> None:
+        self._apply(router, ReplicaEvent.RECEIVE_DECLINE)
+        self._offer_free_slots()
+
+    def on_disconnect(self, router: ReplicaSide) -> None:
+        """Drop the router's place and reservation. Its running calls keep their slots."""
+        self._apply(router, ReplicaEvent.CLOSE)
+        self._offer_free_slots()
+
+    def dismiss(self, router: ReplicaSide) -> None:
+        """Send BYE. Call it only when no call is running, and ignore the router's frames after."""
+        self._apply(router, ReplicaEvent.CLOSE)
+        router.send(frames.make_bye())
+
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self._offer_free_slots()
+
+    def _on_offer_expired(self, router: ReplicaSide) -> None:
+        self._apply(router, ReplicaEvent.EXPIRE_OFFER)
+        self._offer_free_slots()
+
+    def _offer_free_slots(self) -> None:
+        while self._line:
+            free = self.limit - self.running - len(self._reservations)
+            if free <= 0:
+                return
+            router = next(iter(self._line))
+            self._apply(router, ReplicaEvent.SEND_OFFER)
+            router.send(frames.make_offer(is_uncontended=not self._line and free > 1))
+
+    def _apply(self, router: ReplicaSide, event: ReplicaEvent) -> None:
+        """Change the router's state, and update the line and the reservations to match."""
+        router.state = _next_state(REPLICA_TRANSITIONS, router.state, event)
+
+        if router.state in _IN_LINE_STATES:
+            self._line.setdefault(router)  # A router that is already in line keeps its place.
+        else:
+            self._line.pop(router, None)
+
+        is_reserved = router.state in _RESERVED_STATES
+        if is_reserved and router not in self._reservations:
+            timer = self._call_later(OFFER_DEADLINE_S, lambda: self._on_offer_expired(router))
+            self._reservations[router] = timer
+        elif not is_reserved and router in self._reservations:
+            self._reservations.pop(router).cancel()
