@@ -1,7 +1,7 @@
 """Waits for a change to take effect, by polling the instance's status and events."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from miniserve.exceptions import DeployFailedError
 from miniserve.instance.client import Client, Json
@@ -73,8 +73,7 @@ def is_being_deleted(status: Json, app_name: str) -> bool:
     return app is not None and app["status"] == "DELETING"
 
 
-@dataclass(frozen=True)
-class _Rollout:
+class _Rollout(NamedTuple):
     """How far one application has come with a deploy."""
 
     has_ended: bool

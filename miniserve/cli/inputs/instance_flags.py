@@ -8,9 +8,8 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import Field, asdict, dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from typer import Option
 
@@ -18,8 +17,7 @@ from miniserve.cli.inputs import flags
 from miniserve.exceptions import ConfigError
 
 
-@dataclass(frozen=True)
-class InstanceFlags:
+class InstanceFlags(NamedTuple):
     """The values of the flags, in the order of `--help`.
 
     Each annotation holds the type, the flag, and the commands that have the flag. In any other
@@ -144,7 +142,7 @@ class InstanceFlags:
             )
         if (self.tls_key or self.tls_ca) and not self.tls_cert:
             raise ConfigError("--tls-key and --tls-ca need --tls-cert.")
-        settings = asdict(self)
+        settings = self._asdict()
         for part_of_http_options in ("host", "port", "request_timeout"):
             del settings[part_of_http_options]
         settings.update(
@@ -171,13 +169,7 @@ def with_instance_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     typer sees one parameter for each flag, and the command receives them as one object.
     """
-    flag_parameters = [
-        inspect.Parameter(
-            flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=flag.type
-        )
-        for flag in fields(InstanceFlags)
-        if command.__name__ in _commands_of(flag)
-    ]
+    flag_parameters = _flag_parameters(command.__name__)
     parameters = []
     for parameter in inspect.signature(command).parameters.values():
         if parameter.name == "instance":
@@ -194,9 +186,14 @@ def with_instance_flags(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _commands_of(flag: Field[Any]) -> tuple[str, ...]:
-    commands: tuple[str, ...] = get_args(flag.type)[-1]
-    return commands
+def _flag_parameters(command_name: str) -> list[inspect.Parameter]:
+    """Return a keyword-only parameter for each flag that the command has."""
+    parameters = []
+    for field in inspect.signature(InstanceFlags).parameters.values():
+        commands = get_args(field.annotation)[-1]
+        if command_name in commands:
+            parameters.append(field.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    return parameters
 
 
 def _read_cluster_file(path: Path | None) -> dict[str, Any] | None:
