@@ -243,6 +243,8 @@ def _generate(plan: "Plan", *, will_plot: bool, has_own_paths: bool) -> "Results
 
 @dataclass(frozen=True)
 class _Threshold:
+    """A limit from a flag, with the figure of the run that it applies to."""
+
     flag: str
     limit: float | None
     """None if the flag was not given."""

@@ -10,6 +10,8 @@ Action = Literal["add", "remove", "restart", "update"]
 
 
 class DeploymentChange(TypedDict):
+    """What a change does to one deployment."""
+
     deployment: str
     action: Action
     detail: str
@@ -17,6 +19,8 @@ class DeploymentChange(TypedDict):
 
 
 class AppResult(TypedDict):
+    """What a change does to one application."""
+
     version: str
     changes: list[DeploymentChange]
     deploy: int | None
@@ -24,6 +28,8 @@ class AppResult(TypedDict):
 
 
 class DeployResult(TypedDict):
+    """The JSON body of the response."""
+
     applications: dict[str, AppResult]
     removed: list[str]
     """The applications that are pruned."""

@@ -25,7 +25,7 @@ def format_time(epoch_s: float, pattern: str = "%H:%M:%S") -> str:
 
 
 def say_with_time(epoch_s: float, subject: str, message: str) -> None:
-    """Print one line of a running commentary. The subject may be empty."""
+    """Print a line of the form `TIME  SUBJECT  MESSAGE`. The subject may be empty."""
     parts = [format_time(epoch_s), subject, message]
     say("  ".join(part for part in parts if part))
 

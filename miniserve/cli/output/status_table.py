@@ -23,7 +23,7 @@ _APP_HEADINGS = [
     "P99",
 ]
 _NODE_HEADINGS = ["NODE", "STATUS", "REPLICAS", "RESERVED"]
-# Any other status is one of transition, and is yellow.
+# Any other status means that a change is in progress, and is yellow.
 _COLOUR_BY_STATUS = {
     "RUNNING": "green",
     "HEALTHY": "green",

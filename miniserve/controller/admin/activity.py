@@ -53,6 +53,8 @@ class TimelineQuery(Options):
 
 
 class ActivityRoutes:
+    """Events, errors and timelines are in the controller's memory. Logs are on the nodes."""
+
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster

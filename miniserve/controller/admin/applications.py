@@ -60,6 +60,8 @@ class Rollback(Options):
 
 
 class ApplicationRoutes:
+    """The handlers read and check each request, and pass changes on to `Deploys`."""
+
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster

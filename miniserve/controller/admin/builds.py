@@ -28,12 +28,16 @@ _HEAD_CONNECT_TIMEOUT_S = 10
 
 @dataclass
 class BuildResult:
+    """What the builders found in one config."""
+
     specs: list[AppSpec] = field(default_factory=list)
     """One for each application, in the order of the config."""
     warnings: list[str] = field(default_factory=list)
 
 
 class Builds:
+    """Runs the builds of deploys and of `miniserve build`. It stores no spec."""
+
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster

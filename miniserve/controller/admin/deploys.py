@@ -22,7 +22,7 @@ from miniserve.spec import AppSpec, Source
 
 
 class Deploys:
-    """The async methods serve requests. The private ones run inside a mailbox action."""
+    """Has one async method for each kind of request. The private methods run in the mailbox."""
 
     def __init__(self, controller: Controller, mailbox: Mailbox, builds: Builds) -> None:
         self._controller = controller

@@ -17,7 +17,7 @@ _RESPONSES = {
 
 
 class OpenApiRoutes:
-    """The document describes `operations`, and its own route."""
+    """Serves the document that describes `operations` and this route itself."""
 
     def __init__(self, operations: list[Operation]) -> None:
         self._operations = [*operations, *operations_of(self)]
