@@ -1,1 +1,15 @@
-"""The worker, one a node. It starts, watches and stops every other process there."""
+"""The worker: the process that starts, watches and stops every other process of its node.
+
+Start at `main.py` and `node.py`, which have the node's start-up and shutdown. The rest:
+
+    claims.py           takes the node's folders and ports
+    machine.py          detects its CPUs, GPUs and memory
+    state.py            whether the node has joined, is leaving, or is stopping
+    supervisor.py       keeps the controller and the proxies running
+    controller_link.py  connects to the controller, and reports to it
+    replicas.py         runs one replica, with health.py and cpu.py
+    builders.py         runs one builder
+    environments.py     provides their code (blobs.py) and pip packages (virtualenvs.py)
+    spawner.py          starts each child through forkserver.py, by fork_protocol.py
+    logs/               captures, stores and reads the output of them all
+"""

@@ -1,96 +1,63 @@
-"""What a version needs on this node before it can start: its code, and its `pip` packages."""
+"""What a replica or a builder needs on this node before it can start: its code and its Python."""
 
-import contextlib
-import fcntl
-import os
-import shlex
-import shutil
 import sys
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import anyio
-import anyio.to_thread
-
-from miniserve.app import archive
-from miniserve.spec import Source, digest
-from miniserve.worker.virtualenvs import _anchored, _install
-
-_KEPT_BLOBS = 50
+from miniserve.instance import home
+from miniserve.instance.settings import NodeSettings
+from miniserve.spec import Source
+from miniserve.worker import virtualenvs
+from miniserve.worker.blobs import BlobCache
 
 
 @dataclass(frozen=True)
 class Environment:
+    """The paths on this node that a process starts with."""
+
     archive: str | None
+    """The snapshot of the code, or the folder into which a working_dir was unpacked."""
     pickled: str | None
+    """The pickled deployment from `serve.run`."""
     python: str | None
-    """Set when a fork will not do."""
+    """The interpreter to start, or None if the process can be a fork of the fork server."""
 
 
 class Environments:
-    def __init__(self, folder: Path, home: Path, fetch: Callable[[str], Awaitable[bytes]]) -> None:
-        self._blobs = folder / "code"
-        self._venvs = home / "environments"
-        self._fetch = fetch
-        self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
-        self._one_writer = anyio.CapacityLimiter(1)
-        self._in_use: dict[object, set[str | None]] = {}
+    """Prepares environments, and keeps their files for as long as their owners need them."""
 
-    async def prepare(self, user: object, source: Source, pickled: str | None) -> Environment:
-        """Raises MiniserveError or OSError. Call `release` when the process has ended."""
-        self._in_use[user] = {source.archive, pickled}
-        code = source.archive and await self._blob(source.archive, source.is_working_dir)
-        python = sys.executable if source.env_vars else None
+    def __init__(
+        self, settings: NodeSettings, fetch_blob: Callable[[str], Awaitable[bytes]]
+    ) -> None:
+        self._blobs = BlobCache(Path(settings.blobs_folder), fetch_blob)
+        self._virtualenvs_folder = Path(settings.home, home.ENVIRONMENTS_FOLDER)
+
+    async def prepare(self, owner: object, source: Source, pickled: str | None) -> Environment:
+        """Fetch the blobs and install the packages. Raises MiniserveError or OSError.
+
+        Whether or not this succeeds, call `release(owner)` once no process needs the result.
+        """
+        self._blobs.pin(owner, {name for name in (source.archive, pickled) if name})
+        archive_path = None
+        if source.archive:
+            archive_path = await self._blobs.get(source.archive, unpack=source.is_working_dir)
+        python = await self._python_for(source, archive_path)
+        pickled_path = None
+        if pickled:
+            pickled_path = await self._blobs.get(pickled, unpack=False)
+        return Environment(archive_path, pickled_path, python)
+
+    def release(self, owner: object) -> None:
+        self._blobs.unpin(owner)
+
+    async def _python_for(self, source: Source, archive_path: str | None) -> str | None:
         if source.pip:
-            folder = code if code and source.is_working_dir else source.folder or source.cwd
-            python = await self._venv([_anchored(line.strip(), folder) for line in source.pip])
-        return Environment(code, pickled and await self._blob(pickled, unpack=False), python)
-
-    def release(self, user: object) -> None:
-        self._in_use.pop(user, None)
-
-    async def _blob(self, name: str, unpack: bool) -> str:
-        path = self._blobs / (f"{name}.d" if unpack else name)
-        async with self._locks[name]:
-            if not path.exists():
-                data = await self._fetch(name)
-                used = set().union(*self._in_use.values())
-                keep = partial(self._keep, path, data, unpack, used)
-                await anyio.to_thread.run_sync(keep, limiter=self._one_writer)
-        return str(path)
-
-    def _keep(self, path: Path, data: bytes, unpack: bool, used: set[str | None]) -> None:
-        self._blobs.mkdir(exist_ok=True)
-        for old in sorted(self._blobs.iterdir(), key=os.path.getmtime)[:-_KEPT_BLOBS]:
-            if old.stem not in used:
-                shutil.rmtree(old, ignore_errors=True) if old.is_dir() else old.unlink()
-        draft = path.with_suffix(".draft")
-        shutil.rmtree(draft, ignore_errors=True)  # A full disk may have left one.
-        if unpack:
-            archive.unpack(data, draft)
-        else:
-            draft.write_bytes(data)
-        draft.rename(path)
-
-    async def _venv(self, requirements: list[str]) -> str:
-        """The requirements come first, and then all that the worker's own Python has."""
-        files = [shlex.split(one)[1] for one in requirements if one.startswith(("-r /", "-r '/"))]
-        contents = [Path(file).read_text(errors="replace") for file in files]
-        folder = self._venvs / digest(requirements, sys.executable, sys.version, *contents)
-        python, done = folder / "bin" / "python", folder / "ready"
-        if done.exists():
-            return str(python)
-        self._venvs.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            while True:  # Other nodes on this machine share the cache.
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                await anyio.sleep(0.2)
-            if not done.exists():
-                await _install(folder, requirements)
-                done.touch()
-        return str(python)
+            app_folder = source.folder or source.cwd
+            if archive_path and source.is_working_dir:
+                app_folder = archive_path
+            return await virtualenvs.python_with(source.pip, app_folder, self._virtualenvs_folder)
+        if source.env_vars:
+            # Python and its libraries read some variables only as they start, before any fork.
+            return sys.executable
+        return None

@@ -1,175 +1,194 @@
-"""The parent of every child. It has imported the framework and nothing else, and has no threads,
-so a child is a fork that shares its memory.
+"""The fork server: the parent process of every controller, proxy, replica and builder.
 
-It reads requests from the worker, each with descriptors, and writes back lines of JSON:
-`{"pid": ...}` or `{"error": ...}` for each request in order, and `{"exited": pid, "code": ...}`.
-When the worker goes, however it goes, this process removes the children and the node's folder.
+It has imported the framework and nothing else, and it has no threads. A child therefore costs only
+a fork, and shares this process's memory. The worker asks for children by `fork_protocol.py`.
+
+Each child leads a process group. When the worker ends, for whatever reason, the fork server kills
+those groups and removes the node's folder.
 """
 
 import contextlib
 import gc
 import importlib
-import json
 import os
 import select
 import shutil
 import signal
 import socket
-import struct
 import sys
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from miniserve.instance.entry_points import python_command
+from miniserve.instance import entry_points
+from miniserve.worker import fork_protocol
+from miniserve.worker.fork_protocol import Exited, Forked, ForkFailed, ForkRequest
 
-LENGTH = struct.Struct(">I")
-
-_PRELOADED = ("replica.main", "app.builder", "proxy.main", "controller.main")
-# macOS's system libraries are not safe to use after a fork.
-_CAN_FORK = sys.platform != "darwin"
+_FORK_IS_SAFE = sys.platform != "darwin"
+"""The system libraries of macOS are not safe to use after a fork, so there every child execs."""
+_IMPORTED_ON_FIRST_USE = ("anyio._backends._asyncio", "encodings.idna", "encodings.cp437")
+"""Importing these in each child would take half of its start-up time."""
+_HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM)
+_REAP_TIMEOUT_S = 2
+_REAP_POLL_S = 0.002
+_REMOVE_ATTEMPTS = 20
+_REMOVE_RETRY_S = 0.05
 
 
 def preload() -> None:
-    for name in _PRELOADED if _CAN_FORK else ():
-        importlib.import_module(f"miniserve.{name}")
-    # Each child would import these on first use, and that would be half of its start.
-    for name in ("anyio._backends._asyncio", "encodings.idna", "encodings.cp437"):
+    """Import all that children need. The worker calls this too, to share the memory."""
+    if _FORK_IS_SAFE:
+        for entry in entry_points.PRELOADED:
+            entry_points.resolve(entry)
+    for module in _IMPORTED_ON_FIRST_USE:
         with contextlib.suppress(ImportError):
-            importlib.import_module(name)
+            importlib.import_module(module)
     # A collection writes to every object that it looks at, which would unshare their pages.
     gc.freeze()
 
 
-def serve(descriptor: str) -> NoReturn:
-    worker = socket.socket(fileno=int(descriptor))
-    os.setpgid(0, 0)  # So that it outlives a signal to the worker's whole group.
+def serve(worker_descriptor: str) -> NoReturn:
+    """The fork server's entry point."""
+    worker = socket.socket(fileno=int(worker_descriptor))
+    os.setpgid(0, 0)  # In a group of its own, it survives a signal to the worker's whole group.
     preload()
-    signalled, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    children: set[int] = set()
-    folder, is_orphaned = "", False
-    try:
-        while True:
-            ready, _, _ = select.select([worker.fileno(), signalled], [], [])
-            if signalled in ready:
-                os.read(signalled, 4096)
-                _reap(worker, children)
-            if worker.fileno() in ready:
-                request, descriptors = _read_request(worker)
-                folder = request["folder"]
-                _fork(worker, children, request, descriptors, (signalled, wake))
-    except ConnectionError:
-        is_orphaned = True
-    finally:
-        for pid in children:
-            kill_group(pid)
-        _wait_for_all()
-        if is_orphaned and folder:
-            _remove(folder)
-        os._exit(0)
-
-
-def _wait_for_all() -> None:
-    """A killed child keeps its sockets until it next runs. One stuck in a driver may never."""
-    deadline = time.monotonic() + 2
-    with contextlib.suppress(ChildProcessError):  # None is left.
-        while time.monotonic() < deadline:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                time.sleep(0.002)
-
-
-def _remove(folder: str) -> None:
-    # A child that is being killed, or a node that it launched, may still add a file.
-    for _ in range(20):
-        shutil.rmtree(folder, ignore_errors=True)
-        if not os.path.exists(folder):
-            return
-        time.sleep(0.05)
+    ForkServer(worker).run()
 
 
 def kill_group(pid: int) -> None:
+    """Kill a child and every process that it started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
 
 
-def _reap(worker: socket.socket, children: set[int]) -> None:
-    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        children.discard(ended[0])
-        kill_group(ended[0])  # Whatever it started goes with it.
-        _tell(worker, exited=ended[0], code=os.waitstatus_to_exitcode(ended[1]))
+class ForkServer:
+    """Forks a child for each of the worker's requests, and reports each exit."""
 
+    def __init__(self, worker: socket.socket) -> None:
+        self._worker = worker
+        self._children: set[int] = set()
+        self._node_folder = ""
+        # A signal does nothing but write to this pipe, which wakes `select`. SIGINT and SIGTERM
+        # must not end this process, since it has to outlive the worker.
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        os.set_blocking(self._wakeup_writer, False)
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
+        for number in _HANDLED_SIGNALS:
+            signal.signal(number, lambda number, frame: None)
 
-def _read_request(worker: socket.socket) -> tuple[Any, list[int]]:
-    header, descriptors, _, _ = socket.recv_fds(worker, LENGTH.size, 8)
-    text, size = b"", LENGTH.unpack(header)[0] if header else 0
-    # In a loop, since a child's exit interrupts even a read that waits for all.
-    while len(text) < size and (part := worker.recv(size - len(text))):
-        text += part
-    if not header or len(text) < size:
-        raise ConnectionResetError
-    return json.loads(text), descriptors
+    def run(self) -> NoReturn:
+        worker_has_gone = False
+        try:
+            while True:
+                self._handle_events()
+        except ConnectionError:
+            worker_has_gone = True
+        finally:
+            for pid in self._children:
+                kill_group(pid)
+            _wait_for_children()
+            # After any other error the worker starts a new fork server, and needs the folder.
+            if worker_has_gone and self._node_folder:
+                _remove_folder(self._node_folder)
+            os._exit(0)
 
+    def _handle_events(self) -> None:
+        readable, _, _ = select.select([self._worker.fileno(), self._wakeup_reader], [], [])
+        if self._wakeup_reader in readable:
+            os.read(self._wakeup_reader, 4096)
+            self._reap()
+        if self._worker.fileno() in readable:
+            request, descriptors = fork_protocol.receive_request(self._worker)
+            self._node_folder = request.folder
+            self._fork(request, descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
 
-def _fork(
-    worker: socket.socket,
-    children: set[int],
-    request: Any,
-    descriptors: list[int],
-    own: tuple[int, ...],
-) -> None:
-    try:
-        pid = os.fork()
-    except OSError as error:
-        _tell(worker, error=str(error))
-    else:
+    def _reap(self) -> None:
+        while self._children:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return
+            self._children.discard(pid)
+            kill_group(pid)  # The processes that a child started end with it.
+            fork_protocol.send_reply(self._worker, Exited(pid, os.waitstatus_to_exitcode(status)))
+
+    def _fork(self, request: ForkRequest, descriptors: list[int]) -> None:
+        try:
+            pid = os.fork()
+        except OSError as error:
+            fork_protocol.send_reply(self._worker, ForkFailed(str(error)))
+            return
         if pid == 0:
-            _become_child(request, descriptors, (worker.detach(), *own))
+            self._run_child(request, descriptors)
         with contextlib.suppress(OSError):
-            os.setpgid(pid, pid)  # Here too, so that the group exists before anyone signals it.
-        children.add(pid)
-        _tell(worker, pid=pid)
-    for descriptor in descriptors:
-        os.close(descriptor)
+            # The child does this too. Doing it here makes the group exist before it is signalled.
+            os.setpgid(pid, pid)
+        self._children.add(pid)
+        fork_protocol.send_reply(self._worker, Forked(pid))
 
+    # The rest of the class runs in the new child.
 
-def _tell(worker: socket.socket, **news: Any) -> None:
-    worker.sendall(json.dumps(news).encode() + b"\n")
+    def _run_child(self, request: ForkRequest, descriptors: list[int]) -> NoReturn:
+        try:
+            output, *sockets = descriptors
+            self._detach_from_server(output)
+            os.environ.update(request.env)
+            if request.python or not _FORK_IS_SAFE:
+                _exec(request.python or sys.executable, request.entry, sockets)
+            enter(request.entry, *map(str, sockets))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # A child must never return into the server's loop.
 
-
-def _become_child(request: Any, descriptors: list[int], inherited: tuple[int, ...]) -> NoReturn:
-    try:
+    def _detach_from_server(self, output: int) -> None:
+        """Take a new process group, default signal handling, and `output` as stdout and stderr."""
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
+        for number in _HANDLED_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        output, *sockets = descriptors
         os.dup2(output, 1)
         os.dup2(output, 2)
-        for descriptor in (output, *inherited):
+        for descriptor in (output, self._worker.detach(), self._wakeup_reader, self._wakeup_writer):
             os.close(descriptor)
-        os.environ.update(request["env"])
-        arguments = [request["entry"], *map(str, sockets)]
-        if python := request["python"] or (None if _CAN_FORK else sys.executable):
-            for descriptor in sockets:
-                os.set_inheritable(descriptor, True)
-            os.execv(python, [*python_command(f"{__name__}:enter", python), *arguments])
-        enter(*arguments)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+
+
+def _exec(python: str, entry: str, sockets: list[int]) -> NoReturn:
+    """Replace this child with a fresh interpreter, which goes on in `enter`."""
+    for descriptor in sockets:
+        os.set_inheritable(descriptor, True)
+    command = entry_points.python_command(entry_points.FRESH_CHILD, python)
+    os.execv(python, [*command, entry, *map(str, sockets)])
 
 
 def enter(entry: str, *descriptors: str) -> None:
-    """Run a child's `module:function` with its sockets."""
+    """Call a child's entry point with its sockets, in a fork or in a fresh interpreter."""
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]
     for sock in sockets:
         sock.set_inheritable(False)
     gc.enable()
-    sys.argv[:] = ["miniserve"]
-    module, _, function = entry.partition(":")
-    getattr(importlib.import_module(module), function)(*sockets)
+    sys.argv[:] = ["miniserve"]  # User code may parse its arguments as it is imported.
+    entry_points.resolve(entry)(*sockets)
+
+
+def _wait_for_children() -> None:
+    """Wait for killed children, which hold their sockets open until they have exited.
+
+    The wait is limited, because a child that is stuck in a driver may never exit.
+    """
+    deadline = time.monotonic() + _REAP_TIMEOUT_S
+    with contextlib.suppress(ChildProcessError):  # No child is left.
+        while time.monotonic() < deadline:
+            pid, _ = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                time.sleep(_REAP_POLL_S)
+
+
+def _remove_folder(folder: str) -> None:
+    # A child that is being killed, or a node that it launched, may still add a file.
+    for _ in range(_REMOVE_ATTEMPTS):
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):
+            return
+        time.sleep(_REMOVE_RETRY_S)

@@ -1,53 +1,77 @@
-"""What this machine, or this container, has to offer."""
+"""Detecting the CPUs, memory and GPUs of this machine, or of this container.
+
+`root` is the root of the file system, so that a test can supply its own /proc, /sys and /dev.
+"""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
-_DEVICE = re.compile(r"[0-9]|GPU-|MIG-")
+_GPU_ID = re.compile(r"[0-9]|GPU-|MIG-")
 
 
 def detect(root: Path = Path("/")) -> dict[str, float]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cpus: list[float] = [cores or 1]
-    memory: list[float] = [psutil.virtual_memory().total]
-    for group in _own_groups(root):
-        # Version 2's files, then version 1's. No limit is written as "max" or as -1.
-        quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0] > 0:
-            cpus.append(quota[0] / quota[1])
-        memory += _numbers(group, "memory.max", "memory.limit_in_bytes")
-    found = {"CPU": min(cpus), "memory": min(memory), "GPU": len(gpu_ids(root))}
-    return {name: amount for name, amount in found.items() if amount}
+    """The resources that this process may use. A resource that it has none of is left out."""
+    cpu_limits: list[float] = [_usable_cores()]
+    memory_limits: list[float] = [psutil.virtual_memory().total]
+    for cgroup in _own_cgroups(root):
+        # Each list of names has cgroup version 2's file, and then version 1's.
+        bandwidth = _read_numbers(cgroup, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match bandwidth:
+            case [quota, period] if quota > 0:  # No limit is written as "max" or as -1.
+                cpu_limits.append(quota / period)
+        memory_limits += _read_numbers(cgroup, "memory.max", "memory.limit_in_bytes")
+    resources = {"CPU": min(cpu_limits), "memory": min(memory_limits), "GPU": len(gpu_ids(root))}
+    return {name: amount for name, amount in resources.items() if amount}
 
 
 def gpu_ids(root: Path = Path("/")) -> list[str]:
     """The devices that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        entries = [entry.strip() for entry in visible.split(",")]
         # As in CUDA, the list ends at the first entry that names no device.
-        return list(takewhile(_DEVICE.match, map(str.strip, visible.split(","))))
-    # Counting device files leaves CUDA untouched, which a process that forks must.
-    return [str(index) for index, _ in enumerate((root / "dev").glob("nvidia[0-9]*"))]
+        return list(takewhile(_GPU_ID.match, entries))
+    # A process that forks must not initialise CUDA, so this counts device files instead.
+    devices = list((root / "dev").glob("nvidia[0-9]*"))
+    return [str(index) for index in range(len(devices))]
 
 
-def _own_groups(root: Path) -> Iterator[Path]:
-    """A limit on any group above this process's own also binds it."""
+def gpu_ids_at(indexes: Sequence[int]) -> list[str]:
+    """Translate the controller's GPU indexes into this machine's device ids.
+
+    A node may declare more GPUs than were detected. An index beyond those is its own id.
+    """
+    ids = dict(enumerate(gpu_ids()))
+    return [ids.get(index, str(index)) for index in indexes]
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _own_cgroups(root: Path) -> Iterator[Path]:
+    """The folders of this process's cgroups, and of their ancestors, whose limits also apply."""
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own = Path(path.lstrip("/"))
-            for name in controllers.split(","):  # Version 2 has one tree, with no name.
-                yield from (root / "sys/fs/cgroup" / name / one for one in (own, *own.parents))
+            for controller in controllers.split(","):  # Version 2 has one tree, with no name.
+                for cgroup in (own, *own.parents):
+                    yield root / "sys/fs/cgroup" / controller / cgroup
 
 
-def _numbers(folder: Path, *names: str) -> list[float]:
-    found: list[float] = []
-    for name in names:
+def _read_numbers(folder: Path, *file_names: str) -> list[float]:
+    """The numbers in these files. A file that is missing or holds other words is skipped."""
+    numbers: list[float] = []
+    for name in file_names:
         with contextlib.suppress(OSError, ValueError):
-            found += [float(word) for word in (folder / name).read_text().split()]
-    return found
+            numbers += [float(word) for word in (folder / name).read_text().split()]
+    return numbers

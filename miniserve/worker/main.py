@@ -1,13 +1,12 @@
-"""A node's first process: it claims the home folder and the ports, and then runs the worker.
+"""The worker's process, from its first instruction to its exit.
 
-Its launcher sends one line of settings, and gets one line back: `ready`, or the error. Unless the
-node is detached, the end of that socket means that the launcher is gone, and the node goes too.
+`main` has the steps in order. `instance/launch_protocol.py` describes the messages that the
+process exchanges with its launcher, and `node.py` has what happens once the event loop runs.
 """
 
 import asyncio
 import contextlib
 import gc
-import json
 import logging
 import os
 import resource
@@ -21,105 +20,113 @@ import anyio
 from miniserve.config import DeploymentConfig, HTTPOptions
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance import home, launch_protocol
+from miniserve.instance.launch_protocol import Failed, Ready
 from miniserve.instance.settings import NodeSettings
-from miniserve.wire.event_loop import run
+from miniserve.wire import event_loop
 from miniserve.worker import machine
-from miniserve.worker.claims import _claim
-from miniserve.worker.logs.capture import ProcessLog
-from miniserve.worker.logs.store import Logs
+from miniserve.worker.claims import Listeners, claim_node
+from miniserve.worker.logs import NodeLogs
+from miniserve.worker.logs.capture import ProcessLogHandler
 from miniserve.worker.node import Worker
 from miniserve.worker.spawner import Spawner
 
+_WANTED_DESCRIPTORS = 65536
+"""Each connection takes a descriptor, and the usual soft limit is only 1,024."""
+_LOCK_POLL_S = 0.5
+_ROLLING_UPDATE_VARIABLE = "MINISERVE_ROLLING_UPDATE_PERCENTAGE"
 
-def main(descriptor: str) -> NoReturn:
-    launcher = socket.socket(fileno=int(descriptor))
+
+def main(launcher_descriptor: str) -> NoReturn:
+    launcher = socket.socket(fileno=int(launcher_descriptor))
     launcher.set_inheritable(False)
     _raise_descriptor_limit()
-    spawner = Spawner()
+    spawner = Spawner()  # This forks, so it comes before any thread, loop or listening socket.
     gc.enable()
-    code = 0
     try:
-        with contextlib.ExitStack() as claims:
-            with launcher.makefile() as lines:
-                settings = _settings(lines.readline())
-            http, control = _claim(settings, claims)
-            run(_run(settings, spawner, launcher, http, control))
+        settings = _read_settings(launcher)
+        with claim_node(settings) as listeners:
+            event_loop.run(_run_node(settings, spawner, listeners, launcher))
+    except ConfigError as error:
+        _reply(launcher, Failed(str(error), is_bad_input=True))
+        os._exit(2)
     except (MiniserveError, OSError) as error:
-        code = 2 if isinstance(error, ConfigError) else 1
-        with contextlib.suppress(OSError):
-            launcher.sendall(
-                launch_protocol.encode_reply(launch_protocol.Failed(str(error), code == 2))
-            )
-    os._exit(code)
-
-
-def _settings(line: str) -> NodeSettings:
-    if not line:
-        raise MiniserveError("the launcher has gone.")
-    given = json.loads(line)
-    given["http_options"] = HTTPOptions.parse(given.get("http_options", {}), "http_options")
-    if text := os.environ.get(name := "MINISERVE_ROLLING_UPDATE_PERCENTAGE"):
-        try:
-            share: float | str = float(text)
-        except ValueError:
-            share = text
-        default = DeploymentConfig.parse({"rolling_update_percentage": share}, name)
-        given["rolling_update_percentage"] = default.rolling_update_percentage
-    settings = NodeSettings.model_validate(given)
-    found = machine.detect() | settings.resources
-    settings.resources = {name: amount for name, amount in found.items() if amount}
-    return settings
+        _reply(launcher, Failed(str(error), is_bad_input=False))
+        os._exit(1)
+    os._exit(0)
 
 
 def _raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    wanted = _WANTED_DESCRIPTORS
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-async def _run(
-    settings: NodeSettings,
-    spawner: Spawner,
-    launcher: socket.socket,
-    http: list[socket.socket],
-    control: list[socket.socket],
-) -> None:
-    logs = Logs(Path(settings.state_folder) / "logs", echoes=not settings.detached)
-    logging.getLogger("miniserve").addHandler(_Handler(logs.of("worker")))
-    worker = Worker(settings, spawner, logs, http, control)
-    loop = asyncio.get_running_loop()
+def _read_settings(launcher: socket.socket) -> NodeSettings:
+    """Validate the launcher's settings, and complete them from the environment and the machine."""
+    with launcher.makefile() as lines:
+        line = lines.readline()
+    if not line:
+        raise MiniserveError("the launcher has gone.")
+    fields = launch_protocol.decode_settings(line)
+    fields["http_options"] = HTTPOptions.parse(fields.get("http_options", {}), "http_options")
+    percentage = os.environ.get(_ROLLING_UPDATE_VARIABLE)
+    if percentage:
+        fields["rolling_update_percentage"] = _parse_rolling_update_percentage(percentage)
+    settings = NodeSettings.model_validate(fields)
 
-    def announce() -> None:
-        if settings.join is None:
+    resources = machine.detect() | settings.resources
+    settings.resources = {name: amount for name, amount in resources.items() if amount}
+    return settings
+
+
+def _parse_rolling_update_percentage(text: str) -> float | None:
+    value: float | str
+    try:
+        value = float(text)
+    except ValueError:
+        value = text  # The option refuses it below, with the usual message.
+    config = DeploymentConfig.parse({"rolling_update_percentage": value}, _ROLLING_UPDATE_VARIABLE)
+    return config.rolling_update_percentage
+
+
+async def _run_node(
+    settings: NodeSettings, spawner: Spawner, listeners: Listeners, launcher: socket.socket
+) -> None:
+    """Run the worker until it has drained, or until the process that it depends on has gone."""
+    loop = asyncio.get_running_loop()
+    logs = NodeLogs(Path(settings.state_folder, home.LOGS_FOLDER), echoes=not settings.detached)
+    logging.getLogger("miniserve").addHandler(ProcessLogHandler(logs.for_process("worker")))
+
+    def on_ready() -> None:
+        if settings.is_head:
             home.publish(settings)
-        with contextlib.suppress(OSError):
-            launcher.sendall(
-                launch_protocol.encode_reply(launch_protocol.Ready(settings.http_options.port))
-            )
+        _reply(launcher, Ready(settings.http_options.port))
         if settings.detached:
             loop.remove_reader(launcher)
 
-    def watch_lock(path: str) -> None:
-        if home.is_locked(path):
-            loop.call_later(0.5, watch_lock, path)
-        else:
-            at_once.cancel()
-
-    with anyio.CancelScope() as at_once:
-        loop.add_reader(launcher, at_once.cancel)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, worker.leave)
+    worker = Worker(settings, spawner, logs, listeners, on_ready)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, worker.leave)
+    # Cancelling this scope ends the node without draining it.
+    with anyio.CancelScope() as scope:
+        # The launcher sends nothing more, so its socket becomes readable only when it closes.
+        loop.add_reader(launcher, scope.cancel)
         if settings.exit_with:
-            watch_lock(settings.exit_with)
-        await worker.run(announce)
-    logs.finish_echoing()
+            _cancel_when_unlocked(scope, settings.exit_with)
+        await worker.run()
+    logs.flush_echo()
 
 
-class _Handler(logging.Handler):
-    def __init__(self, output: ProcessLog) -> None:
-        super().__init__()
-        self._output = output
+def _cancel_when_unlocked(scope: anyio.CancelScope, lock_file: str) -> None:
+    if home.is_locked(lock_file):
+        asyncio.get_running_loop().call_later(_LOCK_POLL_S, _cancel_when_unlocked, scope, lock_file)
+    else:
+        scope.cancel()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._output.write(f"{record.levelname} {self.format(record)}")
+
+def _reply(launcher: socket.socket, reply: Ready | Failed) -> None:
+    with contextlib.suppress(OSError):  # The launcher may have gone.
+        launcher.sendall(launch_protocol.encode_reply(reply))

@@ -1,20 +1,39 @@
-"""The worker's care of one replica: its start, its health checks and its stop."""
+"""One replica as its worker sees it: starting it, watching it, stopping it, and reporting on it.
+
+The worker keeps the controller informed with `ReplicaReport`s, in these states:
+
+    starting    The worker is preparing the code, or the process is running the constructor.
+    ready       The replica accepts calls. It reports this after its first health check, and
+                again if it takes back a stop.
+    stopping    The replica was told to stop, and is finishing its calls.
+    unhealthy   The replica failed its health checks, so the worker is stopping it. Only `exited`
+                can follow.
+    exited      The process has ended, or could not be started. This is always the last report.
+
+Two more come from the replica, and are events that leave the state as it is:
+
+    configured  The replica has applied a `ConfigureReplica`, or reports the error that this
+                raised. The worker passes it on.
+    failed      The import, the constructor or the first health check raised. The process exits
+                next, and the worker puts the error in its `exited` report.
+
+`controller/rollout/lifecycle.py` has the table of what the controller makes of these reports.
+"""
 
 import contextlib
 import math
 import os
-import time
 from collections.abc import Callable
 
 import anyio
 import psutil
 
-from miniserve.exceptions import MiniserveError
+from miniserve.instance import entry_points
 from miniserve.instance.child import Launch
 from miniserve.instance.settings import NodeSettings
+from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
-    CheckHealth,
     ConfigureReplica,
     HandlerError,
     Message,
@@ -22,164 +41,189 @@ from miniserve.wire.messages import (
     ReplicaReport,
     ResumeReplica,
     StartReplica,
+    StopReplica,
 )
-from miniserve.wire.messages import StopReplica as Stop
 from miniserve.worker import machine
+from miniserve.worker.cpu import CPUMeter
 from miniserve.worker.environments import Environments
+from miniserve.worker.health import HealthChecker
 from miniserve.worker.logs.capture import ProcessLog
 from miniserve.worker.spawner import Child, Spawner
 
-_UNHEALTHY_AFTER = 3
-_THREAD_VARIABLES = [f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")]
+_THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
 
 
 class ReplicaProcess:
-    def __init__(
-        self, start: StartReplica, output: ProcessLog, tell: Callable[[Message], None]
-    ) -> None:
-        self.start = start
-        self.report = ReplicaReport(
-            replica_id=start.replica_id, state="starting", log_file=str(output.path)
-        )
-        self.metrics: ReplicaMetrics | None = None
-        """The latest, for a new controller: a replica sends them only when they change."""
-        self._config = start.config
-        self._output = output
-        self._tell = tell
-        self._child: Child | None = None
-        self._life = anyio.CancelScope()
-        """Its deadline is when the process is killed."""
-        self._pause = anyio.CancelScope()
-        self._has_served = False
-        self._cpu: tuple[psutil.Process, float, float] | None = None
+    """Runs the process of one replica, and reports each change through `send_to_controller`."""
 
-    async def run(
-        self, spawner: Spawner, environments: Environments, settings: NodeSettings
+    def __init__(
+        self,
+        command: StartReplica,
+        settings: NodeSettings,
+        output: ProcessLog,
+        send_to_controller: Callable[[Message], None],
     ) -> None:
+        self.id = command.replica_id
+        self.deployment_full_name = full_name(command.app, command.spec.name)
+        self.report = ReplicaReport(replica_id=self.id, state="starting", log_file=str(output.path))
+        self.metrics: ReplicaMetrics | None = None
+        """The latest metrics, for a new controller. A replica sends them only when they change."""
+        self._command = command
+        self._settings = settings
+        self._output = output
+        self._send_to_controller = send_to_controller
+        self._child: Child | None = None
+        self._kill_scope = anyio.CancelScope()
+        """The process is killed at this scope's deadline, which `stop` sets."""
+        self._has_been_ready = False
+        self._health = HealthChecker(command.config, lambda: self.report.state == "ready")
+        self._cpu: CPUMeter | None = None
+
+    async def run(self, spawner: Spawner, environments: Environments) -> None:
+        """Start the process, watch it until it exits or must be killed, and report the exit."""
         error = ""
         try:
-            with self._life:
-                await self._spawn(spawner, environments, settings)
-                assert self._child
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._check_health, self._child)
-                    await self._child.wait()
-                    tasks.cancel_scope.cancel()
-        except Exception as failure:  # One replica's trouble must not end its node.
+            with self._kill_scope:
+                self._child = await self._spawn(spawner, environments)
+                self._update_report(pid=self._child.pid)
+                await self._watch(self._child)
+        except Exception as failure:  # One replica's failure must not end its node.
             error = str(failure) or repr(failure)
-        if child := self._child:
-            child.kill()
-            await child.wait()
-            error = "\n".join([f"The process {child.ending}.", *self._output.tail])
-            with contextlib.suppress(OSError):
-                os.unlink(f"{settings.folder}/{child.pid}")
+        if self._child:
+            await self._clean_up(self._child)
+            error = self._output.with_last_lines(f"The process {self._child.describe_exit()}.")
         environments.release(self)
-        if self._life.cancelled_caught and self._has_served and self.report.state == "stopping":
+        self._report_exit(error)
+
+    async def _spawn(self, spawner: Spawner, environments: Environments) -> Child:
+        spec = self._command.spec
+        environment = await environments.prepare(self, spec.source, spec.pickled)
+        launch = Launch(
+            settings=self._settings,
+            task=self._command,
+            archive=environment.archive,
+            pickled=environment.pickled,
+        )
+        return await spawner.spawn(
+            entry_points.REPLICA,
+            launch,
+            self._output,
+            on_message=self._handle_message,
+            env=_resource_variables(self._command) | spec.source.env_vars,
+            python=environment.python,
+        )
+
+    async def _watch(self, child: Child) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._stop_when_unhealthy, child)
+            await child.wait()
+            tasks.cancel_scope.cancel()
+
+    async def _stop_when_unhealthy(self, child: Child) -> None:
+        verdict = await self._health.wait_until_unhealthy(child.channel)
+        self._update_report(state="unhealthy", error=verdict.error)
+        self._output.write(f"ERROR {verdict.error}", echo=False)
+        if verdict.is_stuck:
+            self.stop(timeout_s=0)
+        else:
+            self.stop()
+
+    async def _clean_up(self, child: Child) -> None:
+        child.kill()
+        await child.wait()
+        with contextlib.suppress(OSError):
+            os.unlink(self._settings.replica_socket(child.pid))
+
+    def _report_exit(self, error: str) -> None:
+        was_draining = self._has_been_ready and self.report.state == "stopping"
+        if was_draining and self._kill_scope.cancelled_caught:
             self._output.write(
                 "WARNING Killed at graceful_shutdown_timeout_s, with work unfinished."
             )
         if self.metrics:
-            self._tell(self.metrics)  # The controller keeps those that it was sent last.
-        self._update(state="exited", error=self.report.error or error)
+            # Sent again because, of exited replicas, the controller keeps the latest to report.
+            self._send_to_controller(self.metrics)
+        # An error that the report already has is the cause of the exit, and says more.
+        self._update_report(state="exited", error=self.report.error or error)
 
-    async def _spawn(
-        self, spawner: Spawner, environments: Environments, settings: NodeSettings
-    ) -> None:
-        start, spec = self.start, self.start.spec
-        found = await environments.prepare(self, spec.source, spec.pickled)
-        env: dict[str, str] = {}
-        if start.cpus:
-            env |= dict.fromkeys(_THREAD_VARIABLES, str(max(1, math.floor(start.cpus))))
-        if start.gpus:
-            names = machine.gpu_ids()
-            devices = (names[gpu] if gpu < len(names) else str(gpu) for gpu in start.gpus)
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
-        launch = Launch(settings=settings, task=start, archive=found.archive, pickled=found.pickled)
-        self._child = await spawner.spawn(
-            "miniserve.replica.main:main",
-            launch,
-            self._output,
-            self._hear,
-            env=env | spec.source.env_vars,
-            python=found.python,
-        )
-        self._update(pid=self._child.pid)
+    # Commands from the controller and the worker.
 
-    def obey(self, command: ConfigureReplica | ResumeReplica) -> None:
-        if isinstance(command, ConfigureReplica):
-            self._config = command.config
-            self._pause.cancel()
-        if self._child:
-            self._child.channel.send(command)
+    def configure(self, command: ConfigureReplica) -> None:
+        self._health.configure(command.config)
+        self._send_to_replica(command)
 
     def stop(self, timeout_s: float | None = None) -> None:
-        """A replica that serves nothing yet has nothing to finish, and is killed at once."""
-        if timeout_s is None:
-            timeout_s = self.start.spec.config.graceful_shutdown_timeout_s
-        timeout_s = timeout_s if self._has_served else 0
-        self._life.deadline = min(self._life.deadline, anyio.current_time() + timeout_s)
-        if self._child:
-            self._child.channel.send(Stop(replica_id=self.start.replica_id, timeout_s=timeout_s))
+        """Have the replica finish its calls and exit. It is killed if that exceeds the timeout."""
+        if not self._has_been_ready:
+            timeout_s = 0  # There are no calls to finish.
+        elif timeout_s is None:
+            timeout_s = self._command.spec.config.graceful_shutdown_timeout_s
+        deadline = anyio.current_time() + timeout_s
+        self._kill_scope.deadline = min(self._kill_scope.deadline, deadline)
+        self._send_to_replica(StopReplica(replica_id=self.id, timeout_s=timeout_s))
         if self.report.state != "unhealthy":
-            self._update(state="stopping")
+            self._update_report(state="stopping")
 
-    def cores_used(self) -> float:
-        """Since the last call, and not counting its start."""
+    def resume(self, command: ResumeReplica) -> None:
+        """Ask the replica to take back a stop. If it still can, it reports `ready` again."""
+        self._send_to_replica(command)
+
+    def sample_cores(self) -> float:
+        """The mean number of cores in use since the last sample. Zero unless the state is ready."""
         if self._cpu is None or self.report.state != "ready":
             return 0.0
-        process, then, used_then = self._cpu
+        return self._cpu.sample_cores()
+
+    def _send_to_replica(self, message: Message) -> None:
+        if self._child:
+            self._child.channel.send(message)
+
+    # Messages from the replica.
+
+    def _handle_message(self, channel: Channel, message: Message) -> None:
+        match message:
+            case ReplicaMetrics():
+                self.metrics = message
+                self._send_to_controller(message)
+            case HandlerError():
+                self._send_to_controller(message)
+            case ReplicaReport(state="ready"):
+                self._on_ready(message)
+            case ReplicaReport(state="configured"):
+                self.report.config_id = message.config_id
+                self._send_to_controller(message)
+            case ReplicaReport(state="failed"):
+                self._output.write(f"ERROR It could not start:\n{message.error}", echo=False)
+                self.report.error = message.error
+
+    def _on_ready(self, report: ReplicaReport) -> None:
+        if self.report.state == "unhealthy" or self._kill_scope.cancel_called:
+            return  # It is too late to keep this replica.
+        self._kill_scope.deadline = math.inf  # A resumed replica has a deadline from its stop.
+        self._has_been_ready = True
         with contextlib.suppress(psutil.Error):
-            self._cpu = process, time.monotonic(), sum(process.cpu_times()[:4])
-            return round((self._cpu[2] - used_then) / max(0.25, self._cpu[1] - then), 3)
-        return 0.0
-
-    def _hear(self, channel: Channel, message: Message) -> None:
-        if isinstance(message, ReplicaMetrics):
-            self.metrics = message
-            self._tell(message)
-        elif isinstance(message, HandlerError):
-            self._tell(message)
-        elif not isinstance(message, ReplicaReport):
-            return
-        elif message.state == "failed":
-            self._output.write(f"ERROR It could not start:\n{message.error}", echo=False)
-            self.report.error = message.error
-        elif message.state == "configured":
-            self.report.config_id = message.config_id
-            self._tell(message)
-        elif self.report.state != "unhealthy" and not self._life.cancel_called:
-            self._become_ready(message)
-
-    def _become_ready(self, message: ReplicaReport) -> None:
-        self._life.deadline, self._has_served = math.inf, True
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.report.pid)
-            self._cpu = process, time.monotonic(), sum(process.cpu_times()[:4])
-        self._update(**message.model_dump(include={"state", "socket", "port", "config_id"}))
-
-    async def _check_health(self, child: Child) -> None:
-        failures = 0
-        while failures < _UNHEALTHY_AFTER:
-            with anyio.CancelScope() as self._pause:
-                await anyio.sleep(self._config.health_check_period_s)
-            if self.report.state != "ready" or self._pause.cancelled_caught:
-                continue
-            # A replica whose loop turns reports a slow check itself, just before this deadline.
-            timeout_s = self._config.health_check_timeout_s
-            try:
-                await child.channel.ask(CheckHealth(), timeout_s + 0.5)
-                failures = 0
-            except MiniserveError as error:
-                failures, cause, is_stuck = failures + 1, str(error), False
-            except OSError:
-                cause = f"Its event loop is stuck: it did not answer in {timeout_s:g} s."
-                failures, is_stuck = failures + 1, True
-        self._update(
-            state="unhealthy", error=f"It failed {failures} health checks in a row.\n{cause}"
+            # Metering begins here, so that the work of starting does not count as load.
+            self._cpu = CPUMeter(psutil.Process(self.report.pid))
+        self._update_report(
+            state="ready", socket=report.socket, port=report.port, config_id=report.config_id
         )
-        self._output.write(f"ERROR {self.report.error}", echo=False)
-        self.stop(0 if is_stuck else None)
 
-    def _update(self, **changes: object) -> None:
+    def _update_report(self, **changes: object) -> None:
         self.report = self.report.model_copy(update=changes)
-        self._tell(self.report)
+        self._send_to_controller(self.report)
+
+
+def _resource_variables(command: StartReplica) -> dict[str, str]:
+    """Environment variables that keep libraries to the CPUs and GPUs that a replica reserved."""
+    variables: dict[str, str] = {}
+    if command.cpus:
+        threads = max(1, math.floor(command.cpus))
+        variables = dict.fromkeys(_THREAD_COUNT_VARIABLES, str(threads))
+    if command.gpus:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpu_ids_at(command.gpus))
+    return variables

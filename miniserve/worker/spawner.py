@@ -1,8 +1,7 @@
-"""The worker's side of the fork server: starting children, and hearing of their ends."""
+"""The worker's side of the fork server: starting children, and learning of their exits."""
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -10,155 +9,191 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import anyio
 
+from miniserve.instance import entry_points
 from miniserve.instance.child import Launch
-from miniserve.instance.entry_points import python_command
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Message
-from miniserve.worker import forkserver
+from miniserve.worker import fork_protocol, forkserver
+from miniserve.worker.fork_protocol import Exited, Forked, ForkFailed, ForkRequest
 from miniserve.worker.logs.capture import ProcessLog
+
+_LINK_CLOSE_TIMEOUT_S = 0.5
+_RESTART_PAUSE_S = 0.1
+_READ_BYTES = 2**16
+_FIRST_DESCRIPTOR_AFTER_STDERR = 3
+_DESCRIPTORS_TO_CLOSE = 256
+"""The worker has only just started when it forks, so its descriptors are all below this."""
 
 log = logging.getLogger("miniserve")
 
 
 class Child:
+    """A process that the fork server started for this worker."""
+
     def __init__(self, output: ProcessLog) -> None:
         self.output = output
         self.pid = 0
-        self.code: int | None = None
         self.channel: Channel
+        self._exit_code: int | None = None
         self._exited = anyio.Event()
 
     def kill(self) -> None:
-        if self.pid and self.code is None:
+        """Kill the child and its process group, unless it has already exited."""
+        if self.pid and self._exit_code is None:
             forkserver.kill_group(self.pid)
 
-    def has_exited(self, code: int) -> None:
-        self.code = code
+    def on_exit(self, code: int) -> None:
+        self._exit_code = code
         self._exited.set()
 
     async def wait(self) -> None:
-        """Until it has exited, and its last messages and output have been read."""
+        """Wait until the child has exited, and its last messages and output have been read."""
         await self._exited.wait()
-        # A process that it forked and that left its group can hold the link open.
-        with anyio.move_on_after(0.5):
+        # A process that the child forked, and that left its group, can hold the link open.
+        with anyio.move_on_after(_LINK_CLOSE_TIMEOUT_S):
             await self.channel.closed.wait()
         self.channel.link.abort()
         self.output.close()
 
-    @property
-    def ending(self) -> str:
-        if self.code is None or self.code >= 0:
-            return f"exited with code {self.code}"
-        hint = " (was it out of memory?)" if self.code == -signal.SIGKILL else ""
-        return f"was killed by signal {-self.code}, {signal.strsignal(-self.code)}{hint}"
+    def describe_exit(self) -> str:
+        """How the child ended, as the rest of a sentence that begins "The process"."""
+        if self._exit_code is None or self._exit_code >= 0:
+            return f"exited with code {self._exit_code}"
+        number = -self._exit_code
+        text = f"was killed by signal {number}, {signal.strsignal(number)}"
+        if number == signal.SIGKILL:
+            text += " (was it out of memory?)"
+        return text
+
+
+class _PendingFork(NamedTuple):
+    child: Child
+    answered: asyncio.Future[None]
 
 
 class Spawner:
+    """Starts children through the fork server, and replaces that server if it dies."""
+
     def __init__(self) -> None:
-        """Call it before any loop, thread or other socket exists: it forks."""
+        """Fork the fork server. Call this before any event loop, thread or other socket exists."""
         self._children: dict[int, Child] = {}
-        self._asked: deque[tuple[Child, asyncio.Future[None]]] = deque()
-        self._sending = anyio.Lock()
+        self._pending: deque[_PendingFork] = deque()
+        self._request_lock = anyio.Lock()
         forkserver.preload()
-        self._socket, theirs = socket.socketpair()
-        self._pid = os.fork()
-        if self._pid == 0:
-            kept = theirs.detach()
-            os.closerange(3, kept)
-            os.closerange(kept + 1, 256)
-            forkserver.serve(str(kept))
-        theirs.close()
+        self._socket, server_end = socket.socketpair()
+        self._server_pid = os.fork()
+        if self._server_pid == 0:
+            descriptor = server_end.detach()
+            os.closerange(_FIRST_DESCRIPTOR_AFTER_STDERR, descriptor)
+            os.closerange(descriptor + 1, _DESCRIPTORS_TO_CLOSE)
+            forkserver.serve(str(descriptor))
+        server_end.close()
 
     async def spawn(
         self,
         entry: str,
         launch: Launch,
         output: ProcessLog,
-        on_message: Callable[[Channel, Message], None] = lambda channel, message: None,
         *,
+        on_message: Callable[[Channel, Message], None] = lambda channel, message: None,
         sockets: Sequence[socket.socket] = (),
         env: Mapping[str, str] | None = None,
         python: str | None = None,
     ) -> Child:
-        """With `python`, the child is a fresh interpreter. Raises OSError."""
+        """Start a child at an entry point, and send it `launch`. Raises OSError.
+
+        The child gets its link to the worker, followed by `sockets`. With `python`, it is a fresh
+        process of that interpreter.
+        """
         child = Child(output)
-        wish = {"entry": entry, "env": dict(env or {}), "python": python}
-        request = json.dumps(wish | {"folder": launch.settings.folder}).encode()
-        ours, theirs = socket.socketpair()
+        request = ForkRequest(entry, dict(env or {}), python, launch.settings.folder)
+        worker_end, child_end = socket.socketpair()
         try:
-            with theirs, output.open() as pipe:
-                descriptors = [pipe.fileno(), *(sock.fileno() for sock in (theirs, *sockets))]
-                # One at a time, so that neither side's socket buffer can fill and block it.
-                async with self._sending:
-                    header = forkserver.LENGTH.pack(len(request))
-                    socket.send_fds(self._socket, [header], descriptors)
-                    self._socket.sendall(request)
-                    self._asked.append((child, forked := asyncio.Future[None]()))
-                    with anyio.CancelScope(shield=True):
-                        await forked
-            child.channel = await Channel(on_message).adopt(ours)
+            with child_end, output.open_pipe() as pipe:
+                descriptors = [pipe.fileno(), child_end.fileno()]
+                descriptors += [sock.fileno() for sock in sockets]
+                await self._request_fork(child, request, descriptors)
+            child.channel = await Channel(on_message).adopt(worker_end)
         except BaseException:
             child.kill()
-            ours.close()
+            worker_end.close()
             output.close()
             raise
         child.channel.send(launch)
         child.channel.link.flush()
         return child
 
+    async def _request_fork(
+        self, child: Child, request: ForkRequest, descriptors: list[int]
+    ) -> None:
+        # One request at a time, so that neither side's socket buffer can fill and block it.
+        async with self._request_lock:
+            fork_protocol.send_request(self._socket, request, descriptors)
+            answered = asyncio.Future[None]()
+            self._pending.append(_PendingFork(child, answered))
+            # Shielded, because a cancelled caller needs the pid to kill the child.
+            with anyio.CancelScope(shield=True):
+                await answered
+
     async def run(self) -> NoReturn:
+        """Read the fork server's replies. When this is cancelled, every child is killed."""
         try:
             while True:
-                await self._listen()
+                await self._read_replies()
                 log.error("The fork server died. Its children are stopped, and started again.")
-                self._abandon_children()
-                self._restart()
-                await anyio.sleep(0.1)
+                self._stop_server_and_children()
+                self._restart_server()
+                await anyio.sleep(_RESTART_PAUSE_S)
         finally:
-            self._abandon_children()
+            self._stop_server_and_children()
 
-    async def _listen(self) -> None:
-        unread = b""
+    async def _read_replies(self) -> None:
+        """Handle replies until the fork server's socket closes."""
+        partial_line = b""
         with contextlib.suppress(ConnectionError):
             while True:
                 await anyio.wait_readable(self._socket)
-                if not (data := self._socket.recv(65536)):
+                data = self._socket.recv(_READ_BYTES)
+                if not data:
                     return
-                *lines, unread = (unread + data).split(b"\n")
-                for news in map(json.loads, lines):
-                    self._hear(**news)
+                *lines, partial_line = (partial_line + data).split(b"\n")
+                for line in lines:
+                    self._handle_reply(fork_protocol.decode_reply(line))
 
-    def _hear(self, pid: int = 0, error: str = "", exited: int = 0, code: int = 0) -> None:
-        if exited:
-            self._children.pop(exited).has_exited(code)
-            return
-        child, forked = self._asked.popleft()
-        if error:
-            forked.set_exception(OSError(error))
-        else:
-            child.pid, self._children[pid] = pid, child
-            forked.set_result(None)
+    def _handle_reply(self, reply: fork_protocol.Reply) -> None:
+        match reply:
+            case Forked(pid):
+                child, answered = self._pending.popleft()
+                child.pid = pid
+                self._children[pid] = child
+                answered.set_result(None)
+            case ForkFailed(error):
+                self._pending.popleft().answered.set_exception(OSError(error))
+            case Exited(pid, code):
+                self._children.pop(pid).on_exit(code)
 
-    def _abandon_children(self) -> None:
-        self._socket.close()
+    def _stop_server_and_children(self) -> None:
+        self._socket.close()  # A fork server that is still alive exits on this.
         for child in self._children.values():
             child.kill()
-            child.has_exited(-signal.SIGKILL)
+            child.on_exit(-signal.SIGKILL)
         self._children.clear()
-        while self._asked:
-            self._hear(error="the fork server died")
+        while self._pending:
+            self._handle_reply(ForkFailed("the fork server died"))
         with contextlib.suppress(OSError):
-            os.kill(self._pid, signal.SIGCONT)
-            os.waitpid(self._pid, 0)
+            os.kill(self._server_pid, signal.SIGCONT)  # A paused server would never exit.
+            os.waitpid(self._server_pid, 0)
 
-    def _restart(self) -> None:
-        # By now this process has a loop and threads, so the new server is a fresh interpreter.
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [*python_command(f"{forkserver.__name__}:serve"), str(theirs.fileno())]
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        self._pid = self._process.pid
+    def _restart_server(self) -> None:
+        # This process has a loop and threads by this time, so the server is a fresh interpreter.
+        self._socket, server_end = socket.socketpair()
+        with server_end:
+            descriptor = server_end.fileno()
+            command = [*entry_points.python_command(entry_points.FORK_SERVER), str(descriptor)]
+            # Kept, because a Popen that is collected while its process runs gives a warning.
+            self._server = subprocess.Popen(command, pass_fds=[descriptor])
+        self._server_pid = self._server.pid

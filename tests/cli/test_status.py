@@ -16,7 +16,7 @@ from typer.main import get_command
 
 from miniserve import cli
 from miniserve.wire.messages import ReadLogs
-from miniserve.worker.logs.store import Logs
+from miniserve.worker.logs import NodeLogs
 from tests.support.harness import FREE_PORTS, MINISERVE, is_alive, wait_until
 
 SHOP = """
@@ -253,8 +253,8 @@ def test_a_rotation_size_that_is_no_number_is_refused(instance):
 
 
 def test_a_torn_line_hides_no_other(tmp_path):
-    logs = Logs(tmp_path, echoes=False)
-    output = logs.of("A-1", "app", "A")
+    logs = NodeLogs(tmp_path, echoes=False)
+    output = logs.for_process("A-1", "app", "A")
     output.write("before")
     with output.path.open("ab") as file:
         file.write(b"\0\xff\n")

@@ -1,77 +1,103 @@
-"""Capturing the output of one process."""
+"""Capturing one process's stdout and stderr as lines."""
 
 import asyncio
 import io
+import logging
 import os
 import re
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from miniserve.instance.terminal import escape_controls
+from miniserve.worker.logs.echo import Echo
+from miniserve.worker.logs.store import LogStore
 
-if TYPE_CHECKING:
-    from miniserve.worker.logs.store import Logs
-
+_READ_BYTES = 2**16
 _MAX_LINE_BYTES = 2**16
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MAX_READS_AT_CLOSE = 16
+"""A process that left the child's group and survived it might write for ever."""
+_LINES_IN_ERRORS = 15
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class ProcessLog:
-    """One process's stdout and stderr."""
+    """The log of one process: what it writes to its pipe, and what the worker writes about it."""
 
-    def __init__(self, logs: "Logs", name: str, path: Path) -> None:
+    def __init__(self, process: str, path: Path, store: LogStore, echo: Echo) -> None:
         self.path = path
-        self.tail: deque[str] = deque(maxlen=15)
-        self._logs = logs
-        self._name = name
-        self._pipe: int | None = None
-        self._unfinished = b""
+        self._process = process
+        self._store = store
+        self._echo = echo
+        self._last_lines: deque[str] = deque(maxlen=_LINES_IN_ERRORS)
+        self._reader: int | None = None
+        self._partial_line = b""
 
-    def open(self) -> io.FileIO:
-        """The end that the process writes to."""
-        self._pipe, theirs = os.pipe()
-        os.set_blocking(self._pipe, False)
-        asyncio.get_running_loop().add_reader(self._pipe, self._read)
-        return io.FileIO(theirs, "w")
+    def open_pipe(self) -> io.FileIO:
+        """Begin to read a new pipe, and return the end that the process writes to."""
+        self._reader, writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        asyncio.get_running_loop().add_reader(self._reader, self._read)
+        return io.FileIO(writer, "w")
 
     def close(self) -> None:
-        for _ in range(16):  # A survivor of the process's group might write for ever.
+        """Read what is left in the pipe, and close it."""
+        for _ in range(_MAX_READS_AT_CLOSE):
             if not self._read():
                 break
         self._stop_reading()
 
     def write(self, text: str, *, echo: bool = True) -> None:
-        lines = escape_controls(_COLOUR.sub("", text.replace("\r\n", "\n"))).split("\n")
-        self.tail.extend(lines)
-        self._logs.write(self.path, lines)
+        """Add one or more lines, without their colours and with control characters escaped."""
+        text = _COLOUR_CODE.sub("", text.replace("\r\n", "\n"))
+        lines = escape_controls(text).split("\n")
+        self._last_lines.extend(lines)
+        self._store.append(self.path, lines)
         if echo:
-            self._logs.echo(self._name, lines)
+            self._echo.write(self._process, lines)
+
+    def with_last_lines(self, error: str) -> str:
+        """An error message, followed by the last lines of this log."""
+        return "\n".join([error, *self._last_lines])
 
     def _read(self) -> bool:
+        """Read from the pipe once, and return whether there was any data."""
+        if self._reader is None:
+            return False
         try:
-            data = b"" if self._pipe is None else os.read(self._pipe, 2**16)
+            data = os.read(self._reader, _READ_BYTES)
         except BlockingIOError:
             return False
-        whole, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
-        if newline:
-            self.write(whole.decode(errors="replace").removesuffix("\r"))
-        if len(self._unfinished) > _MAX_LINE_BYTES:
-            self._write_unfinished()
         if not data:
             self._stop_reading()
-        return bool(data)
+            return False
+        whole_lines, newline, self._partial_line = (self._partial_line + data).rpartition(b"\n")
+        if newline:
+            self.write(whole_lines.decode(errors="replace").removesuffix("\r"))
+        if len(self._partial_line) > _MAX_LINE_BYTES:
+            self._write_partial_line()
+        return True
 
-    def _write_unfinished(self) -> None:
-        # A progress bar redraws one line, and only its last state is worth keeping.
-        text, self._unfinished = self._unfinished.rstrip(b"\r").rpartition(b"\r")[2], b""
-        if text:
-            self.write(text.decode(errors="replace"))
+    def _write_partial_line(self) -> None:
+        # A progress bar redraws its line after each "\r", and only its last state is worth keeping.
+        _, _, last_state = self._partial_line.rstrip(b"\r").rpartition(b"\r")
+        self._partial_line = b""
+        if last_state:
+            self.write(last_state.decode(errors="replace"))
 
     def _stop_reading(self) -> None:
-        self._write_unfinished()
-        if self._pipe is not None:
-            asyncio.get_running_loop().remove_reader(self._pipe)
-            os.close(self._pipe)
-            self._pipe = None
+        self._write_partial_line()
+        if self._reader is not None:
+            asyncio.get_running_loop().remove_reader(self._reader)
+            os.close(self._reader)
+            self._reader = None
+
+
+class ProcessLogHandler(logging.Handler):
+    """Sends the worker's own log records to a ProcessLog, since no pipe captures them."""
+
+    def __init__(self, output: ProcessLog) -> None:
+        super().__init__()
+        self._output = output
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._output.write(f"{record.levelname} {self.format(record)}")
