@@ -1,8 +1,13 @@
-"""The router that this process's handles use. Outside a replica it runs on its own thread."""
+"""The router that this process's handles use.
+
+A replica runs its router on its own event loop, and registers it with `use`. Any other process,
+such as a script or a notebook, gets a router on a background thread at its first call.
+"""
 
 import os
 import threading
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import anyio
 
@@ -12,60 +17,79 @@ from miniserve.spec import HEAD_NODE
 from miniserve.wire.auth import Credentials
 from miniserve.wire.event_loop import run
 
+# How long `close` waits for the thread. It is a daemon, so one that is stuck cannot block an exit.
+_STOP_TIMEOUT_S = 5
+
+
+class _Background(NamedTuple):
+    """The thread that runs the router, and the scope that stops it."""
+
+    thread: threading.Thread
+    cancel_scope: anyio.CancelScope
+
+
 _router: Router | None = None
-_background: tuple[threading.Thread, anyio.CancelScope] | None = None
+_background: _Background | None = None
 _lock = threading.Lock()
 
 
 def router() -> Router:
-    if _router is None or (_background and _router.is_stale):
+    """Return this process's router. Starts one if there is none, or if its instance has ended."""
+    if _router is None or (_background is not None and _router.is_stale):
         with _lock:
-            if _router is None or _router.is_stale:
-                _replace(Client.require())
+            if _router is None or _router.is_stale:  # Another thread may have started one.
+                client = Client.require()
+                close()
+                _start_in_background(client)
     assert _router is not None
     return _router
 
 
-def use(own: Router) -> None:
-    """In a replica, whose router shares its loop."""
+def use(replica_router: Router) -> None:
+    """Make handles use the router that this replica runs."""
     global _router
-    _router = own
+    _router = replica_router
 
 
 def close() -> None:
-    """Fail what is unfinished. The next call looks for an instance afresh."""
+    """Stop the background router, which fails its calls. The next call starts a new one."""
     global _router, _background
-    if _router and _background:
-        thread, scope = _background
-        _router.loop.call_soon_threadsafe(scope.cancel)
-        thread.join(5)
-        _router = _background = None
+    if _router is not None and _background is not None:
+        _router.loop.call_soon_threadsafe(_background.cancel_scope.cancel)
+        _background.thread.join(_STOP_TIMEOUT_S)
+        _router = None
+        _background = None
 
 
-def _replace(client: Client) -> None:
+def _start_in_background(client: Client) -> None:
     global _router, _background
-    close()
     started: Future[tuple[Router, anyio.CancelScope]] = Future()
-    credentials = Credentials(client.token, tls_ca=client.tls_ca)
 
-    async def route() -> None:
-        if client.socket:
-            own = Router(client.socket, credentials, HEAD_NODE)
-        else:
-            own = Router((client.host, client.port), credentials, "")
-        with anyio.CancelScope() as scope:
-            started.set_result((own, scope))
-            await own.run()
+    async def run_router() -> None:
+        new_router = _make_router(client)
+        with anyio.CancelScope() as cancel_scope:
+            started.set_result((new_router, cancel_scope))
+            await new_router.run()
 
-    thread = threading.Thread(target=run, args=(route(),), name="miniserve", daemon=True)
+    thread = threading.Thread(target=run, args=(run_router(),), name="miniserve", daemon=True)
     thread.start()
-    _router, scope = started.result()
-    _background = thread, scope
+    _router, cancel_scope = started.result()
+    _background = _Background(thread, cancel_scope)
 
 
-def _forget_after_fork() -> None:
+def _make_router(client: Client) -> Router:
+    credentials = Credentials(client.token, tls_ca=client.tls_ca)
+    if client.socket:  # This process is on the head's machine.
+        return Router(client.socket, credentials, HEAD_NODE)
+    return Router((client.host, client.port), credentials, node_id="")
+
+
+def _reset_after_fork() -> None:
+    """A forked child has none of its parent's threads, and may have inherited a held lock."""
     global _router, _background, _lock
-    _router, _background, _lock = None, None, threading.Lock()
+    _router = None
+    _background = None
+    _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_after_fork)
+os.register_at_fork(after_in_child=_reset_after_fork)

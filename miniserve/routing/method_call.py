@@ -1,4 +1,8 @@
-"""A handle's call. It lives on the router's loop, and is read from any thread or loop."""
+"""A handle's call. The router's event loop sends it, and any thread or loop may read its result.
+
+There is no lock. A reader adds its waiter first and checks the state afterwards, while the loop
+changes the state first and calls the waiters afterwards. So a reader never misses a change.
+"""
 
 import asyncio
 import contextlib
@@ -9,153 +13,177 @@ from typing import Any
 
 from miniserve.app.errors import unpack_error
 from miniserve.exceptions import MiniserveError, ReplicaDiedError, RequestCancelledError
+from miniserve.routing import payloads
 from miniserve.routing.call import Call
-from miniserve.routing.payloads import Payload, size_of
+from miniserve.routing.payloads import Payload
 from miniserve.routing.router import Router
 from miniserve.wire import frames
-from miniserve.wire.frames import (
-    DATA,
-    DATA_OVERHEAD_BYTES,
-    END,
-    KIND,
-    WINDOW_BYTES,
-    FrameError,
-)
-from miniserve.wire.link import MAX_FRAME_BYTES, Buffer, Frame, inline_or_blob
+from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, END, KIND, WINDOW_BYTES, FrameError
+from miniserve.wire.link import MAX_FRAME_BYTES, Frame
 from miniserve.wire.messages import DeploymentKey
+
+_Failure = MiniserveError | tuple[str, bytes | None]
+"""An error of the router's, or the handler's exception as `pack_error` packed it."""
+
+_CLIENT_CLOSED_REQUEST = 499  # The usual status in logs for a request that its client gave up.
 
 
 class MethodCall(Call):
+    """One call of a deployment's method, with its result or the items of its stream.
+
+    `inputs` holds the calls whose results are arguments of this one, by position or keyword. This
+    call is submitted once they have all succeeded, and fails if one of them does.
+    """
+
     def __init__(
         self,
         router: Router,
         request_id: str,
         model_id: str,
         route_prefix: str,
-        method: str,
-        streams: bool,
+        method_name: str,
+        is_stream: bool,
         arguments: Payload,
         inputs: "dict[int | str, MethodCall]",
     ) -> None:
-        self.request_id = request_id
-        self.model_id = model_id
-        self.size_bytes = size_of(arguments)
+        self.size_bytes = payloads.size_of(arguments)
         if self.size_bytes > MAX_FRAME_BYTES:
             raise MiniserveError(f"The arguments are above the limit of {MAX_FRAME_BYTES} bytes.")
+        self.request_id = request_id
+        self.model_id = model_id
         self.result: Payload = ()
         self.items: deque[Payload] = deque()
+        """The items of a stream that have arrived and have not been taken."""
         self._router = router
         self._route_prefix = route_prefix
-        self._method = method
-        self._streams = streams
+        self._method_name = method_name
+        self._is_stream = is_stream
         self._arguments = arguments
         self._inputs = inputs
         self._is_done = False
-        self._error: MiniserveError | tuple[str, bytes | None] | None = None
+        self._failure: _Failure | None = None
         self._waiters: list[Callable[[], object]] = []
+        """Called when an item arrives, and when the call is done."""
         self._siblings: set[Any] | None = None
-        self._taken_bytes = 0
+        self._credit_owed = 0
 
     # From any thread.
 
     def begin(self, key: DeploymentKey, siblings: set[Any] | None) -> None:
-        """`siblings` are the calls that are cancelled together with the calling request."""
+        """Start the call. Until it is done it is in `siblings`, the calling request's calls."""
         self._siblings = siblings
         if siblings is not None:
             siblings.add(self)
-        self._on_loop(self._submit_when_ready, key)
+        self._call_on_router_loop(self._submit_when_ready, key)
 
     def abandon(self) -> None:
-        if not self._is_done or self.items:
-            self._error = RequestCancelledError(f"Request {self.request_id} was cancelled.")
-            self.items.clear()
-            self._settle(self._error, 499)
-            with contextlib.suppress(RuntimeError):  # The router's loop has closed.
-                # Never inline: the garbage collector may call this in the middle of routing.
-                self._router.loop.call_soon_threadsafe(self.cancel)
+        """Cancel the call and drop its unread items. Readers then get RequestCancelledError."""
+        if self._is_done and not self.items:
+            return
+        # Set here too, because `_set_done` ignores a stream that has ended but has unread items.
+        self._failure = RequestCancelledError(f"Request {self.request_id} was cancelled.")
+        self.items.clear()
+        self._set_done(self._failure, _CLIENT_CLOSED_REQUEST)
+        with contextlib.suppress(RuntimeError):  # The router's loop has closed.
+            # Always scheduled, since the garbage collector may call this in the middle of routing.
+            self._router.loop.call_soon_threadsafe(self.cancel)
 
     def block(self, timeout_s: float | None) -> None:
-        """Until there is an item, or the call has ended."""
+        """Block this thread until there is an item or the call is done. Raises TimeoutError."""
         while not (self._is_done or self.items):
-            ready = threading.Event()
-            self._waiters.append(ready.set)
+            changed = threading.Event()
+            self._waiters.append(changed.set)
             try:
-                if not (self._is_done or self.items or ready.wait(timeout_s)):
+                if self._is_done or self.items:
+                    return
+                if not changed.wait(timeout_s):
                     raise TimeoutError(f"Request {self.request_id} has no result in {timeout_s} s.")
             finally:
-                self._waiters.remove(ready.set)
+                self._waiters.remove(changed.set)
 
     async def wait(self) -> None:
-        """As `block`. Cancelling the task that waits cancels the call."""
+        """Wait until there is an item or the call is done. Cancelling the wait cancels the call."""
         while not (self._is_done or self.items):
-            ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            wake = _waker(ready)
-            self._waiters.append(wake)
+            changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            waiter = _threadsafe_resolver(changed)
+            self._waiters.append(waiter)
             try:
-                if not (self._is_done or self.items):
-                    await ready
+                if self._is_done or self.items:
+                    return
+                await changed
             except asyncio.CancelledError:
                 self.abandon()
                 raise
             finally:
-                self._waiters.remove(wake)
+                self._waiters.remove(waiter)
 
     def take_item(self) -> Payload:
+        """Remove and return the stream's next item, and let the replica send more."""
         item = self.items.popleft()
-        self._taken_bytes += size_of(item) + DATA_OVERHEAD_BYTES
-        if self._taken_bytes >= WINDOW_BYTES // 2 and not self._is_done:
-            self._on_loop(self.send, frames.make_credit(self.id, self._taken_bytes))
-            self._taken_bytes = 0
+        self._credit_owed += payloads.size_of(item) + DATA_OVERHEAD_BYTES
+        if self._credit_owed >= WINDOW_BYTES // 2 and not self._is_done:
+            self._call_on_router_loop(self.send, frames.make_credit(self.id, self._credit_owed))
+            self._credit_owed = 0
         return item
 
     def raise_if_failed(self) -> None:
-        if self._error is not None:
-            raise self._error if isinstance(self._error, Exception) else unpack_error(*self._error)
+        if isinstance(self._failure, Exception):
+            raise self._failure
+        if self._failure is not None:
+            raise unpack_error(*self._failure)
 
-    def _on_loop(self, function: Callable[..., object], *args: Any) -> None:
+    def _call_on_router_loop(self, function: Callable[..., object], *args: Any) -> None:
         if asyncio._get_running_loop() is self._router.loop:
             function(*args)
         else:
             self._router.loop.call_soon_threadsafe(function, *args)
 
-    def _settle(self, error: MiniserveError | tuple[str, bytes | None] | None, status: int) -> None:
-        if not self._is_done:
-            self._error, self.status, self._is_done = error, status, True
-            if self._siblings is not None:
-                self._siblings.discard(self)
-            self._wake()
+    def _set_done(self, failure: _Failure | None, status: int) -> None:
+        """Record the outcome and wake the readers. Only the first outcome counts."""
+        if self._is_done:
+            return
+        self._failure = failure
+        self.status = status
+        self._is_done = True  # Last, since a reader in another thread may then read the outcome.
+        if self._siblings is not None:
+            self._siblings.discard(self)
+        self._wake_waiters()
 
-    def _wake(self) -> None:
+    def _wake_waiters(self) -> None:
         for waiter in self._waiters.copy():
             waiter()
 
     # On the router's loop.
 
     def _submit_when_ready(self, key: DeploymentKey) -> None:
-        if self._is_done or self.id:
+        """Submit the call if its inputs are done. If one is not, run again when it is."""
+        is_submitted = self.id != 0
+        if self._is_done or is_submitted:
             return
-        for source in self._inputs.values():
-            if not source._is_done:
-                source._waiters.append(lambda: self._on_loop(self._submit_when_ready, key))
-            if not source._is_done:  # Asked again, since another thread may just have ended it.
+        for input_call in self._inputs.values():
+            if not input_call._is_done:
+                input_call._waiters.append(
+                    lambda: self._call_on_router_loop(self._submit_when_ready, key)
+                )
+            # Checked again, since another thread may have ended it before the waiter was added.
+            if not input_call._is_done:
                 return
-            if source._error is not None:
-                self._settle(source._error, source.status)
+            if input_call._failure is not None:
+                self._set_done(input_call._failure, input_call.status)
                 return
         self._router.queue(key).submit(self)
 
     def first_frame(self) -> Frame:
-        inputs = [
-            (place, [inline_or_blob(source.result[0]), *map(Buffer, source.result[1:])])
-            for place, source in self._inputs.items()
-        ]
+        inputs = []
+        for position, input_call in self._inputs.items():
+            inputs.append((position, payloads.forward(input_call.result)))
         return frames.make_method_start(
             self.id,
             self.request_id,
             self.model_id,
             self._route_prefix,
-            self._method,
-            self._streams,
+            self._method_name,
+            self._is_stream,
             self._arguments,
             inputs,
             self.meta,
@@ -165,27 +193,37 @@ class MethodCall(Call):
         if frame[KIND] == DATA and not self._is_done:
             item, _ = frames.read_data(frame)
             self.items.append(item)
-            self._wake()
+            self._wake_waiters()
 
     def finish(self, kind: int, result: Any) -> None:
-        self._arguments, self._inputs = (), {}
+        # The caller may keep the response for long, and the arguments may be large.
+        self._arguments = ()
+        self._inputs = {}
         if kind == END:
             self.result = result
-        self._settle(*((None, 200) if kind == END else (result, 500)))
+            self._set_done(None, 200)
+        else:
+            self._set_done(result, 500)
 
     def fail(self, error: MiniserveError) -> None:
-        self._settle(error, 502 if isinstance(error, ReplicaDiedError | FrameError) else 503)
+        if isinstance(error, ReplicaDiedError | FrameError):
+            self._set_done(error, 502)
+        else:
+            self._set_done(error, 503)
 
 
-def _waker(ready: asyncio.Future[None]) -> Callable[[], object]:
+def _threadsafe_resolver(future: asyncio.Future[None]) -> Callable[[], object]:
+    """Return a function that resolves the future, and that any thread may call."""
+
     def resolve() -> None:
-        if not ready.done():
-            ready.set_result(None)
+        if not future.done():
+            future.set_result(None)
 
-    def wake() -> None:
-        if asyncio._get_running_loop() is ready.get_loop():
+    def resolve_on_its_loop() -> None:
+        loop = future.get_loop()
+        if asyncio._get_running_loop() is loop:
             resolve()
-        elif not ready.get_loop().is_closed():
-            ready.get_loop().call_soon_threadsafe(resolve)
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(resolve)
 
-    return wake
+    return resolve_on_its_loop

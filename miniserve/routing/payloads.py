@@ -1,4 +1,4 @@
-"""The arguments and results of handle calls, pickled for a frame."""
+"""Pickling the arguments and results of handle calls for a frame."""
 
 import io
 import pickle
@@ -9,34 +9,57 @@ from miniserve.app.pickling import Pickler
 from miniserve.wire.link import INLINE_BYTES, Blob, Buffer, inline_or_blob
 
 Payload = Sequence[Any]
-"""A pickle, then its out-of-band buffers, ready to go in a frame."""
+"""A pickle, followed by its out-of-band buffers."""
 
-_PLAIN = {str, bytes, int, float, bool, type(None)}
+_PICKLE_PROTOCOL = 5  # The first with out-of-band buffers.
+_PLAIN_TYPES = {str, bytes, int, float, bool, type(None)}
 
 
 def pack(value: Any) -> Payload:
-    """Large buffers, such as NumPy arrays, stay outside the pickle."""
+    """Pickle a value. Large buffers, such as those of NumPy arrays, stay outside the pickle."""
+    # Most values are plain, or a dict of plain arguments. Those skip the cost of making a Pickler.
     parts = (*value, *value.values()) if type(value) is dict else (value,)
-    if _PLAIN.issuperset(map(type, parts)):  # As most arguments are. No Pickler has to be made.
-        return (inline_or_blob(pickle.dumps(value, 5)),)
+    if _PLAIN_TYPES.issuperset(map(type, parts)):
+        return (inline_or_blob(pickle.dumps(value, _PICKLE_PROTOCOL)),)
+    return _pack_with_buffers(value)
+
+
+def _pack_with_buffers(value: Any) -> Payload:
     buffers: list[Buffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) <= INLINE_BYTES:
             return True
-        # It is written later, and by then its owner may have changed it.
-        buffers.append(Buffer(view if isinstance(view.obj, bytes) else bytes(view)))
+        if isinstance(view.obj, bytes):
+            buffers.append(Buffer(view))
+        else:
+            # The frame is written later, and the buffer's owner may have changed it by then.
+            buffers.append(Buffer(bytes(view)))
         return False
 
-    Pickler(file := io.BytesIO(), 5, keep_inline).dump(value)
+    file = io.BytesIO()
+    Pickler(file, _PICKLE_PROTOCOL, keep_inline).dump(value)
     return inline_or_blob(file.getvalue()), *buffers
 
 
 def unpack(payload: Payload) -> Any:
-    """Arrays are built on the received buffers, without a copy."""
+    """Unpickle a received payload. Arrays are built on its buffers, without a copy."""
     return pickle.loads(payload[0], buffers=payload[1:])
 
 
+def forward(payload: Payload) -> Payload:
+    """Prepare a received payload to be sent on, without unpickling it."""
+    pickled, *buffers = payload
+    return inline_or_blob(pickled), *map(Buffer, buffers)
+
+
 def size_of(payload: Payload) -> int:
-    return sum(len(part.data if isinstance(part, Blob) else part) for part in payload)
+    """The size in bytes of a payload that was packed or received."""
+    size_bytes = 0
+    for part in payload:
+        if isinstance(part, Blob):
+            size_bytes += len(part.data)
+        else:
+            size_bytes += len(part)
+    return size_bytes

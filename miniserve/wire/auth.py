@@ -1,6 +1,12 @@
 """The handshake of a link. Each side proves that it holds the token, which is never sent.
 
-Every step has a fixed size, so nothing that a stranger sends is ever decoded.
+    client to server    greeting: MAGIC, PROTOCOL and a random nonce
+    server to client    greeting
+    client to server    proof: an HMAC of "client" and both greetings, keyed with the token
+    server to client    proof: the same with "server"
+
+Every step has a fixed size, so nothing from an unauthenticated peer reaches a decoder. The two
+sides are generators that do no I/O, and `Link` drives them.
 """
 
 import hmac
@@ -16,22 +22,23 @@ from miniserve.exceptions import ConfigError, MiniserveError
 # No HTTP request begins with a zero byte, so links and the admin API can share a port.
 MAGIC = b"\x00miniserve"
 PROTOCOL = 2
-"""Raised only by a change that unknown fields and defaults cannot absorb."""
+"""The protocol version. Increase it only for a change that new optional fields cannot express."""
 
-_GREETING = struct.Struct(f">{len(MAGIC)}sH16s")
-_PROOF_SIZE = 32
+_NONCE_BYTES = 16
+_GREETING = struct.Struct(f">{len(MAGIC)}sH{_NONCE_BYTES}s")
+_PROOF_BYTES = 32  # The size of a SHA-256 digest.
 
 Handshake = Generator[tuple[bytes, int], bytes, None]
-"""Yields what to send and how many bytes to wait for, and is sent those bytes."""
+"""Yields the bytes to write and the number of bytes to read next, and is sent what was read."""
 
 
 class LinkRefusedError(MiniserveError):
-    """The peer is there, but trying again will not help."""
+    """The handshake failed for a reason that a retry will not fix, such as a wrong token."""
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """The token, and the files that put TCP links under TLS."""
+    """The token, and the paths of the files that put TCP links under TLS."""
 
     token: str
     tls_cert: str | None = None
@@ -39,18 +46,23 @@ class Credentials:
     tls_ca: str | None = None
 
     def __repr__(self) -> str:
-        return "Credentials(...)"
+        return "Credentials(...)"  # Keeps the token out of logs.
 
     @cached_property
     def server_tls(self) -> ssl.SSLContext | None:
-        return server_context(self.tls_cert, self.tls_key) if self.tls_cert else None
+        """The context for accepting links, or None if TLS is off."""
+        if not self.tls_cert:
+            return None
+        return server_context(self.tls_cert, self.tls_key)
 
     @cached_property
     def client_tls(self) -> ssl.SSLContext | None:
-        if not (trusted := self.tls_ca or self.tls_cert):
+        """The context for opening links, or None if TLS is off."""
+        trusted_file = self.tls_ca or self.tls_cert
+        if not trusted_file:
             return None
-        context = ssl.create_default_context(cafile=trusted)
-        # Nodes have no stable names. The authority vouches for them, and the token does the rest.
+        context = ssl.create_default_context(cafile=trusted_file)
+        # Nodes have no stable host names. The certificate's issuer and the token identify them.
         context.check_hostname = False
         return context
 
@@ -58,8 +70,10 @@ class Credentials:
 def server_context(
     cert: str, key: str | None, password: str | None = None, authorities: str | None = None
 ) -> ssl.SSLContext:
+    """Load a server's TLS files. Raises ConfigError if one cannot be read."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
+        # With no password at all, OpenSSL would prompt for one on the terminal.
         context.load_cert_chain(cert, key, password or "")
         if authorities:
             context.load_verify_locations(authorities)
@@ -69,25 +83,37 @@ def server_context(
 
 
 def as_client(token: str) -> Handshake:
-    ours = _GREETING.pack(MAGIC, PROTOCOL, os.urandom(16))
-    theirs = yield ours, _GREETING.size
-    _check_greeting(theirs)
-    proof = yield _proof(token, b"client", ours + theirs), _PROOF_SIZE
-    if not hmac.compare_digest(proof, _proof(token, b"server", ours + theirs)):
+    """The handshake of the side that connects."""
+    client_greeting = _new_greeting()
+    server_greeting = yield client_greeting, _GREETING.size
+    _check_greeting(server_greeting)
+
+    greetings = client_greeting + server_greeting
+    server_proof = yield _proof(token, b"client", greetings), _PROOF_BYTES
+    if not hmac.compare_digest(server_proof, _proof(token, b"server", greetings)):
         raise LinkRefusedError("the token is wrong: set MINISERVE_TOKEN to the head's token")
 
 
 def as_server(token: str) -> Handshake:
-    theirs = yield b"", _GREETING.size
-    ours = _GREETING.pack(MAGIC, PROTOCOL, os.urandom(16))
-    if theirs.startswith(MAGIC):
-        yield ours, 0  # Even to another version, so that it can say what is wrong.
-    _check_greeting(theirs)
-    proof = yield b"", _PROOF_SIZE
-    if not hmac.compare_digest(proof, _proof(token, b"client", theirs + ours)):
-        yield bytes(_PROOF_SIZE), 0
+    """The handshake of the side that accepts."""
+    client_greeting = yield b"", _GREETING.size
+    server_greeting = _new_greeting()
+    if client_greeting.startswith(MAGIC):
+        # A client with another protocol version also gets an answer, so that it can report both.
+        yield server_greeting, 0
+    _check_greeting(client_greeting)
+
+    greetings = client_greeting + server_greeting
+    client_proof = yield b"", _PROOF_BYTES
+    if not hmac.compare_digest(client_proof, _proof(token, b"client", greetings)):
+        # An invalid proof tells the client that the token is wrong, and reveals nothing about it.
+        yield bytes(_PROOF_BYTES), 0
         raise LinkRefusedError("the caller's token is wrong")
-    yield _proof(token, b"server", theirs + ours), 0
+    yield _proof(token, b"server", greetings), 0
+
+
+def _new_greeting() -> bytes:
+    return _GREETING.pack(MAGIC, PROTOCOL, os.urandom(_NONCE_BYTES))
 
 
 def _check_greeting(greeting: bytes) -> None:
@@ -101,5 +127,5 @@ def _check_greeting(greeting: bytes) -> None:
         )
 
 
-def _proof(token: str, role: bytes, transcript: bytes) -> bytes:
-    return hmac.digest(token.encode(), role + transcript, "sha256")
+def _proof(token: str, role: bytes, greetings: bytes) -> bytes:
+    return hmac.digest(token.encode(), role + greetings, "sha256")

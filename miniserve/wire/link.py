@@ -1,7 +1,11 @@
-"""A socket that carries msgpack frames.
+"""A link: an authenticated socket that carries frames, which are tuples encoded with msgpack.
 
-On the wire it is a run of records: a kind, a length, and that many bytes. Frames that are sent
-close together travel as one record. Each large buffer goes ahead of it, as it is, in its own.
+After the handshake, the bytes on the socket are a series of records. Each record is a kind, a
+length, and that many bytes. Frames that are sent close together share one record.
+
+Large byte strings skip msgpack, which would copy them. The sender wraps one in a Blob, which is
+written as a record of its own ahead of its frame. The frame holds a placeholder, and the receiver
+replaces each placeholder with the oldest blob that it has not used yet.
 """
 
 import asyncio
@@ -25,34 +29,47 @@ Address = str | tuple[str, int]
 """The path of a Unix socket, or a host and a port."""
 
 
-def _frame_limit(name: str, least: int) -> int:
-    text = os.environ.get(name, "").strip() or str(2**31)
-    if not text.isdecimal() or int(text) < least:
-        raise ConfigError(f"{name} is {text!r}. It should be a count of bytes, at least {least}.")
+def _byte_count_from_env(name: str, default: int, minimum: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    if not text.isdecimal() or int(text) < minimum:
+        raise ConfigError(f"{name} is {text!r}. It should be a count of bytes, at least {minimum}.")
     return int(text)
 
 
-MAX_FRAME_BYTES = _frame_limit("MINISERVE_MAX_FRAME_BYTES", least=2**25)
+MAX_FRAME_BYTES = _byte_count_from_env("MINISERVE_MAX_FRAME_BYTES", default=2**31, minimum=2**25)
+"""A link that receives a larger record is closed."""
 INLINE_BYTES = 2**15
-"""A buffer above this size travels as a Blob."""
+"""A byte string above this size travels as a Blob."""
 HANDSHAKE_TIMEOUT_S = 10
+_TCP_CONNECT_TIMEOUT_S = 3
 
-_HEADER = struct.Struct(">BQ")
-_FRAMES, _BUFFER, _BYTES = 1, 2, 3
-_FRAMES_PER_RECORD = 256
-_FRAMES_TO_HURRY = 16
-# One join is quickest, but would hold a huge array twice. This many reads are up to 32 MB.
-_MOST_PIECES = 128
+_RECORD_HEADER = struct.Struct(">BQ")  # The kind and the length.
+_FRAMES_RECORD = 1
+_BUFFER_RECORD = 2
+_BLOB_RECORD = 3
+_BLOB_PLACEHOLDER = msgpack.ExtType(0, b"")
+
+# How many frames may wait for a write in `send`, and in `send_promptly`.
+_MAX_COALESCED_FRAMES = 256
+_MAX_COALESCED_PROMPT_FRAMES = 16
+# Joining a Buffer's pieces once at the end is quickest, but would hold a huge array twice. So they
+# are joined after this many reads, which are at most 32 MB.
+_MAX_BUFFER_PIECES = 128
+# A Unix socket's buffer does not grow as TCP's does, and by default holds less than one chunk of a
+# stream. This size holds a stream's whole window.
 _UNIX_SEND_BUFFER_BYTES = 2**21
-_BLOB_MARK = msgpack.ExtType(0, b"")
+# A silent TCP peer is probed after 5 s and then every 2 s, and counts as lost after 20 s.
+_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 20_000}
 
 log = logging.getLogger("miniserve")
 
 
 class Blob:
-    """Bytes in a frame that are written without a copy."""
+    """Bytes in a frame that are written without a copy. They arrive as `bytes`."""
 
-    kind = _BYTES
+    record_kind = _BLOB_RECORD
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self.data = data
@@ -61,16 +78,22 @@ class Blob:
 class Buffer(Blob):
     """A blob that arrives as a bytearray, so that an array which is built on it is writable."""
 
-    kind = _BUFFER
+    record_kind = _BUFFER_RECORD
 
 
 def inline_or_blob(data: bytes | bytearray | memoryview) -> Any:
-    """The cheapest way to put these bytes in a frame."""
-    return data if len(data) <= INLINE_BYTES else Blob(data)
+    """Return the cheapest form in which to put these bytes in a frame."""
+    if len(data) <= INLINE_BYTES:
+        return data
+    return Blob(data)
 
 
 class Link(asyncio.Protocol):
-    """Without a handshake it trusts its peer, which is right only for a socket pair."""
+    """One end of a link. With no handshake it trusts its peer, which suits only a socket pair.
+
+    `on_frames` gets the frames of each record. If it raises, the event loop logs the exception and
+    closes the link. `on_close` is called only if `on_open` was.
+    """
 
     def __init__(
         self,
@@ -79,73 +102,45 @@ class Link(asyncio.Protocol):
         handshake: Handshake | None = None,
         on_open: Callable[[], None] = lambda: None,
     ) -> None:
+        self.is_open = False
+        self.transport: asyncio.Transport
+        self.unwritten: list[Frame] = []
+        """Frames that were never written because the link had failed. Complete at `on_close`."""
         self._on_open = on_open
         self._on_frames = on_frames
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
-        self._settled = asyncio.Event()
-        self._failure: Exception | None = None
+
+        # The handshake.
         self._handshake = handshake
         self._handshake_input = b""
-        self._handshake_wants = 0
+        self._handshake_read_size = 0
         self._handshake_timer: asyncio.TimerHandle | None = None
-        self.is_open = False
-        self.transport: asyncio.Transport
+        self._handshake_ended = asyncio.Event()
+        self._refusal: LinkRefusedError | None = None
 
-        self.unwritten: list[Frame] = []
-        """Frames that the other side cannot have had, as it was gone. Complete at `on_close`."""
+        # Sending.
         self._outgoing: list[Frame] = []
         self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
+
+        # Receiving.
         self._blobs: deque[bytes | bytearray] = deque()
-        self._header = b""
-        self._pieces: list[memoryview] = []
-        """Of the record that is arriving."""
-        self._buffer = bytearray()
-        self._kind = self._missing = 0
+        """Blobs that have arrived ahead of their frames."""
+        self._partial_header = b""
+        self._record_kind = 0
+        self._record_pieces: list[memoryview] = []
+        self._record_missing_bytes = 0
+        self._partial_buffer = bytearray()
+
+    # Opening and closing.
 
     async def opened(self) -> None:
-        """Wait for the handshake. Raises LinkRefusedError, or OSError if it may work later."""
-        await self._settled.wait()
+        """Wait for the handshake. Raises LinkRefusedError, or OSError if a retry may work."""
+        await self._handshake_ended.wait()
+        if self._refusal is not None:
+            raise self._refusal
         if not self.is_open:
-            raise self._failure or ConnectionResetError("the link closed during its handshake")
-
-    def send(self, frame: Frame) -> None:
-        outgoing = self._outgoing
-        outgoing.append(frame)
-        if len(outgoing) == 1:
-            self._loop.call_soon(self.flush)
-        elif len(outgoing) >= _FRAMES_PER_RECORD:
-            self.flush()
-
-    def send_promptly(self, frame: Frame, at_once: bool) -> None:
-        """For a frame that begins or ends a call.
-
-        Unless it is to go `at_once`, it waits for company, but only in a small group. With one
-        record for each turn of the loop, the two processes would work by turns and not together.
-        """
-        if at_once or len(self._outgoing) >= _FRAMES_TO_HURRY:
-            self._outgoing.append(frame)
-            self.flush()
-        else:
-            self.send(frame)
-
-    def flush(self) -> None:
-        if not (self._outgoing and self.is_open):
-            if self._settled.is_set():  # Frames wait for a handshake, but not once it has closed.
-                self._outgoing.clear()
-            return
-        frames, self._outgoing = self._outgoing, []
-        if not self.transport.is_closing():
-            try:
-                packed = self._pack(frames)
-            except (TypeError, ValueError, OverflowError) as error:
-                # Other calls' frames are lost with it. Closing tells them so.
-                log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
-                self.abort()
-                return
-            self.transport.write(_HEADER.pack(_FRAMES, len(packed)) + packed)
-        if self.transport.is_closing():  # A write that fails closes it.
-            self.unwritten += frames
+            raise ConnectionResetError("the link closed during its handshake")
 
     def close(self) -> None:
         """Close once everything sent has been written."""
@@ -153,118 +148,193 @@ class Link(asyncio.Protocol):
         self.transport.close()
 
     def abort(self) -> None:
+        """Close at once, and drop what has not been written."""
         self.transport.abort()
-
-    def _write_blob(self, blob: object) -> msgpack.ExtType:
-        if not isinstance(blob, Blob):
-            raise TypeError(f"it holds a {type(blob).__name__}")
-        self.transport.writelines([_HEADER.pack(blob.kind, len(blob.data)), blob.data])
-        return _BLOB_MARK
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
-        if sock is not None and sock.family != socket.AF_UNIX:
-            enable_keepalive(sock, TCP_KEEPIDLE=5, TCP_KEEPINTVL=2, TCP_USER_TIMEOUT=20_000)
-        elif sock is not None:
-            # A Unix socket's buffer does not grow as TCP's does, and holds less than one chunk.
-            with contextlib.suppress(OSError):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
+        if sock is not None:
+            _set_socket_options(sock)
         if self._handshake is None:
             self._open()
         else:
             self._handshake_timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self.abort)
-            greeting, self._handshake_wants = next(self._handshake)
+            greeting, self._handshake_read_size = next(self._handshake)
             self.transport.write(greeting)
 
     def connection_lost(self, error: Exception | None) -> None:
-        was_open, self.is_open = self.is_open, False
-        self._settle()
+        was_open = self.is_open
+        self.is_open = False
+        self._end_handshake()
         if was_open:
             self.unwritten += self._outgoing
             self._on_close()
-        # Its packer and its owner refer back to it, and a proxy collects such cycles only seldom.
+        # These refer back to the link, and a proxy seldom collects reference cycles.
         del self._pack, self._on_open, self._on_frames, self._on_close
 
-    def _open(self) -> None:
-        self.is_open = True
-        self._handshake = None
-        self._settle()
-        self._on_open()
-        self.flush()
-
-    def _settle(self) -> None:
-        self._settled.set()
-        if self._handshake_timer:
-            self._handshake_timer.cancel()
-
-    def _shake(self, handshake: Handshake, data: bytes) -> bytes:
-        """Advance the handshake, and return what came after its end."""
-        # TLS may deliver more after the close, and a handshake that has raised reads as finished.
-        if self._failure:
+    def _advance_handshake(self, handshake: Handshake, data: bytes) -> bytes:
+        """Feed `data` to the handshake, and return the bytes that follow the handshake's end."""
+        # TLS may deliver more data after a refusal. A generator that has raised would then raise
+        # StopIteration, which must not be taken for success.
+        if self._refusal is not None:
             return b""
         data = self._handshake_input + data
         try:
-            while len(data) >= (size := self._handshake_wants):
-                answer, self._handshake_wants = handshake.send(data[:size])
-                data = data[size:]
-                self.transport.write(answer)
+            while len(data) >= self._handshake_read_size:
+                step_input = data[: self._handshake_read_size]
+                data = data[self._handshake_read_size :]
+                output, self._handshake_read_size = handshake.send(step_input)
+                self.transport.write(output)
         except StopIteration:
             self._open()
-            return data[size:]
+            return data
         except LinkRefusedError as refusal:
-            self._failure = refusal
+            self._refusal = refusal
             self.transport.close()
         self._handshake_input = data
         return b""
 
+    def _open(self) -> None:
+        self.is_open = True
+        self._handshake = None
+        self._end_handshake()
+        self._on_open()
+        self.flush()
+
+    def _end_handshake(self) -> None:
+        self._handshake_ended.set()
+        if self._handshake_timer is not None:
+            self._handshake_timer.cancel()
+
+    # Sending.
+
+    def send(self, frame: Frame) -> None:
+        """Queue a frame. Queued frames are written together in the next loop iteration."""
+        outgoing = self._outgoing
+        outgoing.append(frame)
+        if len(outgoing) == 1:
+            self._loop.call_soon(self.flush)
+        elif len(outgoing) >= _MAX_COALESCED_FRAMES:
+            self.flush()
+
+    def send_promptly(self, frame: Frame, at_once: bool) -> None:
+        """Send a frame that begins or ends a call: `at_once`, or coalesced with a few others.
+
+        With only one write for each loop iteration, each process would be idle while the other
+        works through its frames.
+        """
+        outgoing = self._outgoing
+        outgoing.append(frame)
+        if at_once or len(outgoing) > _MAX_COALESCED_PROMPT_FRAMES:
+            self.flush()
+        elif len(outgoing) == 1:
+            self._loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        """Write the queued frames as one record."""
+        if not self._outgoing:
+            return
+        if not self.is_open:
+            # Frames wait for the handshake, but are dropped once the link has closed.
+            if self._handshake_ended.is_set():
+                self._outgoing.clear()
+            return
+        frames = self._outgoing
+        self._outgoing = []
+        if not self.transport.is_closing():
+            try:
+                packed = self._pack(frames)
+            except (TypeError, ValueError, OverflowError) as error:
+                # Other calls' frames are lost too. Closing the link makes those calls fail.
+                log.error("Closing a link, as a frame for it cannot be encoded: %s", error)
+                self.abort()
+                return
+            self.transport.write(_RECORD_HEADER.pack(_FRAMES_RECORD, len(packed)) + packed)
+        # Checked again, because a write that fails closes the transport.
+        if self.transport.is_closing():
+            self.unwritten += frames
+
+    def _write_blob(self, blob: object) -> msgpack.ExtType:
+        """Called by msgpack for each value that it cannot encode."""
+        if not isinstance(blob, Blob):
+            raise TypeError(f"it holds a {type(blob).__name__}")
+        header = _RECORD_HEADER.pack(blob.record_kind, len(blob.data))
+        self.transport.writelines([header, blob.data])
+        return _BLOB_PLACEHOLDER
+
+    # Receiving.
+
     def data_received(self, data: bytes) -> None:
         if self._handshake is not None:
-            data = self._shake(self._handshake, data)
-        if self._header:
-            data, self._header = self._header + data, b""
-        size = len(data) - _HEADER.size
-        if size > 0 and not self._missing and _HEADER.unpack_from(data) == (_FRAMES, size):
-            self._deliver(data[_HEADER.size :])  # Most reads are one whole record.
+            data = self._advance_handshake(self._handshake, data)
+        if self._partial_header:
+            data = self._partial_header + data
+            self._partial_header = b""
+        size = len(data) - _RECORD_HEADER.size
+        if (
+            size > 0
+            and not self._record_missing_bytes
+            and _RECORD_HEADER.unpack_from(data) == (_FRAMES_RECORD, size)
+        ):
+            # Most reads are exactly one record of frames, which needs no reassembly.
+            self._deliver_frames(data[_RECORD_HEADER.size :])
         else:
-            self._split(memoryview(data))
+            self._read_records(memoryview(data))
 
-    def _split(self, view: memoryview) -> None:
-        while view and not self.transport.is_closing():
-            if not self._missing:
-                if len(view) < _HEADER.size:
-                    self._header = bytes(view)
+    def _read_records(self, data: memoryview) -> None:
+        """Consume bytes that may begin and end anywhere within a record."""
+        while data and not self.transport.is_closing():
+            if not self._record_missing_bytes:
+                if len(data) < _RECORD_HEADER.size:
+                    self._partial_header = bytes(data)
                     return
-                self._kind, self._missing = kind, size = _HEADER.unpack_from(view)
-                if size > MAX_FRAME_BYTES or kind not in (_FRAMES, _BYTES, _BUFFER):
-                    limit = f"MINISERVE_MAX_FRAME_BYTES is {MAX_FRAME_BYTES}"
-                    self._reject(f"a record of kind {kind} and {size} bytes ({limit})")
+                if not self._begin_record(data):
                     return
-                view = view[_HEADER.size :]
-            piece, view = view[: self._missing], view[self._missing :]
-            self._pieces.append(piece)
-            self._missing -= len(piece)
-            if not self._missing or (self._kind == _BUFFER and len(self._pieces) == _MOST_PIECES):
-                self._join()
+                data = data[_RECORD_HEADER.size :]
+            piece = data[: self._record_missing_bytes]
+            data = data[len(piece) :]
+            self._add_piece(piece)
 
-    def _join(self) -> None:
-        pieces, self._pieces = self._pieces, []
-        if self._kind == _FRAMES:
-            self._deliver(b"".join(pieces))
-        elif self._kind == _BYTES:
-            self._blobs.append(b"".join(pieces))
-        else:
-            if self._buffer:
-                self._buffer += b"".join(pieces)
+    def _begin_record(self, data: memoryview) -> bool:
+        """Read the header at the start of `data`. Returns False if that has closed the link."""
+        kind, size = _RECORD_HEADER.unpack_from(data)
+        self._record_kind = kind
+        self._record_missing_bytes = size
+        if size > MAX_FRAME_BYTES or kind not in (_FRAMES_RECORD, _BLOB_RECORD, _BUFFER_RECORD):
+            limit = f"MINISERVE_MAX_FRAME_BYTES is {MAX_FRAME_BYTES}"
+            self._reject(f"a record of kind {kind} and {size} bytes ({limit})")
+            return False
+        return True
+
+    def _add_piece(self, piece: memoryview) -> None:
+        self._record_pieces.append(piece)
+        self._record_missing_bytes -= len(piece)
+        is_complete = self._record_missing_bytes == 0
+        if self._record_kind == _BUFFER_RECORD:
+            if is_complete or len(self._record_pieces) == _MAX_BUFFER_PIECES:
+                self._extend_buffer(is_complete)
+        elif is_complete:
+            record = b"".join(self._record_pieces)
+            self._record_pieces = []
+            if self._record_kind == _FRAMES_RECORD:
+                self._deliver_frames(record)
             else:
-                self._buffer = bytearray().join(pieces)
-            if not self._missing:
-                self._blobs.append(self._buffer)
-                self._buffer = bytearray()
+                self._blobs.append(record)
 
-    def _deliver(self, record: bytes) -> None:
+    def _extend_buffer(self, is_complete: bool) -> None:
+        if self._partial_buffer:
+            self._partial_buffer += b"".join(self._record_pieces)
+        else:
+            self._partial_buffer = bytearray().join(self._record_pieces)  # Saves one copy.
+        self._record_pieces = []
+        if is_complete:
+            self._blobs.append(self._partial_buffer)
+            self._partial_buffer = bytearray()
+
+    def _deliver_frames(self, record: bytes) -> None:
         try:
-            frames = msgpack.unpackb(record, use_list=False, ext_hook=self._next_blob)
+            frames = msgpack.unpackb(record, use_list=False, ext_hook=self._take_blob)
             if type(frames) is not tuple or not frames:
                 raise ValueError("not a list")
             for frame in frames:  # Quicker than all(), and every request comes this way twice.
@@ -275,11 +345,12 @@ class Link(asyncio.Protocol):
         else:
             self._on_frames(frames)
 
-    def _next_blob(self, code: int, data: bytes) -> bytes | bytearray:
+    def _take_blob(self, code: int, data: bytes) -> bytes | bytearray:
+        """Called by msgpack for each placeholder."""
         return self._blobs.popleft()
 
-    def _reject(self, what: str) -> None:
-        log.error("Closing a link that sent %s.", what)
+    def _reject(self, description: str) -> None:
+        log.error("Closing a link that sent %s.", description)
         self.abort()
 
 
@@ -289,14 +360,17 @@ async def connect(
     on_frames: Callable[[Sequence[Frame]], None],
     on_close: Callable[[], None],
 ) -> Link:
-    """Open a link. Raises LinkRefusedError, or OSError if it may work later."""
+    """Open a link. Raises LinkRefusedError, or OSError if a retry may work.
+
+    `on_frames` may be called before this returns.
+    """
     loop = asyncio.get_running_loop()
     link = Link(on_frames, on_close, as_client(credentials.token))
     if isinstance(address, str):
         await loop.create_unix_connection(lambda: link, address)
     else:
         try:
-            async with asyncio.timeout(3):
+            async with asyncio.timeout(_TCP_CONNECT_TIMEOUT_S):
                 await loop.create_connection(lambda: link, *address, ssl=credentials.client_tls)
         except ssl.SSLCertVerificationError as error:
             raise LinkRefusedError(f"its certificate is not trusted: {error}") from None
@@ -309,22 +383,35 @@ async def connect(
 
 
 def read_first_frame(sock: socket.socket) -> Frame:
-    """Read a record of one frame from a blocking socket, before any loop runs."""
+    """Read a record that holds one frame from a blocking socket, before any event loop runs."""
+    _, size = _RECORD_HEADER.unpack(_read_exactly(sock, _RECORD_HEADER.size))
+    frames: Sequence[Frame] = msgpack.unpackb(_read_exactly(sock, size), use_list=False)
+    return frames[0]
 
-    def read(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (piece := sock.recv(size - len(data))):
-                raise EOFError("the link closed")
-            data += piece
-        return data
 
-    _, size = _HEADER.unpack(read(_HEADER.size))
-    return cast(Frame, msgpack.unpackb(read(size), use_list=False)[0])
+def _read_exactly(sock: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        piece = sock.recv(size - len(data))
+        if not piece:
+            raise EOFError("the link closed")
+        data += piece
+    return data
+
+
+def _set_socket_options(sock: socket.socket) -> None:
+    if sock.family == socket.AF_UNIX:
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
+    else:
+        enable_keepalive(sock, **_TCP_KEEPALIVE)
 
 
 def enable_keepalive(sock: socket.socket, **tcp_options: int) -> None:
-    """The kernel's probes tell a peer that is gone from one whose loop is only busy."""
+    """Turn on TCP keepalive, with those of the named options that this platform has.
+
+    The peer's kernel answers the probes, so a peer whose event loop is busy does not count as lost.
+    """
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in tcp_options.items():
         if hasattr(socket, name):
