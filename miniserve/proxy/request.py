@@ -101,6 +101,19 @@ class Request(Call, Generic[ClientSideT]):
         self._buffered_bytes = 0
         self._credit = 0
         """How many more bytes of the request body the replica will take."""
+        self._first_body: Any = b""
+        self._has_more_after_first = False
+
+        # Every routed request sets these attributes of `Call` later. Setting them here too saves a
+        # tenth of the proxy's own time: CPython stores up to 29 attributes without a dict, but only
+        # those that the class's first instances had, and those instances may be health checks.
+        self.id = 0
+        self.queue = None
+        self.link = None
+        self.arrived_at = 0.0
+        self.sent_at = 0.0
+        self.size_bytes = 0
+        self.status = 0
 
         request_id = self.headers_by_name.get(b"x-request-id")
         if not request_id:
