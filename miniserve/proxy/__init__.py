@@ -23,6 +23,6 @@ These know the bytes on a client's socket:
     closing.py              the end of a connection: probes, lingering and reset
     connection_set.py       the open connections, their limit and their shared timer
 
-`main.py` is the process. Another protocol would implement `ClientSide`, create a `Request` for
-each call, and leave the first group as it is.
+`main.py` is the process. To add a protocol, implement `ClientSide` and create a `Request` for
+each call. `tests/proxy/test_request.py` does that with no socket.
 """

@@ -18,7 +18,7 @@ _MIN_SWEEP_PERIOD_S = 0.05
 _MAX_SWEEP_PERIOD_S = 1.0  # The Date header shows seconds.
 
 
-class Member(Protocol):
+class TrackedConnection(Protocol):
     """What the set uses of `http1.Connection`, which imports this module."""
 
     last_progress: float
@@ -39,8 +39,8 @@ class ConnectionSet:
         self.date_header = b""
         """The Date line for responses, as of the last sweep."""
         self._proxy = proxy
-        self._open: set[Member] = set()
-        self._over_limit: set[Member] = set()
+        self._open: set[TrackedConnection] = set()
+        self._over_limit: set[TrackedConnection] = set()
         """The open connections that are being refused. They do not count toward the limit."""
         self._is_sweeping = False
         proxy.on_first_prefixes.append(self._start_waiting_requests)
@@ -48,7 +48,7 @@ class ConnectionSet:
     def __len__(self) -> int:
         return len(self._open)
 
-    def add(self, connection: Member) -> bool:
+    def add(self, connection: TrackedConnection) -> bool:
         """Track a new connection. Return False if it exceeds `max_connections`."""
         self._open.add(connection)
         connection.last_progress = time.monotonic()  # `now` is stale if no sweep is running.
@@ -59,7 +59,7 @@ class ConnectionSet:
             return False
         return True
 
-    def discard(self, connection: Member) -> None:
+    def discard(self, connection: TrackedConnection) -> None:
         self._open.discard(connection)
         self._over_limit.discard(connection)
 

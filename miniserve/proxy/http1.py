@@ -10,16 +10,16 @@ as much of its body as it may.
 
 A connection is in one of these states. Each deadline counts from `last_progress`.
 
-    State         Recognised by                 Deadline                      Then
-    idle          none of the below             keep_alive_timeout_s [1]      close
-    reading head  `_target`, and no `_requests` read_timeout_s, for all of it 408, close
-    reading body  `_reading`                    read_timeout_s, per piece [2] 408, close
-    responding    `_requests`                   the request's own timeout
-    WebSocket     `_reading`, and no `_parser`  none
-    closing       no `_reading` or `_parser`    see `LingeringClose`
+    State          Recognised by                 Deadline                         At the deadline
+    idle           none of the others            keep_alive_timeout_s [1]         close
+    reading head   `_target`, no `_requests`     read_timeout_s for all of it     408 and close
+    reading body   `_reading`                    read_timeout_s for a piece [2]   408 and close
+    responding     `_requests`                   only the request's own timeout
+    WebSocket      `_reading`, no `_parser`      none
+    closing        no `_reading`, no `_parser`   see `LingeringClose`
 
     [1] If that is 0, keep-alive is off, and a new connection has read_timeout_s.
-    [2] Not while the client waits for us: reading is paused, or "100 Continue" is due.
+    [2] Not while the client waits for the proxy: reading is paused, or "100 Continue" is due.
 
 The usual cycle is idle, reading head, reading body, responding, idle. A streamed body is still
 being read while its response is sent. Bad input stops the parser in any state. The requests before
@@ -199,8 +199,8 @@ class Connection(asyncio.Protocol):
             raise self._head_too_large()
 
         request_class: type[Request[Http1Response]] = Request
-        is_upgrade = parser.should_upgrade()
-        if is_upgrade:
+        is_websocket = False
+        if parser.should_upgrade():
             if method == b"CONNECT":
                 raise RequestRefusedError(405, "CONNECT is not served.")
             if not asks_for_websocket(method, version, headers):
@@ -210,9 +210,10 @@ class Connection(asyncio.Protocol):
             from miniserve.proxy.websocket import WebSocketRequest
 
             request_class = WebSocketRequest
+            is_websocket = True
 
         keep_alive = parser.should_keep_alive() and options.keep_alive_timeout_s > 0
-        response = Http1Response(self, method, version, keep_alive, is_upgrade)
+        response = Http1Response(self, method, version, keep_alive, is_websocket)
         request = request_class(
             self._proxy, response, method, target, version, headers, self._origin
         )
@@ -267,7 +268,7 @@ class Connection(asyncio.Protocol):
     def advance(self) -> None:
         """Start the first request if it is ready, and pause or resume reading."""
         if self._is_advancing:
-            return  # Called by a request that is answered at once. The loop below continues.
+            return  # Re-entered by a request that was answered at once. The outer call goes on.
         requests = self._requests
         self._is_advancing = True
         while requests and not self.writer.is_paused:

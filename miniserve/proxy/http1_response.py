@@ -53,6 +53,7 @@ class Http1Response:
         self.has_sent_head = False
         self._version = version
         self._omits_body = method == b"HEAD"
+        """The client gets no body, whatever the handler sends. The status may also set this."""
         self._is_chunked = False
         self._bytes_left: int | None = None
         """What a stream has still to send of the Content-Length that its handler declared."""
@@ -90,7 +91,7 @@ class Http1Response:
         elif body_size is not None:
             lines.append(b"content-length: %d\r\n" % body_size)
         elif self._omits_body:
-            pass
+            pass  # The answer to HEAD, with no known length.
         elif self._version == "1.1":
             self._is_chunked = True
             lines.append(b"transfer-encoding: chunked\r\n")

@@ -5,7 +5,7 @@ A request sits between the client's protocol and the router. It answers the clie
 
     admit                 once the headers are known; it may refuse the request
     add_body, end_body    as the body arrives, pausing while `is_buffer_full`
-    start_if_ready        after each of those, as soon as the request may run
+    start_if_ready        after each of those, and from `ProxyState.on_first_prefixes`
     grant_credit          when a congested client reads again
     refuse                if the client's input turns out to be bad
     on_disconnect         if the client leaves
@@ -67,7 +67,7 @@ class Request(Call, Generic[ClientSideT]):
     _received_bytes = 0
     """The size so far of a streamed request body."""
     _credit_owed = 0
-    """Bytes of the response that went to the client, and that the replica has no credit for yet."""
+    """Response bytes that went to the client, for which credit has not been returned yet."""
 
     def __init__(
         self,
@@ -97,11 +97,12 @@ class Request(Call, Generic[ClientSideT]):
         self._is_body_streamed = False
         self._has_body_ended = False
         self._buffer: list[Any] = []
-        """Pieces of the request body that have not been sent. A deque is slower to create."""
+        """Unsent pieces of the request body. A list, because a deque is slower to create."""
         self._buffered_bytes = 0
         self._credit = 0
         """How many more bytes of the request body the replica will take."""
         self._first_body: Any = b""
+        """The part of the body in the first frame, which is built again if a replica refuses."""
         self._has_more_after_first = False
 
         # Every routed request sets these attributes of `Call` later. Setting them here too saves a
@@ -125,8 +126,8 @@ class Request(Call, Generic[ClientSideT]):
     def admit(self, declared_size: int, must_stream: bool) -> None:
         """Check the body's declared size (0 if none), and apply the headers meant for the proxy.
 
-        With `must_stream`, the request starts without waiting for its body.
-        Raises RequestRefusedError.
+        With `must_stream`, the request starts without waiting for its body, and counts the body
+        as it arrives. A body of unknown size needs that. Raises RequestRefusedError.
         """
         proxy = self._proxy
         if declared_size > proxy.options.max_body_bytes:
@@ -208,19 +209,18 @@ class Request(Call, Generic[ClientSideT]):
             self._answer_builtin(path)
         elif proxy.prefixes is not None:
             self._has_started = True
+            prefix = proxy.prefixes.match(path)
             if proxy.is_closing:
                 self._answer_error(503, "The server is shutting down.")
+            elif prefix is None:
+                self._answer_error(404, "No application serves this path. /-/routes lists them.")
             else:
-                self._submit(proxy.prefixes.match(path))
+                self._submit(prefix)
 
-    def _submit(self, prefix: PrefixEntry | None) -> None:
-        if prefix is None:
-            self._answer_error(404, "No application serves this path. /-/routes lists them.")
-            return
+    def _submit(self, prefix: PrefixEntry) -> None:
         body = b"".join(self._buffer)
         self._buffer.clear()
         self._buffered_bytes = 0
-        # The first frame must be the same each time that it is built, while more body arrives.
         self._first_body = inline_or_blob(body)
         self._has_more_after_first = not self._has_body_ended
         self._prefix = prefix
@@ -297,7 +297,7 @@ class Request(Call, Generic[ClientSideT]):
         if kind == frames.END and result is not None:
             status, headers, body = result
             self._answer(status, headers, body)
-        elif result == 503:
+        elif result == 503:  # A FAILED frame carries a status.
             self._answer_error(503, CALLEE_UNAVAILABLE)
         else:
             if kind == frames.END:
