@@ -63,13 +63,17 @@ class Containment:
         try:
             yield
         except Exception:
-            if self.is_abandoned:
-                return
-            if self._caught is None:
-                self._caught = CaughtException(_format_exception())
-            if not can_roll_back:
-                self._caught.can_roll_back = False
-            self._cluster.is_dirty = True
+            self.note_exception(can_roll_back=can_roll_back)
+
+    def note_exception(self, *, can_roll_back: bool = True) -> None:
+        """What `guard` does with an exception. Call it in an `except` block."""
+        if self.is_abandoned:
+            return
+        if self._caught is None:
+            self._caught = CaughtException(_format_exception())
+        if not can_roll_back:
+            self._caught.can_roll_back = False
+        self._cluster.is_dirty = True
 
     def take_exception(self) -> CaughtException | None:
         """Hand over what `guard` caught, if anything, and record its traceback as an event."""

@@ -24,10 +24,11 @@ class Reconfiguring:
         self._replicas = replicas
         self._config = replica_config(spec)
         self._config_id = self._config.id
+        self._has_user_config = self._config.user_config is not None
 
     def can_update_in_place(self, replica: Replica) -> bool:
         """False if the spec removes the replica's user_config, which `reconfigure` cannot do."""
-        return self._config.user_config is not None or not user_config_hash(replica.config_id)
+        return self._has_user_config or not user_config_hash(replica.config_id)
 
     def has_wanted_user_config(self, replica: Replica) -> bool:
         return user_config_hash(replica.config_id) == user_config_hash(self._config_id)

@@ -46,20 +46,26 @@ class AppRegistry:
     def guard(self, app_name: str, *, can_roll_back: bool = True) -> AbstractContextManager[None]:
         return self.apps[app_name].containment.guard(can_roll_back=can_roll_back)
 
+    # These two run at every step. Entering `guard` would be much of an idle controller's cost.
+
     def map_apps(self, function: Callable[[Application], T]) -> list[T]:
         """The function's result for each application, leaving out those for which it raises."""
-        results = []
+        results: list[T] = []
         for app in self.apps.values():
-            with app.containment.guard():
+            try:
                 results.append(function(app))
+            except Exception:
+                app.containment.note_exception()
         return results
 
     def map_deployments(self, function: Callable[[Deployment], T]) -> list[T]:
-        """The function's result for each deployment, leaving out applications where it raises."""
-        results = []
+        """The function's result for each deployment. An exception skips the rest of its app."""
+        results: list[T] = []
         for app in self.apps.values():
-            with app.containment.guard():
-                results += [function(deployment) for deployment in app.deployments.values()]
+            try:
+                results += map(function, app.deployments.values())
+            except Exception:
+                app.containment.note_exception()
         return results
 
     # Changes

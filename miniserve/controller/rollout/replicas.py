@@ -68,11 +68,15 @@ class ReplicaSet:
         return replicas
 
     def count(self, state: ReplicaState) -> int:
-        return sum(revision.count(state) for revision in self._revisions)
+        count = 0
+        for revision in self._revisions:
+            count += revision.count(state)
+        return count
 
     def must_move(self, replica: Replica) -> bool:
         """True if the replica is on a node that is draining."""
-        return bool(replica.node_id) and self._cluster.nodes[replica.node_id].record.is_draining
+        node = self._cluster.nodes.get(replica.node_id)
+        return node is not None and node.record.is_draining
 
     def demand(self, spec: DeploymentSpec) -> dict[str, float]:
         """The resources that one replica of `spec` reserves.
