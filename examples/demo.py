@@ -18,7 +18,7 @@ def heading(text: str, command: str = "") -> None:
 
 
 def wait_for(condition) -> dict:
-    """Poll the status until the deployment satisfies the condition."""
+    """Poll until the Greeter deployment satisfies the condition, and return the whole status."""
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         asked = subprocess.run([*MINISERVE, "status", "--json"], capture_output=True)

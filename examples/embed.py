@@ -1,4 +1,4 @@
-"""Sentence embeddings from all-MiniLM-L6-v2, batched, and scaled from zero.
+"""Sentence embeddings from all-MiniLM-L6-v2, with batching and scaling to and from zero.
 
     pip install ".[examples]"
     miniserve run examples/embed.py
@@ -24,7 +24,7 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
 def model_file(name: str) -> str:
-    """From the cache if it is there, so that only the first replica ever needs the network."""
+    """Return the file's path. The cache is tried first, so only a download needs the network."""
     try:
         return hf_hub_download(MODEL, name, local_files_only=True)
     except LocalEntryNotFoundError:
@@ -35,11 +35,12 @@ class Encoder:
     def __init__(self):
         self.tokenizer = Tokenizer.from_file(model_file("tokenizer.json")).compile()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # One core a replica: more load brings more replicas.
+        # Each replica uses one core. The autoscaler adds replicas when the load grows.
+        options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(model_file("onnx/model.onnx"), options)
 
     def encode(self, texts: list[str]) -> np.ndarray:
-        """A unit vector for each text: the mean over its tokens."""
+        """Return the mean of each text's token embeddings, scaled to a length of 1."""
         encoded = self.tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(256))
         ids = np.array([text.ids for text in encoded])
         mask = np.array([text.attention_mask for text in encoded])
@@ -70,7 +71,7 @@ class Embedder:
         return list(await asyncio.to_thread(self.encoder.encode, texts))
 
     async def __call__(self, request: Request):
-        """POST {"texts": [...]}, or GET ?text=...&text=..."""
+        """Embed the texts from a POST body {"texts": [...]}, or from a query ?text=a&text=b."""
         texts = request.query_params.getlist("text") or ["Hello, world."]
         if body := await request.body():
             try:

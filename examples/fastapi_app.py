@@ -1,4 +1,4 @@
-"""A FastAPI app as the ingress. Its documentation is at /docs.
+"""A unit converter whose ingress is a FastAPI app. The API's documentation is served at /docs.
 
 miniserve run examples/fastapi_app.py
 curl localhost:8000/convert -H 'content-type: application/json' -d '{"value": 2, "unit": "mi"}'

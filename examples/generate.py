@@ -3,8 +3,8 @@
     miniserve run examples/generate.py
     curl -N localhost:8000 -d '{"prompt": "The capital of France is", "temperature": 0.8}'
 
-The model (distilbert/distilgpt2, Apache 2.0, 350 MB) is downloaded at the first start. It runs on
-plain NumPy here; a generator around any other runtime streams in the same way.
+The model (distilbert/distilgpt2, Apache 2.0, 350 MB) is downloaded at the first start. This example
+runs the model with NumPy. A handler that yields text from any other runtime streams the same way.
 """
 
 from collections.abc import Iterator
@@ -34,16 +34,17 @@ class Generator:
         self.model = GPT2(hf_hub_download(MODEL, "model.safetensors"))
 
     def __call__(self, body: Prompt) -> Iterator[str]:
-        # A plain generator runs in a thread, a step at a time, and stops when its client leaves.
+        # miniserve runs a plain generator in a thread, and closes it if the client disconnects.
         tokens = list(self.tokenizer.encode(body.prompt).ids)[body.max_tokens - CONTEXT :]
         text, cache, random = self.tokenizer.decode_stream(), {}, np.random.default_rng()
         for _ in range(body.max_tokens):
             logits = self.model.next_logits(tokens, cache)
-            # The largest logit after Gumbel noise is a sample from their softmax.
+            # To sample from the softmax of the logits, add Gumbel noise and take the largest.
             tokens = [int(np.argmax(logits + body.temperature * random.gumbel(size=len(logits))))]
             if tokens == [END_OF_TEXT]:
                 return
-            if piece := text.step(tokens[0]):  # Nothing yet, in the middle of a character.
+            # A token can end in the middle of a character. The decoder then returns no text yet.
+            if piece := text.step(tokens[0]):
                 yield piece
 
 
@@ -54,7 +55,10 @@ class GPT2:
         }
 
     def next_logits(self, tokens: list[int], cache: dict) -> np.ndarray:
-        """`cache` keeps each layer's keys and values, so only new tokens are passed."""
+        """Return the logits of the next token.
+
+        Pass only the new tokens. `cache` holds each layer's keys and values for the earlier ones.
+        """
         past = cache[0].shape[2] if cache else 0
         x = self.weights["wte.weight"][tokens] + self.weights["wpe.weight"][past:][: len(tokens)]
         for layer in range(LAYERS):

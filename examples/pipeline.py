@@ -41,7 +41,8 @@ class Reviewer:
         self.split, self.scorer = split, scorer
 
     async def __call__(self, review: Review):
-        words = self.split.remote(review.text)  # A response can be passed on without awaiting it.
+        # A response need not be awaited here. As an argument, it is replaced by its value.
+        words = self.split.remote(review.text)
         score, commonest = await asyncio.gather(
             self.scorer.score.remote(words), self.scorer.commonest.remote(words)
         )
