@@ -1,12 +1,10 @@
 """A replica's life, in the order that it happens."""
 
 import asyncio
-import json
 import logging
 import os
 import socket
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import anyio
@@ -14,14 +12,14 @@ import anyio.to_thread
 from anyio.abc import TaskGroup
 
 from miniserve import _context, metrics
-from miniserve.app import graph, importing, stored_pickles
 from miniserve.app.tracebacks import user_traceback
-from miniserve.handle import DeploymentHandle
 from miniserve.instance import child, client
 from miniserve.instance.child import Launch
 from miniserve.replica import logs, methods, web
-from miniserve.replica.asgi import Lifespan
+from miniserve.replica.configuring import _id_to_report, _user_config_json
 from miniserve.replica.ingress import asgi_app_of
+from miniserve.replica.lifespan import Lifespan
+from miniserve.replica.loading import Recipe, _import
 from miniserve.replica.slots import Slots
 from miniserve.replica.threads import LoopThreads
 from miniserve.replica.user import UserObject
@@ -49,7 +47,6 @@ _METRICS_S = 1
 _ERRORS_PER_SECOND = 5
 """Reported to the controller. The log has them all."""
 
-Recipe = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 log = logging.getLogger("miniserve")
 
@@ -68,31 +65,6 @@ def main(parent: socket.socket) -> NoReturn:
     except BaseException as error:
         recipe = error
     run(Replica(launch, task).live(parent, recipe))
-
-
-def _import(launch: Launch, task: StartReplica) -> Recipe:
-    source = task.spec.source
-    importing.set_up_paths(source, launch.archive)
-    _context.is_importing = True
-    if source.import_path:
-        app = importing.load_application(source.import_path, source.args)
-        deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, task.app))
-        bound = {one.name: one for one in deployments}[task.spec.name]
-        recipe = bound.target, bound.args, bound.kwargs
-    else:
-        recipe = stored_pickles.loads(Path(launch.pickled or "").read_bytes())
-    _context.is_importing = False
-    return recipe
-
-
-def _id_to_report(command: StartReplica | ConfigureReplica) -> str:
-    """A controller that sends no id expects the replica to compute it."""
-    return command.config_id or command.config.id
-
-
-def _user_config_json(config: ReplicaConfig) -> str:
-    """For comparing: unlike with `==`, the values 1, 1.0 and true differ. Key order is ignored."""
-    return json.dumps(config.user_config, sort_keys=True)
 
 
 class Replica:
