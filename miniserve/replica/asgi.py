@@ -1,6 +1,10 @@
-"""ASGI's scope, `receive` and `send` on top of an exchange, and an app's lifespan."""
+"""One HTTP request or WebSocket as ASGI: a scope, `receive` and `send`, on top of an exchange.
+
+This is on the path of every request. It uses no private part of Starlette.
+"""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,79 +16,99 @@ from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HTTP, KIND
 from miniserve.wire.link import inline_or_blob
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
-_ASGI = {"version": "3.0", "spec_version": "2.4"}
+_ASGI_VERSIONS = {"version": "3.0", "spec_version": "2.4"}
+_SWITCHING_PROTOCOLS = 101
+_NORMAL_CLOSURE = 1000
+_ABNORMAL_CLOSURE = 1006
+
+HeaderList = list[tuple[bytes, bytes]]
 
 
-class Conversation:
-    """One HTTP request or WebSocket, as ASGI sees it."""
+class ASGIAdapter:
+    """Turns the frames of one exchange into ASGI messages, and ASGI messages into frames.
 
-    _head: tuple[int, Any] | None = None
-    _has_begun = _is_complete = _has_read = False
+    A response's status and headers are held back briefly, so that a small response can leave as a
+    single frame together with its body.
+    """
+
+    # Defaults on the class cost a request nothing.
+    _has_received = False
+    _pending_head: tuple[int, HeaderList] | None = None
+    """The status and the headers, from the response's start until they are sent."""
+    _has_sent_head = False
+    _is_complete = False
+    """The response has ended, or the WebSocket's client has closed it."""
     _completed: asyncio.Event | None = None
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._start: frames.HttpStart = exchange.start
-        self._has_more = self._start.has_more_body
+        self._has_more_body = self._start.has_more_body
 
     def scope(self, state: dict[str, Any]) -> Scope:
         start = self._start
-        prefix = start.route_prefix
-        root = start.root_path
+        proxy_root = start.root_path
         scheme, client, server = start.origin
         raw_path, _, query = start.target.partition(b"?")
         path = raw_path.decode("utf-8", "replace")
+        if "%" in path:
+            path = unquote(path)
+        root_path = proxy_root
+        if start.route_prefix != "/":
+            root_path += start.route_prefix
         scope = {
             "type": "http",
-            "asgi": _ASGI,
+            "asgi": _ASGI_VERSIONS,
             "http_version": start.http_version,
             "scheme": scheme,
             "client": client,
             "server": server,
             "method": start.method.decode(),
-            "root_path": root if prefix == "/" else root + prefix,
-            "path": root + (unquote(path) if "%" in path else path),
-            "raw_path": root.encode() + raw_path,
+            "root_path": root_path,
+            "path": proxy_root + path,
+            "raw_path": proxy_root.encode() + raw_path,
             "query_string": query,
             "headers": list(start.headers),
             "state": state.copy(),
         }
         if start.kind != HTTP:
-            offers = b",".join(
-                value for name, value in start.headers if name == b"sec-websocket-protocol"
-            )
-            del scope["method"]
-            scope |= {
-                "type": "websocket",
-                "scheme": scheme.replace("http", "ws"),
-                "subprotocols": offers.decode("latin-1").replace(",", " ").split(),
-                "extensions": {"websocket.http.response": {}},
-            }
+            _convert_to_websocket_scope(scope)
         return scope
 
+    # From the client to the app.
+
     async def receive(self) -> Message:
-        exchange = self._exchange
-        is_first, self._has_read = not self._has_read, True
-        if self._start.kind != HTTP:
-            return {"type": "websocket.connect"} if is_first else await self._next_message()
-        if is_first and (self._start.body or not self._has_more):
-            body = self._start.body
-        elif self._has_more and not self._is_complete:
-            frame = await exchange.next_frame()
+        start = self._start
+        is_first = not self._has_received
+        self._has_received = True
+        if start.kind != HTTP:
+            if is_first:
+                return {"type": "websocket.connect"}
+            return await self._receive_websocket_message()
+
+        if is_first and (start.body or not self._has_more_body):
+            body = start.body
+        elif self._has_more_body and not self._is_complete:
+            frame = await self._exchange.next_frame()
             if frame[KIND] == CLOSE:
                 return {"type": "http.disconnect"}
-            body, self._has_more = frames.read_data(frame)
+            body, self._has_more_body = frames.read_data(frame)
         else:
-            # A client that leaves cancels the task, so only the response's end is waited for.
-            if not self._is_complete and not exchange.is_cancelled:
-                self._completed = self._completed or asyncio.Event()
-                await self._completed.wait()
+            await self._wait_until_complete()
             return {"type": "http.disconnect"}
-        return {"type": "http.request", "body": bytes(body), "more_body": self._has_more}
+        return {"type": "http.request", "body": bytes(body), "more_body": self._has_more_body}
 
-    async def _next_message(self) -> Message:
+    async def _wait_until_complete(self) -> None:
+        """Wait for the response's end. A client that leaves sooner cancels the task instead."""
+        if self._is_complete or self._exchange.is_cancelled:
+            return
+        if self._completed is None:
+            self._completed = asyncio.Event()
+        await self._completed.wait()
+
+    async def _receive_websocket_message(self) -> Message:
         if self._is_complete:
-            return {"type": "websocket.disconnect", "code": 1006}
+            return {"type": "websocket.disconnect", "code": _ABNORMAL_CLOSURE}
         frame = await self._exchange.next_frame()
         if frame[KIND] == DATA:
             payload, _ = frames.read_data(frame)
@@ -95,78 +119,111 @@ class Conversation:
         code, reason = frames.read_close(frame)
         return {"type": "websocket.disconnect", "code": code, "reason": reason}
 
+    # From the app to the client.
+
     async def send(self, message: Message) -> None:
+        # An app can refuse a WebSocket with an HTTP response, whose types have this prefix too.
         kind = message["type"].removeprefix("websocket.")
         if kind == "http.response.body":
-            await self.body(message.get("body", b""), message.get("more_body", False))
+            await self.send_body(message.get("body", b""), message.get("more_body", False))
         elif kind == "http.response.start":
-            self.start(message["status"], message.get("headers", ()))
+            self.start_response(message["status"], message.get("headers", ()))
         elif kind == "accept":
-            headers = list(message.get("headers") or ())
-            if chosen := message.get("subprotocol"):
-                headers.append((b"sec-websocket-protocol", chosen.encode()))
-            self.start(101, headers)
-            self._send_head()
+            self._accept_websocket(message)
         elif kind == "send":
             if self._is_complete:
                 raise ConnectionResetError("The WebSocket is closed.")
-            text = message.get("text")
-            data = text if isinstance(text, str) else bytes(message["bytes"])
-            await self._exchange.send_data(data, len(data))
+            payload = message.get("text")
+            if not isinstance(payload, str):
+                payload = bytes(message["bytes"])
+            await self._exchange.send_data(payload, len(payload))
         elif kind == "close":
-            code, reason = int(message.get("code", 1000)), str(message.get("reason") or "")
-            self._exchange.send(frames.make_close(self._start.call_id, code, reason))
+            self._close_websocket(message)
         else:
             raise RuntimeError(f"{message['type']!r} is not an ASGI message that can be sent.")
 
-    def start(self, status: int, headers: Any) -> None:
-        if self._head or self._has_begun:
+    def start_response(self, status: int, headers: Iterable[Any]) -> None:
+        if self._pending_head or self._has_sent_head:
             raise RuntimeError("The response has already started.")
-        self._head = int(status), as_bytes(headers)
-        if not any(name.lower() == b"content-length" for name, _ in self._head[1]):
-            # A stream's first chunk may be a long way off, and its client waits for the headers.
-            asyncio.get_running_loop().call_soon(self._send_head)
+        header_list = encode_headers(headers)
+        self._pending_head = int(status), header_list
+        for name, _ in header_list:
+            if name.lower() == b"content-length":
+                return
+        # A stream's first chunk may be a long way off, and its client waits for the headers.
+        asyncio.get_running_loop().call_soon(self._send_pending_head)
 
-    async def body(self, data: bytes, more: bool) -> None:
-        if self._is_complete or not (self._head or self._has_begun):
+    async def send_body(self, data: bytes, has_more: bool) -> None:
+        """Send a part of the response's body, in frames of at most CHUNK_BYTES."""
+        if self._is_complete or not (self._pending_head or self._has_sent_head):
             raise RuntimeError("A response's body comes after its start and before its end.")
         if type(data) is not bytes:
-            data = bytes(memoryview(data))
-        if self._head:
-            if not more and len(data) <= CHUNK_BYTES:
-                status, headers = self._head
-                whole = frames.make_whole(
-                    self._start.call_id, status, headers, inline_or_blob(data)
-                )
-                self._exchange.send(whole)
-                self._head = None
-                return self._complete()
-            self._send_head()
+            data = bytes(memoryview(data))  # `bytes` alone would also accept an integer.
+
+        if self._pending_head:
+            if not has_more and len(data) <= CHUNK_BYTES:
+                status, headers = self._pending_head
+                body = inline_or_blob(data)
+                self._exchange.send(frames.make_whole(self._start.call_id, status, headers, body))
+                self._pending_head = None
+                self._mark_complete()
+                return
+            self._send_pending_head()
+
         if len(data) > CHUNK_BYTES:
-            view = memoryview(data)
-            while len(view) > CHUNK_BYTES:
-                await self._exchange.send_data(inline_or_blob(view[:CHUNK_BYTES]), CHUNK_BYTES)
-                view = view[CHUNK_BYTES:]
-            data = bytes(view)
-        await self._exchange.send_data(inline_or_blob(data), len(data), bool(more))
-        return None if more else self._complete()
+            rest = memoryview(data)
+            while len(rest) > CHUNK_BYTES:
+                await self._exchange.send_data(inline_or_blob(rest[:CHUNK_BYTES]), CHUNK_BYTES)
+                rest = rest[CHUNK_BYTES:]
+            data = bytes(rest)
+        await self._exchange.send_data(inline_or_blob(data), len(data), bool(has_more))
+        if not has_more:
+            self._mark_complete()
 
-    def _send_head(self) -> None:
-        if self._head:
-            self._exchange.send(frames.make_head(self._start.call_id, *self._head))
-            self._head, self._has_begun = None, True
+    def _send_pending_head(self) -> None:
+        if self._pending_head:
+            status, headers = self._pending_head
+            self._exchange.send(frames.make_head(self._start.call_id, status, headers))
+            self._pending_head = None
+            self._has_sent_head = True
 
-    def _complete(self) -> None:
-        self._has_begun = self._is_complete = True
+    def _mark_complete(self) -> None:
+        self._has_sent_head = True
+        self._is_complete = True
         if self._completed:
             self._completed.set()
-        if self._has_more:
-            self._exchange.close_input()  # The proxy drops the rest of the body.
+        if self._has_more_body:
+            self._exchange.close_input()  # The proxy drops the rest of the request's body.
+
+    def _accept_websocket(self, message: Message) -> None:
+        headers = list(message.get("headers") or ())
+        subprotocol = message.get("subprotocol")
+        if subprotocol:
+            headers.append((b"sec-websocket-protocol", subprotocol.encode()))
+        self.start_response(_SWITCHING_PROTOCOLS, headers)
+        self._send_pending_head()
+
+    def _close_websocket(self, message: Message) -> None:
+        code = int(message.get("code", _NORMAL_CLOSURE))
+        reason = str(message.get("reason") or "")
+        self._exchange.send(frames.make_close(self._start.call_id, code, reason))
 
 
-def as_bytes(headers: Any) -> list[tuple[bytes, bytes]]:
-    return [(_bytes(name), _bytes(value)) for name, value in headers]
+def _convert_to_websocket_scope(scope: Scope) -> None:
+    offers = [value for name, value in scope["headers"] if name == b"sec-websocket-protocol"]
+    del scope["method"]
+    scope["type"] = "websocket"
+    scope["scheme"] = scope["scheme"].replace("http", "ws")
+    scope["subprotocols"] = b",".join(offers).decode("latin-1").replace(",", " ").split()
+    scope["extensions"] = {"websocket.http.response": {}}
 
 
-def _bytes(value: bytes | str) -> bytes:
-    return value.encode("latin-1") if isinstance(value, str) else bytes(memoryview(value))
+def encode_headers(headers: Iterable[Any]) -> HeaderList:
+    """Copy an app's headers as pairs of bytes. Raises here if they could not be sent in a frame."""
+    return [(_to_bytes(name), _to_bytes(value)) for name, value in headers]
+
+
+def _to_bytes(value: bytes | str) -> bytes:
+    if isinstance(value, str):
+        return value.encode("latin-1")
+    return bytes(memoryview(value))

@@ -1,4 +1,8 @@
-"""From what a handler returns to the bytes of a body."""
+"""Encoding a handler's result as the body of an HTTP response.
+
+Text and bytes are sent as they are, and anything else as JSON. orjson encodes nearly all of that.
+The standard library's slower encoder takes over for the few values that orjson refuses.
+"""
 
 import json
 from collections import deque
@@ -17,13 +21,14 @@ from miniserve.wire.responses import JSON, TEXT
 BYTES: Headers = ((b"content-type", b"application/octet-stream"),)
 JSON_LINES: Headers = ((b"content-type", b"application/x-ndjson"),)
 
-_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-# Addresses and URLs; and secrets, whose text is masked and whose attributes are not.
-_WRITTEN_AS_TEXT = ("ipaddress", "pydantic.networks", "pydantic.types")
+_ORJSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_MODULES_OF_TEXT_TYPES = ("ipaddress", "pydantic.networks", "pydantic.types")
+"""Addresses, URLs and secrets. A secret's text is masked, while its attributes would reveal it."""
 
 
 def encode(value: Any) -> tuple[Headers, bytes]:
-    if type(value) is not dict:
+    """Return the content-type header and the body for a handler's result."""
+    if type(value) is not dict:  # The commonest result skips these checks.
         if isinstance(value, str):
             return TEXT, value.encode("utf-8", "replace")
         if isinstance(value, bytes | bytearray | memoryview):
@@ -31,31 +36,32 @@ def encode(value: Any) -> tuple[Headers, bytes]:
         if value is None:
             return TEXT, b""
     try:
-        return JSON, orjson.dumps(value, _plain_for_a_first_try, _OPTIONS)
+        return JSON, orjson.dumps(value, _simplify_unless_iterator, _ORJSON_OPTIONS)
     except TypeError as error:
-        if error.__cause__ is not None and not isinstance(error.__cause__, _ReadOnce):
+        # orjson wraps any error from `_simplify`. A second attempt would only raise that again.
+        if error.__cause__ is not None and not isinstance(error.__cause__, _FoundIterator):
             raise error.__cause__ from None
-    # orjson stops at integers of 64 bits, and at NumPy values as keys.
-    return JSON, json.dumps(_spelled_out(value), separators=(",", ":")).encode()
+    # The value holds an iterator, an integer above 64 bits, or a NumPy value as a key.
+    return JSON, json.dumps(_to_builtins(value), separators=(",", ":")).encode()
 
 
-class _ReadOnce(Exception):
-    """A first try that failed later on would leave the iterator empty for the second."""
+class _FoundIterator(Exception):
+    """Ends orjson's attempt before it consumes an iterator that a second attempt would need."""
 
 
-def _plain_for_a_first_try(value: Any) -> Any:
+def _simplify_unless_iterator(value: Any) -> Any:
     if isinstance(value, Iterator):
-        raise _ReadOnce
-    return _plain(value)
+        raise _FoundIterator
+    return _simplify(value)
 
 
-def _plain(value: Any) -> Any:
-    """One step toward JSON, for what orjson does not know."""
+def _simplify(value: Any) -> Any:
+    """Convert a value that orjson does not know into a simpler one. orjson converts its parts."""
     if isinstance(value, pydantic.BaseModel):
-        return value.model_dump(mode="json", by_alias=True, fallback=_plain)
-    if hasattr(value, "columns") and hasattr(value, "to_dict"):
+        return value.model_dump(mode="json", by_alias=True, fallback=_simplify)
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # A data frame.
         return value.to_dict(orient="records")
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist"):  # An array or a tensor.
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
@@ -69,18 +75,21 @@ def _plain(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, BaseException | PurePath) or type(value).__module__ in _WRITTEN_AS_TEXT:
+    if isinstance(value, BaseException | PurePath):
+        return str(value)
+    if type(value).__module__ in _MODULES_OF_TEXT_TYPES:
         return str(value)
     if hasattr(value, "__dict__") and not callable(value):
         return vars(value)
     raise TypeError(f"The handler returned a {type(value).__name__}, which JSON cannot hold.")
 
 
-def _spelled_out(value: Any) -> Any:
+def _to_builtins(value: Any) -> Any:
+    """Convert a value, with all its parts, into types that the standard library can encode."""
     if isinstance(value, dict):
-        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
+        return {_to_builtins(key): _to_builtins(item) for key, item in value.items()}
     if isinstance(value, list | tuple | Iterator):
-        return [_spelled_out(item) for item in value]
+        return [_to_builtins(item) for item in value]
     if isinstance(value, int | str):
         return value
-    return orjson.loads(orjson.dumps(value, _plain, _OPTIONS))
+    return orjson.loads(orjson.dumps(value, _simplify, _ORJSON_OPTIONS))

@@ -1,31 +1,47 @@
-"""An ASGI app's lifespan."""
+"""The ASGI lifespan protocol, which tells an app that its replica starts and shuts down."""
 
 import contextlib
 from typing import Any
 
-import anyio
+from anyio import EndOfStream, create_memory_object_stream
 from anyio.abc import TaskGroup
 from starlette.types import ASGIApp, Message
 
+_EVENTS = 2
+"""There are only startup and shutdown, so neither side ever waits to send."""
+
 
 class Lifespan:
-    """An app that raises before its first answer does not speak the protocol, which is allowed."""
+    """Runs an app's lifespan call as a task, and sends it the two events.
+
+    An app that raises or returns without answering does not use the protocol, which ASGI allows.
+    """
 
     def __init__(self, app: ASGIApp, tasks: TaskGroup) -> None:
         self.state: dict[str, Any] = {}
-        self._events, events = anyio.create_memory_object_stream[Message](2)
-        answers, self._answers = anyio.create_memory_object_stream[Message](2)
+        """The app fills this as it starts, and each request's scope gets a copy."""
+        self._app = app
+        self._event_sender, self._event_receiver = create_memory_object_stream[Message](_EVENTS)
+        self._answer_sender, self._answer_receiver = create_memory_object_stream[Message](_EVENTS)
+        tasks.start_soon(self._run_app)
 
-        async def run() -> None:
-            scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
-            with answers, contextlib.suppress(Exception):
-                await app(scope, events.receive, answers.send)
+    async def start_up(self) -> None:
+        await self._send_event("startup")
 
-        tasks.start_soon(run)
+    async def shut_down(self) -> None:
+        await self._send_event("shutdown")
 
-    async def announce(self, event: str) -> None:
-        self._events.send_nowait({"type": f"lifespan.{event}"})
-        with contextlib.suppress(anyio.EndOfStream):
-            answer = await self._answers.receive()
-            if answer["type"].endswith(".failed"):
-                raise RuntimeError(f"The ASGI app's {event} failed:\n{answer.get('message', '')}")
+    async def _run_app(self) -> None:
+        scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
+        with self._answer_sender, contextlib.suppress(Exception):
+            await self._app(scope, self._event_receiver.receive, self._answer_sender.send)
+
+    async def _send_event(self, event: str) -> None:
+        """Send an event and wait for the answer. Raises RuntimeError if the app reports failure."""
+        self._event_sender.send_nowait({"type": f"lifespan.{event}"})
+        try:
+            answer = await self._answer_receiver.receive()
+        except EndOfStream:
+            return
+        if answer["type"].endswith(".failed"):
+            raise RuntimeError(f"The ASGI app's {event} failed:\n{answer.get('message', '')}")

@@ -1,7 +1,7 @@
-"""Loading the class or function that a replica hosts."""
+"""Loading the class or function that a replica hosts, with the arguments for its constructor."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from miniserve import _context
 from miniserve.app import graph, importing, stored_pickles
@@ -9,19 +9,28 @@ from miniserve.handle import DeploymentHandle
 from miniserve.instance.child import Launch
 from miniserve.wire.messages import StartReplica
 
-Recipe = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+class BoundTarget(NamedTuple):
+    """A deployment's class or function, and what was passed to `bind`, with handles filled in."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
-def _import(launch: Launch, task: StartReplica) -> Recipe:
-    source = task.spec.source
+def load_target(command: StartReplica, launch: Launch) -> BoundTarget:
+    """Import the application by its import path, or else unpickle what `serve.run` sent."""
+    source = command.spec.source
     importing.set_up_paths(source, launch.archive)
     _context.is_importing = True
     if source.import_path:
         app = importing.load_application(source.import_path, source.args)
-        deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, task.app))
-        bound = {one.name: one for one in deployments}[task.spec.name]
-        recipe = bound.target, bound.args, bound.kwargs
+        deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, command.app))
+        by_name = {deployment.name: deployment for deployment in deployments}
+        deployment = by_name[command.spec.name]
+        bound = BoundTarget(deployment.target, deployment.args, deployment.kwargs)
     else:
-        recipe = stored_pickles.loads(Path(launch.pickled or "").read_bytes())
+        assert launch.pickled is not None
+        bound = BoundTarget(*stored_pickles.loads(Path(launch.pickled).read_bytes()))
     _context.is_importing = False
-    return recipe
+    return bound

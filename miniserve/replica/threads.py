@@ -1,4 +1,4 @@
-"""Calling user code on the event loop or in a thread."""
+"""Running user code: `async def` on the replica's event loop, and plain `def` in a thread."""
 
 import asyncio
 import inspect
@@ -13,77 +13,101 @@ from miniserve.api.batch_queue import track_batch_thread
 from miniserve.app.tracebacks import user_traceback
 from miniserve.exceptions import RequestCancelledError
 
-_ENDED = object()
+_EXHAUSTED = object()
+"""Stands in for StopIteration, which cannot be raised through a coroutine."""
+
+# The replica's slots limit how many handlers run at once, so the pool is in effect unbounded.
+_handler_pool = ThreadPoolExecutor(max_workers=100_000, thread_name_prefix="handler")
 
 log = logging.getLogger("miniserve")
 
-# The slots bound how many run at once, so the pool itself need not.
-_threads = ThreadPoolExecutor(100_000, thread_name_prefix="handler")
 
+class DefaultExecutor(ThreadPoolExecutor):
+    """The executor behind `asyncio.to_thread`. It lets a batch track the threads that it starts."""
 
-class LoopThreads(ThreadPoolExecutor):
-    """The loop's default executor, behind `asyncio.to_thread`. It tells a batch of its threads."""
+    def __init__(self) -> None:
+        super().__init__(thread_name_prefix="asyncio")
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        work = super().submit(function, *args, **kwargs)
-        track_batch_thread(work)
-        return work
-
-
-def runs_on_loop(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        future = super().submit(function, *args, **kwargs)
+        track_batch_thread(future)
+        return future
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an `async def` on the loop, and a plain `def` in a thread."""
-    if runs_on_loop(function):
+    """Call an `async def` on the loop, and a plain `def` in a thread. Await a coroutine result."""
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         result = function(*args, **kwargs)
     else:
-        result = await in_thread(partial(copy_context().run, function, *args, **kwargs))
-    return await result if inspect.iscoroutine(result) else result
+        result = await _run_in_thread(partial(copy_context().run, function, *args, **kwargs))
+    if inspect.iscoroutine(result):
+        return await result
+    return result
 
 
-async def in_thread(function: Callable[[], Any], threads: ThreadPoolExecutor = _threads) -> Any:
-    """A thread cannot be cancelled, so a cancellation waits for it: its slot is still in use."""
+async def _run_in_thread(
+    function: Callable[[], Any], pool: ThreadPoolExecutor = _handler_pool
+) -> Any:
+    """Run a function in a thread of the pool.
 
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    A thread cannot be cancelled. A cancellation therefore waits for the function to return, which
+    keeps the call's slot in use for as long as the work really goes on.
+    """
+    loop = asyncio.get_running_loop()
+    finished = asyncio.Event()
     # Not `run_in_executor`, whose chain of shielded futures makes each call slower.
-    work = threads.submit(function)
-    work.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
+    future = pool.submit(function)
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(finished.set))
     try:
-        await ended.wait()
+        await finished.wait()
     except asyncio.CancelledError:
-        await ended.wait()
-        if not isinstance(late := work.exception(), RequestCancelledError | None):
-            log.error("A handler failed after its caller had gone:\n%s", user_traceback(late))
+        await finished.wait()
+        error = future.exception()
+        if error is not None and not isinstance(error, RequestCancelledError):
+            log.error("A handler failed after its caller had gone:\n%s", user_traceback(error))
         raise
-    if (error := work.exception()) is not None:
+    # `result()` would add its own frames to the traceback, and would miss a falsy exception.
+    error = future.exception()
+    if error is not None:
         raise error
-    return work.result()
+    return future.result()
 
 
 def is_stream(value: Any) -> bool:
+    """Whether a handler's result is to be sent item by item."""
     return isinstance(value, Iterator | AsyncIterator)
 
 
-async def items_of(stream: Any) -> AsyncGenerator[Any, None]:
-    """Iterate over either kind of generator, and run its clean-up when this one is closed."""
+def items_of(stream: Iterator[Any] | AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+    """Iterate over either kind of stream. Closing the result runs the stream's own clean-up."""
     if isinstance(stream, AsyncIterator):
-        try:
-            async for item in stream:
-                yield item
-        finally:
-            if isinstance(stream, AsyncGenerator):
-                await stream.aclose()
-        return
-    # One thread and one context for all steps: a `with torch.no_grad()` may span the yields.
-    thread, run = ThreadPoolExecutor(1, "stream"), copy_context().run
+        return _iterate_on_loop(stream)
+    return _iterate_in_thread(stream)
+
+
+async def _iterate_on_loop(stream: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
     try:
-        while (item := await in_thread(partial(run, next, stream, _ENDED), thread)) is not _ENDED:
+        async for item in stream:
+            yield item
+    finally:
+        if isinstance(stream, AsyncGenerator):
+            await stream.aclose()
+
+
+async def _iterate_in_thread(stream: Iterator[Any]) -> AsyncGenerator[Any, None]:
+    # All steps share one thread and one context, since `with torch.no_grad()` may span the yields.
+    thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="stream")
+    context = copy_context()
+    next_item = partial(context.run, next, stream, _EXHAUSTED)
+    try:
+        while True:
+            item = await _run_in_thread(next_item, thread)
+            if item is _EXHAUSTED:
+                return
             yield item
     finally:
         try:
             if hasattr(stream, "close"):
-                await in_thread(partial(run, stream.close), thread)
+                await _run_in_thread(partial(context.run, stream.close), thread)
         finally:
             thread.shutdown(wait=False)

@@ -1,4 +1,4 @@
-"""The user's object: making it, calling it on the loop or in a thread, and its hooks."""
+"""The user's object: constructing it, finding its methods, and calling its hooks."""
 
 import inspect
 from collections.abc import Callable
@@ -6,33 +6,47 @@ from typing import Any
 
 from miniserve import _context
 from miniserve.exceptions import MiniserveError
-from miniserve.replica.threads import call
+from miniserve.replica import threads
 
 
 class UserObject:
-    """An instance of the deployment's class, or its function."""
+    """An instance of the deployment's class, or the deployment's function."""
 
     def __init__(self, target: Any) -> None:
+        """Allocate the instance without running its `__init__`, which `construct` does.
+
+        That way `__init__` may be async, and finds the instance in the replica's context.
+        """
         self._is_class = inspect.isclass(target)
-        self.instance = target.__new__(target) if self._is_class else target
+        self.instance: Any = target.__new__(target) if self._is_class else target
         _context.get_replica_context().servable_object = self.instance
 
     async def construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_class and inspect.isawaitable(made := self.instance.__init__(*args, **kwargs)):
-            await made
+        if not self._is_class:
+            return
+        result = self.instance.__init__(*args, **kwargs)
+        if inspect.isawaitable(result):
+            await result
 
     def method(self, name: str) -> Callable[..., Any]:
-        if not self._is_class and name == "__call__":
-            return self.instance  # type: ignore[no-any-return]
-        if callable(found := getattr(self.instance, name, None)):
-            return found  # type: ignore[no-any-return]
-        members = inspect.getmembers_static(type(self.instance), inspect.isfunction)
-        names = [key for key, _ in members if not key.startswith("_") or key == "__call__"]
+        """The method that a call names. A deployment's function is its `__call__`."""
+        method: Callable[..., Any] | None = self.instance
+        if self._is_class or name != "__call__":
+            method = getattr(self.instance, name, None)
+        if method is not None and callable(method):
+            return method
         deployment = _context.get_replica_context().deployment
-        raise MiniserveError(
-            f"Deployment {deployment} has no method {name!r}. It has: {', '.join(names) or 'none'}."
-        )
+        names = ", ".join(self._public_method_names()) or "none"
+        raise MiniserveError(f"Deployment {deployment} has no method {name!r}. It has: {names}.")
 
-    async def hook(self, name: str, *args: Any) -> None:
-        if self._is_class and (function := getattr(self.instance, name, None)):
-            await call(function, *args)
+    async def call_hook(self, name: str, *args: Any) -> None:
+        """Call `reconfigure`, `check_health` or `__del__`, if the class defines that hook."""
+        if not self._is_class:
+            return
+        hook = getattr(self.instance, name, None)
+        if hook:
+            await threads.call(hook, *args)
+
+    def _public_method_names(self) -> list[str]:
+        members = inspect.getmembers_static(type(self.instance), inspect.isfunction)
+        return [name for name, _ in members if name == "__call__" or not name.startswith("_")]

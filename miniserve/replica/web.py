@@ -1,6 +1,13 @@
-"""Answering HTTP: with the deployment's ASGI app, or with its `__call__`."""
+"""Answering HTTP and WebSockets, with the deployment's ASGI app or with its `__call__`.
+
+Each handler here takes an exchange. It returns a small response whole, as the status, the headers
+and the body. It returns None if it has sent the response through the exchange instead.
+
+This is on the path of every request. It uses no private part of Starlette.
+"""
 
 import inspect
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any, get_args
 
@@ -13,124 +20,174 @@ from starlette.types import ASGIApp
 
 from miniserve.app.annotations import is_pydantic_model, parameter_type
 from miniserve.app.markers import is_batched
-from miniserve.replica import encoding, threads, user
-from miniserve.replica.asgi import Conversation, as_bytes
+from miniserve.replica import encoding, threads
+from miniserve.replica.asgi import ASGIAdapter, HeaderList, encode_headers
 from miniserve.replica.exchange import OVERLOADS, Exchange
-from miniserve.replica.request import QuickRequest
-from miniserve.wire.frames import CHUNK_BYTES
+from miniserve.replica.request import HandlerRequest
+from miniserve.replica.user import UserObject
+from miniserve.wire.frames import CHUNK_BYTES, Headers
 from miniserve.wire.link import inline_or_blob
 from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
 
+WholeResponse = tuple[int, Headers | HeaderList, Any]
+"""The status, the headers and the body. A plain tuple, since it goes into a frame as it is."""
 
-def answer_overloads(app: ASGIApp) -> None:
-    """Starlette would turn these into a 500 before they reached the replica."""
+ArgumentType = type[Request] | type[pydantic.BaseModel]
+"""What a parameter of `__call__` is given: the request, or the body validated as a model."""
+
+
+def add_overload_handlers(app: ASGIApp) -> None:
+    """Have a Starlette app answer 503 when a handle call is refused, where it would answer 500."""
 
     async def unavailable(request: Request, error: Exception) -> Response:
         return Response(CALLEE_UNAVAILABLE, 503, {"retry-after": "1"}, "text/plain")
 
-    for kind in OVERLOADS:
-        getattr(app, "exception_handlers", {}).setdefault(kind, unavailable)
+    handlers = getattr(app, "exception_handlers", {})
+    for error_class in OVERLOADS:
+        handlers.setdefault(error_class, unavailable)
 
 
 async def answer_with_app(app: ASGIApp, state: dict[str, Any], exchange: Exchange) -> None:
-    conversation = Conversation(exchange)
-    await app(conversation.scope(state), conversation.receive, conversation.send)
+    adapter = ASGIAdapter(exchange)
+    await app(adapter.scope(state), adapter.receive, adapter.send)
 
 
-async def refuse_websocket(exchange: Exchange) -> Any:
+async def refuse_websocket(exchange: Exchange) -> WholeResponse:
     return 403, TEXT, b"A WebSocket needs an ASGI app under @serve.ingress."
 
 
 class PlainHandler:
-    """It is given the request, a validated body, both or nothing, as its parameters ask."""
+    """Answers HTTP for a deployment that has no ASGI app, by calling its `__call__`.
 
-    def __init__(self, target: user.UserObject) -> None:
-        self._target = target
-        self._function = function = target.method("__call__") if callable(target.instance) else None
-        self._is_async = inspect.iscoroutinefunction(function)
-        self._wants: list[type[pydantic.BaseModel] | None] = []
-        """For each argument, the model of the body, or None for the request."""
-        for parameter in inspect.signature(function).parameters.values() if function else ():
-            kind = parameter_type(function, parameter.name)
-            if is_batched(function):  # Each request gives one entry of the list.
-                kind = next(iter(get_args(kind)), None)
-            if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
-                break
-            if self._wants and kind is not Request and not is_pydantic_model(kind):
-                break
-            self._wants.append(kind if is_pydantic_model(kind) else None)
+    `__call__` is given the request, a validated body, both or nothing, as its parameters ask.
+    """
 
-    async def answer(self, exchange: Exchange) -> Any:
-        function = self._function or self._target.method("__call__")
-        conversation = Conversation(exchange)
-        args: list[Any] = []
+    def __init__(self, user: UserObject) -> None:
+        self._user = user
+        self._function: Callable[..., Any] | None = None
+        """None if the deployment has no `__call__`. It can still be called through handles."""
+        self._argument_types: list[ArgumentType] = []
+        if callable(user.instance):
+            self._function = user.method("__call__")
+            self._argument_types = _argument_types(self._function)
+        self._takes_only_request = self._argument_types == [Request]
+        self._is_async = inspect.iscoroutinefunction(self._function)
+
+    async def answer(self, exchange: Exchange) -> WholeResponse | None:
+        # The commonest case, an async handler that returns a small dict, stays in this function.
+        function = self._function
+        if function is None:
+            function = self._user.method("__call__")  # Raises an error that lists the methods.
+        adapter = ASGIAdapter(exchange)
         try:
-            if self._wants:
-                scope = conversation.scope({})
-                request = QuickRequest(scope, conversation.receive, conversation.send)
-                args = [request] if self._wants == [None] else await self._arguments(request)
-            value = await (function(*args) if self._is_async else threads.call(function, *args))
+            args: list[Any] = []
+            if self._takes_only_request:
+                args = [HandlerRequest(adapter.scope({}), adapter.receive, adapter.send)]
+            elif self._argument_types:
+                args = await self._read_arguments(adapter)
+            if self._is_async:
+                result = await function(*args)
+            else:
+                result = await threads.call(function, *args)
         except HTTPException as error:
-            body = encoding.encode({"detail": error.detail})[1]
-            value = Response(body, error.status_code, error.headers, "application/json")
+            result = _error_response(error)
 
-        if type(value) is not dict:
-            if _is_plain(value):
-                return (
-                    int(value.status_code),
-                    as_bytes(value.raw_headers),
-                    inline_or_blob(value.body),
-                )
-            if inspect.isawaitable(value):  # Such as the response of a handle.
-                value = await value
-            if isinstance(value, Response):
-                return await value(conversation.scope({}), conversation.receive, conversation.send)
-            if threads.is_stream(value):
-                return await _stream(value, conversation)
-        headers, body = encoding.encode(value)
+        if type(result) is not dict:
+            if _fits_one_frame(result):
+                status = int(result.status_code)
+                return status, encode_headers(result.raw_headers), inline_or_blob(result.body)
+            if inspect.isawaitable(result):  # Such as the response of a handle.
+                result = await result
+            if isinstance(result, Response):
+                await result(adapter.scope({}), adapter.receive, adapter.send)
+                return None
+            if threads.is_stream(result):
+                await _send_stream(result, adapter)
+                return None
+
+        headers, body = encoding.encode(result)
         if len(body) <= CHUNK_BYTES:
             return 200, headers, inline_or_blob(body)
-        conversation.start(200, [*headers, (b"content-length", b"%d" % len(body))])
-        return await conversation.body(body, more=False)
+        adapter.start_response(200, [*headers, (b"content-length", b"%d" % len(body))])
+        await adapter.send_body(body, has_more=False)
+        return None
 
-    async def _arguments(self, request: Request) -> list[Any]:
-        return [
-            _validated(model, await request.body()) if model else request for model in self._wants
-        ]
+    async def _read_arguments(self, adapter: ASGIAdapter) -> list[Any]:
+        request = HandlerRequest(adapter.scope({}), adapter.receive, adapter.send)
+        args: list[Any] = []
+        for argument_type in self._argument_types:
+            if argument_type is Request:
+                args.append(request)
+            else:
+                args.append(_validate_body(argument_type, await request.body()))
+        return args
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether it is a Response that would only send its head and a small body."""
+def _argument_types(function: Callable[..., Any]) -> list[ArgumentType]:
+    """Decide what to pass for each of a handler's leading positional parameters.
+
+    A parameter that is annotated with a pydantic model gets the body. Otherwise the first gets the
+    request whatever its annotation, and a later one only if it is annotated as `Request`.
+    """
+    types: list[ArgumentType] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+            break
+        annotation = parameter_type(function, parameter.name)
+        if is_batched(function):  # The parameter is a list, and each request gives one item.
+            annotation = next(iter(get_args(annotation)), None)
+        if is_pydantic_model(annotation):
+            types.append(annotation)
+        elif annotation is Request or not types:
+            types.append(Request)
+        else:
+            break
+    return types
+
+
+def _validate_body(model: Any, body: bytes) -> Any:
+    """Parse a body as a pydantic model, or raise a 422 in the format that FastAPI uses."""
+    try:
+        return model.model_validate_json(body)
+    except pydantic.ValidationError as error:
+        problems = orjson.loads(error.json(include_url=False, include_input=False))
+        for problem in problems:
+            problem["loc"].insert(0, "body")
+        raise HTTPException(422, problems) from None
+
+
+def _error_response(error: HTTPException) -> Response:
+    _, body = encoding.encode({"detail": error.detail})
+    return Response(body, error.status_code, error.headers, "application/json")
+
+
+def _fits_one_frame(result: Any) -> bool:
+    """Whether a result is a Response that would only send its headers and a small body."""
     return (
-        isinstance(value, Response)
-        and type(value).__call__ is Response.__call__
-        and value.background is None
-        and type(value.body) is bytes
-        and len(value.body) <= CHUNK_BYTES
+        isinstance(result, Response)
+        and type(result).__call__ is Response.__call__
+        and result.background is None
+        and type(result.body) is bytes
+        and len(result.body) <= CHUNK_BYTES
     )
 
 
-def _validated(model: type[pydantic.BaseModel], body: bytes) -> pydantic.BaseModel:
-    try:
-        return model.model_validate_json(body)
-    except pydantic.ValidationError as invalid:
-        faults = orjson.loads(invalid.json(include_url=False, include_input=False))
-        detail: Any = [fault | {"loc": ["body", *fault["loc"]]} for fault in faults]
-        raise HTTPException(422, detail) from None
+async def _send_stream(stream: Any, adapter: ASGIAdapter) -> None:
+    """Send each item as it comes. An item that is neither text nor bytes is a line of JSON.
 
-
-async def _stream(stream: Any, conversation: Conversation) -> None:
-    """The first item decides the content type. Items that are neither text nor bytes are lines."""
+    The first item decides the content type.
+    """
     has_started = False
     async with aclosing(threads.items_of(stream)) as items:
         async for item in items:
             headers, data = encoding.encode(item)
             if headers is JSON:
-                headers, data = encoding.JSON_LINES, data + b"\n"
+                headers = encoding.JSON_LINES
+                data += b"\n"
             if not has_started:
-                conversation.start(200, headers)
+                adapter.start_response(200, headers)
                 has_started = True
-            await conversation.body(data, more=True)
+            await adapter.send_body(data, has_more=True)
     if not has_started:
-        conversation.start(200, TEXT)
-    await conversation.body(b"", more=False)
+        adapter.start_response(200, TEXT)
+    await adapter.send_body(b"", has_more=False)

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from starlette import requests
 
-from miniserve.replica.request import QuickRequest
+from miniserve.replica.request import HandlerRequest
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
 values = st.recursive(
@@ -55,7 +55,7 @@ def test_json_gives_the_same_value_or_the_same_error(run, body):
         except ValueError as error:
             return type(error), str(error)
 
-    assert outcome(QuickRequest) == outcome(requests.Request)
+    assert outcome(HandlerRequest) == outcome(requests.Request)
 
 
 READS = {
@@ -79,7 +79,7 @@ def test_reads_in_any_order_give_the_same(run, first):
         return found
 
     for names in itertools.product([first], READS, READS):
-        assert run(outcomes(QuickRequest, names)) == run(outcomes(requests.Request, names)), names
+        assert run(outcomes(HandlerRequest, names)) == run(outcomes(requests.Request, names)), names
 
 
 def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run):
@@ -89,7 +89,7 @@ def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run):
         async def receive():
             return messages.pop() | {"body": bytes(2**16)} if messages else last
 
-        return QuickRequest({"type": "http", "headers": []}, receive)
+        return HandlerRequest({"type": "http", "headers": []}, receive)
 
     async def peak_and_size():
         tracemalloc.start()
