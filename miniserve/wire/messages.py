@@ -1,4 +1,8 @@
-"""Every control message, grouped by who sends it to whom."""
+"""Every control message, grouped by who sends it to whom. `channel.py` carries them.
+
+Different releases talk to each other. A class's name is its name on the wire, so never rename one,
+and give every new field a default. A receiver ignores messages and fields that it does not know.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -11,40 +15,66 @@ DeploymentKey = tuple[str, str]
 FAILED_CONFIG = "failed:"
 """The `config_id` of a replica whose `reconfigure` raised."""
 
-# Routers count latencies and queue waits into these buckets: ten a decade, from 1 ms to 120 s.
-_STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
-LATENCY_BUCKETS = (*(step * 10**power / 10**5 for power in range(5) for step in _STEPS), 100, 120)
+_BUCKET_STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
+
+
+def _latency_buckets() -> tuple[float, ...]:
+    bounds: list[float] = []
+    for decade in range(5):
+        # Dividing integers gives bounds that print as short decimals.
+        bounds += [step * 10**decade / 10**5 for step in _BUCKET_STEPS]
+    return (*bounds, 100, 120)
+
+
+LATENCY_BUCKETS = _latency_buckets()
+"""The upper bounds, in seconds, of the histograms in load reports: ten a decade, 1 ms to 120 s.
+
+A histogram has one count for each bound, and a last one for longer times.
+"""
 
 
 class Message(Record):
-    """On the wire it is its class's name and its fields."""
+    """The base class of control messages."""
 
     kinds: ClassVar[dict[str, type["Message"]]] = {}
+    """Every subclass, by its name."""
 
     def __init_subclass__(cls) -> None:
         Message.kinds[cls.__name__] = cls
 
 
 class Question(Message):
+    """A message that is sent with `Channel.ask`, and gets one Answer."""
+
     ref: int = 0
+    """Set by `ask`, to match the answer to its question."""
 
 
 class Answer(Message):
+    """The reply to the Question that has the same `ref`."""
+
     ref: int
     value: Any = None
     error: str | None = None
     is_bad_input: bool = False
+    """True if the error is the user's, so that `ask` raises ConfigError."""
 
 
-# The controller to a worker. Each command can be repeated.
+# The controller to a worker. Repeating a command does no harm.
 
 
 class Welcome(Message):
+    """The reply to NodeHello."""
+
     refusal: str | None = None
+    """Why the node may not join, if it may not."""
     has_proxy: bool = True
+    """Whether the node should run proxies."""
 
 
 class StartReplica(Message):
+    """Start a replica of a deployment on this node."""
+
     replica_id: str
     app: str
     spec: DeploymentSpec
@@ -53,9 +83,12 @@ class StartReplica(Message):
     """Opaque to the replica, which reports it back. An older controller sends none."""
     cpus: float = 0
     gpus: list[int] = []
+    """The indexes of the node's GPUs that the replica may use."""
 
 
 class ConfigureReplica(Message):
+    """Apply options that need no restart to a running replica."""
+
     replica_id: str
     config: ReplicaConfig
     config_id: str = ""
@@ -63,32 +96,38 @@ class ConfigureReplica(Message):
 
 
 class StopReplica(Message):
+    """Stop a replica once its running calls have ended."""
+
     replica_id: str
     timeout_s: float
+    """How long the calls may take before the replica is killed."""
 
 
 class ResumeReplica(Message):
-    """Take back a StopReplica, unless it is too late."""
+    """Undo a StopReplica, unless the replica has already stopped accepting calls."""
 
     replica_id: str
 
 
 class Shutdown(Message):
-    pass
+    """Stop the node's replicas and proxies, and exit."""
 
 
 class Build(Question):
-    """Import a target in a builder. The answer has a `spec` and `warnings`."""
+    """Import an application in a builder. The answer's value has a `spec` and `warnings`."""
 
     app: str
     source: Source
 
 
 class ReadLogs(Question):
+    """Read this node's log lines. Each filter that is None matches everything."""
+
     app: str | None = None
     deployment: str | None = None
     replica: str | None = None
     after: float = 0
+    """Only lines with a later Unix time are returned."""
     limit: int = 200
 
 
@@ -96,7 +135,11 @@ class ReadLogs(Question):
 
 
 class ReplicaReport(Message):
-    """`failed` never became ready; `unhealthy` did, and is now being stopped."""
+    """A replica's state has changed. The replica also sends this to its worker.
+
+    A `failed` replica never became ready. An `unhealthy` one did, and is being stopped. The state
+    `configured` answers a ConfigureReplica.
+    """
 
     replica_id: str
     state: Literal["starting", "ready", "configured", "stopping", "unhealthy", "failed", "exited"]
@@ -104,18 +147,21 @@ class ReplicaReport(Message):
     socket: str = ""
     port: int = 0
     config_id: str = ""
+    """The id of the configuration that the replica has applied, or FAILED_CONFIG."""
     error: str = ""
     log_file: str = ""
 
 
 class NodeHello(Message):
+    """A worker's first message on each link, with all that a new controller needs to know."""
+
     node_id: str
     incarnation: str
-    """Differs between two workers that claim one id."""
+    """Random for each worker process. It tells apart two workers that claim one node id."""
     node_type: str | None = None
     resources: dict[str, float] = {}
     host: str = ""
-    """Where its replicas are reached. Empty means wherever the controller is."""
+    """The address of the node's replicas. If empty, routers use the controller's host."""
     pid: int = 0
     http_port: int | None = None
     is_leaving: bool = False
@@ -123,24 +169,32 @@ class NodeHello(Message):
 
 
 class Heartbeat(Message):
+    """The node is alive. The head sends none while its replicas are idle."""
+
     cpu: dict[str, float] = {}
     """Cores that ready replicas use, by the full name of their deployment."""
 
 
 class NodeLeaving(Message):
-    pass
+    """The node is about to stop. The controller moves its replicas, then sends Shutdown."""
 
 
 class FetchBlob(Question):
+    """Ask for a stored blob, such as a code archive. The answer's value is its bytes."""
+
     digest: str
 
 
 class ReplicaMetrics(Message):
+    """The current values of the metrics that a replica's user code defines."""
+
     replica_id: str
     families: list[dict[str, Any]]
 
 
 class HandlerError(Message):
+    """A handler raised an exception. The replica limits how many of these it sends."""
+
     replica_id: str
     request_id: str
     traceback: str
@@ -150,12 +204,16 @@ class HandlerError(Message):
 
 
 class RouterHello(Message):
+    """A router's first message on each link."""
+
     node_id: str = ""
     pid: int = 0
     is_proxy: bool = False
 
 
 class Subscribe(Message):
+    """Ask for a deployment's Route, now and whenever it changes."""
+
     key: DeploymentKey
 
 
@@ -177,78 +235,105 @@ class RevisionLoad(Record):
 
 
 class DeploymentLoad(Record):
-    """One deployment's traffic at one router, since that router's report before."""
+    """One deployment's traffic at one router, over the span of a RouterReport."""
 
     key: DeploymentKey
     area: float = 0
-    """Requests in flight, integrated over the report's span."""
+    """Calls in flight, integrated over the span. Divided by the span, it is their mean."""
     peak: int = 0
+    """The most calls in flight at any moment."""
     running: int = 0
     queued: int = 0
+    """Like `running`, counted at the end of the span."""
     arrivals: int = 0
     completed: int = 0
+    """Calls that ended at a replica, with any status."""
     service_s: float = 0
+    """The total time that the completed calls spent at replicas."""
     oldest_s: float = 0
+    """How long the oldest running call has been at its replica."""
     statuses: dict[str, int] = {}
+    """Every call that ended, by HTTP status."""
     latencies: list[int] = []
-    """A count for each of LATENCY_BUCKETS, and one for beyond."""
+    """A histogram of those calls' time from arrival to end. See LATENCY_BUCKETS."""
     latency_s: float = 0
+    """The sum of those times."""
     waits: list[int] = []
+    """A histogram of the same calls' time in the queue."""
     wait_s: float = 0
+    """The sum of those times."""
     revisions: list[RevisionLoad] = []
     """One for each version that held a call in the span. An older router sends none."""
 
 
 class RouterReport(Message):
+    """A router's load, and its ack of routes. Sent at each tick while it has calls."""
+
     acked: int = 0
-    """The last `seq` that the router has acted on."""
+    """The `seq` of the last Route or Prefixes that the router has applied."""
     span_s: float = 0
+    """The time since the router's previous report, or since it was last idle."""
     loads: list[DeploymentLoad] = []
+    """One for each deployment that had a call in flight during the span."""
 
 
 # The controller to a router.
 
 
 class Endpoint(Record):
+    """Where a replica listens."""
+
     replica_id: str
     node_id: str
     socket: str
+    """The path of a Unix socket, for routers on the same node."""
     host: str
+    """For routers on other nodes. If empty, they use the controller's host."""
     port: int
     version: str = ""
     """The version that the replica runs. An older controller sends none."""
 
 
 class Route(Message):
+    """A deployment's replicas and limits. Each route replaces the one before."""
+
     seq: int = 0
+    """Rises with each change. The router acks it in RouterReport."""
     key: DeploymentKey
     replicas: list[Endpoint] = []
-    """Oldest first."""
+    """The replicas that take new calls, oldest first."""
     draining: list[str] = []
+    """The ids of replicas that take no new calls, but whose links must stay open."""
     max_ongoing_requests: int = 1
     max_queued_requests: int = -1
+    """The bound on each router's queue, or -1 for none."""
     max_queued_bytes: int = HTTPOptions().max_queued_bytes
     unavailable: str | None = None
-    """Why calls fail at once, where they would wait for a replica."""
+    """If set, a call that would have to wait fails at once, with this reason."""
     is_closing: bool = False
-    """Calls that wait are still served, but no more may join them."""
+    """If true, queued calls are still served, but no more calls may be queued."""
 
 
 class Prefixes(Message):
+    """For proxies: the ingress deployment of each route prefix, and the HTTP options."""
+
     seq: int = 0
+    """As in Route."""
     prefixes: dict[str, DeploymentKey] = {}
     http_options: HTTPOptions = HTTPOptions()
     is_closing: bool = False
+    """True while the instance shuts down, when new requests are refused."""
 
 
-# A worker and its children. The commands above about a replica are passed on as they are.
+# A worker to its children. A worker also forwards the commands above that concern a replica.
 
 
 class CheckHealth(Question):
-    pass
+    """Run the replica's `check_health`. The answer has an error if that fails."""
 
 
 class DrainProxy(Message):
-    """First health checks fail while requests are still served. With `close`, the proxy exits."""
+    """Make a proxy's health checks fail while it still serves requests."""
 
     close: bool = False
+    """If true, the proxy also stops accepting connections, and then exits."""
