@@ -31,19 +31,23 @@ class ApplicationConfig(Options):
 
     name: Name = option("default", "A name that is unique in the instance.")
     route_prefix: Annotated[str, AfterValidator(check_route_prefix)] | None = option(
-        "/", "The path that it serves; null for no HTTP."
+        "/", "The URL path under which the application is served. With null, it gets no HTTP."
     )
     import_path: str = option(
         ..., "`module:attribute`: an application, or a function that builds one.", restarts=True
     )
-    args: dict[str, Json] = option({}, "The argument of that function.", restarts=True)
+    args: dict[str, Json] = option(
+        {}, "The argument for the function that import_path names.", restarts=True
+    )
     runtime_env: RuntimeEnv = option(
-        RuntimeEnv(), "The environment of its processes.", restarts=True
+        RuntimeEnv(), "The environment of the application's processes.", restarts=True
     )
     deployments: list[DeploymentConfig] = option(
         [], "Options that replace those in the code, by deployment name."
     )
-    logging_config: LoggingConfig | None = option(None, "If unset, the file's.")
+    logging_config: LoggingConfig | None = option(
+        None, "How replicas log. If unset, the config file's logging_config."
+    )
 
     @model_validator(mode="after")
     def _check_deployment_names(self) -> Self:
@@ -65,11 +69,15 @@ class ServeConfig(Options):
     unsupported = UNSUPPORTED["config file"]
 
     proxy_location: ProxyLocation = option(
-        ProxyLocation.EveryNode, "EveryNode, HeadOnly or Disabled.", restarts=True
+        ProxyLocation.EveryNode,
+        "Which nodes run a proxy: EveryNode, HeadOnly or Disabled.",
+        restarts=True,
     )
     http_options: HTTPOptions = option(HTTPOptions(), "The options of the proxies.")
-    logging_config: LoggingConfig | None = option(None, "For applications without their own.")
-    applications: list[ApplicationConfig] = option(..., "What to serve.")
+    logging_config: LoggingConfig | None = option(
+        None, "The default logging_config of the applications."
+    )
+    applications: list[ApplicationConfig] = option(..., "The applications to serve.")
     config_id: str | None = option(None, "A label of your own. It has no effect.")
 
     @model_validator(mode="after")

@@ -33,34 +33,47 @@ class AutoscalingConfig(Options):
     }
     unsupported = UNSUPPORTED["autoscaling_config"]
 
-    min_replicas: Int = option(1, "The fewest replicas; 0 lets an idle deployment stop.", ge=0)
-    max_replicas: Int = option(1, "The most replicas.", ge=1, le=MAX_REPLICAS)
+    min_replicas: Int = option(
+        1, "The minimum replica count. With 0, an idle deployment runs no replicas.", ge=0
+    )
+    max_replicas: Int = option(1, "The maximum replica count.", ge=1, le=MAX_REPLICAS)
     initial_replicas: Int | None = option(
-        None, "The count at the first deploy; if unset, min_replicas.", ge=0
+        None, "The replica count at the first deploy. If unset, min_replicas.", ge=0
     )
     min_active_replicas: Int | None = option(
-        None, "The fewest replicas while there is traffic.", ge=1
+        None, "The minimum replica count while there is traffic.", ge=1
     )
-    target_wait_s: Float = option(1.0, "Adaptive: keep 99% of queue waits below this.", gt=0)
-    target_ongoing_requests: Float = option(2.0, "Target: requests in flight per replica.", gt=0)
+    target_wait_s: Float = option(
+        1.0, "Adaptive policy: keep 99% of queue waits below this time.", gt=0
+    )
+    target_ongoing_requests: Float = option(
+        2.0, "Target policy: requests in flight per replica.", gt=0
+    )
     upscale_delay_s: Float = option(
-        30.0, "Target: how long more replicas must be needed before they are added.", ge=0
+        30.0, "Target policy: how long more replicas must be needed before they are added.", ge=0
     )
     downscale_delay_s: Float = option(
-        600.0, "Target: how long replicas must be in excess before they are removed.", ge=0
+        600.0, "Target policy: how long replicas must be in excess before they are removed.", ge=0
     )
     downscale_to_zero_delay_s: Float | None = option(
-        None, "Target: the delay for the last replica; if unset, downscale_delay_s.", ge=0
+        None,
+        "Target policy: the idle time before the last replica stops. If unset, downscale_delay_s.",
+        ge=0,
     )
     upscaling_factor: Float | None = option(
-        None, "Target: the share of the missing replicas that one step adds; if unset, all.", gt=0
+        None,
+        "Target policy: the share of the missing replicas that one step adds. If unset, all.",
+        gt=0,
     )
     downscaling_factor: Float | None = option(
-        None, "Target: the share of the excess replicas that one step removes; if unset, all.", gt=0
+        None,
+        "Target policy: the share of the excess replicas that one step removes. If unset, all.",
+        gt=0,
     )
     look_back_period_s: Float | None = option(
         None,
-        "Target: the averaging window; if unset, the shorter delay, kept within 1 to 30 s.",
+        "Target policy: the period over which the load is averaged. If unset, the shorter "
+        "delay, kept within 1 to 30 s.",
         gt=0,
     )
     metrics_interval_s: Float | None = option(

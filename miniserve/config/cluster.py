@@ -20,9 +20,9 @@ _NodeTypeName = Annotated[str, Field(pattern=_NODE_TYPE_PATTERN)]
 class NodeTypeConfig(Options):
     """One entry under `node_types` in a --cluster file."""
 
-    resources: dict[str, Amount] = option(..., "What one node offers, such as `{CPU: 4}`.")
-    max_nodes: Int = option(..., "The most nodes of this type.", ge=0)
-    min_nodes: Int = option(0, "The fewest nodes of this type.", ge=0)
+    resources: dict[str, Amount] = option(..., "The resources of one node, such as `{CPU: 4}`.")
+    max_nodes: Int = option(..., "The maximum number of nodes of this type.", ge=0)
+    min_nodes: Int = option(0, "The minimum number of nodes of this type.", ge=0)
     node_selector: dict[str, str] = option({}, "Kubernetes: labels of the machines to run on.")
 
     @model_validator(mode="after")
@@ -36,12 +36,16 @@ class NodeTypeConfig(Options):
 class ClusterConfig(Options):
     """A --cluster file."""
 
-    provider: Literal["local", "kubernetes"] = option("local", "Where nodes come from.")
-    node_types: dict[_NodeTypeName, NodeTypeConfig] = option(
-        ..., "The kinds of node that may be launched, by lower-case name."
+    provider: Literal["local", "kubernetes"] = option(
+        "local", "Whether nodes are launched as local processes or as Kubernetes pods."
     )
-    upscaling_speed: Float = option(0.2, "Pending launches as a share of running nodes.", gt=0)
-    idle_timeout_s: Amount = option(60.0, "An empty node is removed after this.")
+    node_types: dict[_NodeTypeName, NodeTypeConfig] = option(
+        ..., "The types of node that may be launched, by lower-case name."
+    )
+    upscaling_speed: Float = option(
+        0.2, "The limit on pending launches, as a share of the running nodes.", gt=0
+    )
+    idle_timeout_s: Amount = option(60.0, "A node that is empty for this long is removed.")
     launch_timeout_s: Float = option(
         300.0, "A launch fails if its node has not joined after this long.", gt=0
     )

@@ -46,11 +46,21 @@ class ActorOptions(Options):
     place = "inside ray_actor_options"
     unsupported = UNSUPPORTED["ray_actor_options"]
 
-    num_cpus: Amount | None = option(None, "CPUs; if unset, none, or 1 under --cluster.")
-    num_gpus: Amount | None = option(None, "GPUs: a fraction of one, or a whole number.")
-    memory: Amount | None = option(None, "Bytes of memory. They are counted, not enforced.")
-    resources: dict[str, Amount] | None = option(None, "Custom resources.")
-    accelerator_type: str | None = option(None, "Needs a node with `accelerator_type:NAME`.")
+    num_cpus: Amount | None = option(
+        None, "The CPUs to reserve. If unset, 0, or 1 in an instance started with --cluster."
+    )
+    num_gpus: Amount | None = option(
+        None, "The GPUs to reserve: a fraction of one device, or a whole number of devices."
+    )
+    memory: Amount | None = option(
+        None, "The bytes of memory to reserve. The amount is not enforced as a limit."
+    )
+    resources: dict[str, Amount] | None = option(
+        None, "The amounts of custom resources to reserve, by name."
+    )
+    accelerator_type: str | None = option(
+        None, "Run only on nodes that have the resource `accelerator_type:NAME`."
+    )
     runtime_env: RuntimeEnv | None = option(
         None, "Adds to the application's env_vars, and replaces its pip."
     )
@@ -87,26 +97,37 @@ class DeploymentConfig(Options):
     }
     unsupported = UNSUPPORTED["deployment"]
 
-    name: Name | None = option(None, "If unset, the name of the class or function.", restarts=True)
+    name: Name | None = option(
+        None, "The deployment's name. If unset, the name of the class or function.", restarts=True
+    )
     num_replicas: int | Literal["auto"] | None = option(
         1, "A fixed count, or `auto` to scale between 1 and 100."
     )
-    autoscaling_config: AutoscalingConfig | None = option(None, "Scale with the load.")
+    autoscaling_config: AutoscalingConfig | None = option(
+        None, "Options for scaling the replica count with the load."
+    )
     max_ongoing_requests: Int = option(
-        5, "Calls that one replica runs at once; if unset, at least twice the largest batch.", ge=1
+        5,
+        "The calls that one replica runs at once. If unset, at least twice the largest batch size.",
+        ge=1,
     )
     max_queued_requests: Int = option(
-        -1, "Calls that may wait at each caller; -1 leaves only the memory limit.", ge=-1
+        -1,
+        "The calls that may be queued at each caller. With -1, only max_queued_bytes applies.",
+        ge=-1,
     )
     user_config: Json = option(None, "Passed to `reconfigure`, at the start and on each change.")
     ray_actor_options: ActorOptions | None = option(None, "What a replica reserves.", restarts=True)
-    max_replicas_per_node: Int | None = option(None, "The most replicas on one node.", ge=1, le=100)
+    max_replicas_per_node: Int | None = option(
+        None, "The maximum number of replicas on one node.", ge=1, le=100
+    )
     rolling_update_percentage: Annotated[float, BeforeValidator(check_fraction)] = option(
         0.2, "The share of the replicas that one step of an update replaces.", gt=0, le=1
     )
     max_surge_percent: Int | None = option(
         None,
-        "Extra replicas in an update; if unset, one step; 0 stops old ones first.",
+        "The extra replicas during an update, in percent. If unset, one step. With 0, old "
+        "replicas stop before new ones start.",
         ge=0,
         le=100,
     )
@@ -117,15 +138,19 @@ class DeploymentConfig(Options):
         600.0, "A deploy fails after this long without progress.", gt=0
     )
     rollback_window_s: Float = option(
-        60.0, "How long a finished update is watched, to roll it back if it fails.", ge=0
+        60.0, "How long after an update the failure of new replicas still causes a rollback.", ge=0
     )
     health_check_period_s: Float = option(10.0, "The time between health checks.", gt=0)
-    health_check_timeout_s: Float = option(30.0, "A health check fails if it takes longer.", gt=0)
+    health_check_timeout_s: Float = option(
+        30.0, "A health check fails if it takes longer than this.", gt=0
+    )
     graceful_shutdown_timeout_s: Float = option(20.0, "How long a replica may take to drain.", ge=0)
     graceful_shutdown_wait_loop_s: Float = option(
         2.0, "No effect: a replica exits as soon as its work ends.", ge=0
     )
-    logging_config: LoggingConfig | None = option(None, "If unset, the application's.")
+    logging_config: LoggingConfig | None = option(
+        None, "How replicas log. If unset, the application's logging_config."
+    )
 
     @field_validator("num_replicas", mode="before")
     @classmethod

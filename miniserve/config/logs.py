@@ -13,9 +13,13 @@ class LoggingConfig(Options):
     place = "inside logging_config"
     unsupported = UNSUPPORTED["logging_config"]
 
-    encoding: Literal["TEXT", "JSON"] = option("TEXT", "Lines of text, or of JSON.")
+    encoding: Literal["TEXT", "JSON"] = option(
+        "TEXT", "Whether each log record is plain text or JSON."
+    )
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | int = option(
         "INFO", "The lowest level that is written."
     )
     enable_access_log: bool = option(False, "Log a line for each call.")
-    additional_log_standard_attrs: list[str] = option([], "More LogRecord fields, for JSON.")
+    additional_log_standard_attrs: list[str] = option(
+        [], "Further LogRecord attributes to include in JSON records."
+    )

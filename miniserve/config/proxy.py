@@ -26,32 +26,42 @@ class ProxyLocation(enum.StrEnum):
 
 
 class HTTPOptions(Options):
-    """The proxies. Options marked as restarting take effect when the instance starts."""
+    """The options of the proxies. The address and TLS options apply when an instance starts."""
 
     place = "inside http_options"
     unsupported = UNSUPPORTED["http_options"]
 
     host: str = option("127.0.0.1", "The address to listen on.", restarts=True)
-    port: Int = option(8000, "The port; 0 picks a free one.", restarts=True, ge=0, le=65535)
-    root_path: str = option("", "The path under which another proxy mounts this one.")
-    request_timeout_s: Amount | None = option(
-        None, "The time limit of a request, queueing included; then 408. 0 is no limit."
+    port: Int = option(
+        8000, "The port to listen on. 0 picks a free port.", restarts=True, ge=0, le=65535
     )
-    keep_alive_timeout_s: Amount = option(90.0, "An idle connection is closed after this.")
+    root_path: str = option("", "The path prefix under which a reverse proxy exposes this server.")
+    request_timeout_s: Amount | None = option(
+        None, "A request that takes longer, including queueing, gets 408. 0 means no limit."
+    )
+    keep_alive_timeout_s: Amount = option(
+        90.0, "A connection that is idle for this long is closed."
+    )
     read_timeout_s: Float = option(
         30.0,
-        "The time limit for a request's headers, and between pieces of its body; then 408.",
+        "A request gets 408 if its headers, or the next piece of its body, take longer than this.",
         gt=0,
     )
     max_header_bytes: Int = option(
-        2**16, "The size of the request line and headers; more gets 431.", ge=256
+        2**16,
+        "The maximum size of the request line and headers. A larger request gets 431.",
+        ge=256,
     )
     max_body_bytes: Int = option(
-        2**32, "The size of a body, or of a WebSocket message; more gets 413.", ge=0
+        2**32, "The maximum size of a body or a WebSocket message. A larger body gets 413.", ge=0
     )
-    max_connections: Int = option(20_000, "Open connections per proxy; more get 503.", ge=1)
+    max_connections: Int = option(
+        20_000, "The maximum open connections per proxy. Further connections get 503.", ge=1
+    )
     max_queued_bytes: Int = option(
-        2**28, "The total size of the queued requests per deployment; more gets 503.", ge=1
+        2**28,
+        "The maximum total size of one deployment's queued requests. Further ones get 503.",
+        ge=1,
     )
     trusted_proxies: list[str] = option([], "Networks whose X-Forwarded-* headers are trusted.")
     ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate.", restarts=True)

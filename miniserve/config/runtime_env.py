@@ -32,7 +32,9 @@ class RuntimeEnv(Options):
         {}, "Environment variables. Their values appear in no status or log."
     )
     working_dir: str | None = option(None, "A folder to run in. It is copied to every node.")
-    pip: list[str] | str = option([], "Requirements, or a file of them, for a cached environment.")
+    pip: list[str] | str = option(
+        [], "Packages for a virtual environment: a list, or a requirements file."
+    )
 
     @field_validator("pip", mode="before")
     @classmethod

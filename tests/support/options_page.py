@@ -10,10 +10,15 @@ INTRODUCTION = """\
 
 <!-- Made by: python -m tests.support.options_page > docs/options.md -->
 
-Times are in seconds. An unknown option is refused, with the nearest valid name. An option that is
-left unset stays unset in `miniserve build` and `config`; `miniserve status --json` shows the value
-in force. A change to an option marked ↻ replaces the replicas by a [rolling update](updates.md), or
-for `proxy_location` and `http_options` waits for the instance's next start. Others change in place.
+This page lists every option of a deployment, a config file and a cluster file. Times are in
+seconds.
+
+- An unknown option is refused, and the error suggests the closest valid name.
+- `miniserve build` and `miniserve config` write only the options that you set.
+  `miniserve status --json` shows the values in effect, including defaults.
+- Changing an option that is marked ↻ replaces the replicas in a [rolling update](updates.md).
+  `proxy_location` and the marked `http_options` instead take effect when the instance next starts.
+- All other options change in place, with no restart.
 """
 GROUPS = {
     config.DeploymentConfig: "A deployment",
@@ -57,7 +62,8 @@ def page():
         ]
         others += [f"| `{key}` | Refused: {advice} |" for key, advice in group.unsupported.items()]
         if others:
-            parts.append("\n".join(["| Ray Serve's | In miniserve |", "|---|---|", *others, ""]))
+            header = ["| Option of Ray Serve | In miniserve |", "|---|---|"]
+            parts.append("\n".join([*header, *others, ""]))
     return "\n".join(parts)
 
 
