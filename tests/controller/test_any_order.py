@@ -18,7 +18,8 @@ from hypothesis.stateful import (
 )
 
 from miniserve.wire import messages
-from tests.support.world import WINDOW_S, Worker, World, deployment
+from tests.support.fake_peers import Worker
+from tests.support.world import WINDOW_S, World, deployment
 
 ORDERS = int(os.environ.get("ORDERS", "100"))
 APPS = ("app", "other")

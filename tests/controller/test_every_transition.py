@@ -14,7 +14,8 @@ from miniserve.controller.records import Phase, ReplicaState
 from miniserve.controller.rollout import lifecycle, phases
 from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent
 from miniserve.controller.rollout.phases import AppEvent
-from tests.support.world import DEADLINE_S, Worker, World, deployment
+from tests.support.fake_peers import Worker
+from tests.support.world import DEADLINE_S, World, deployment
 
 
 class RecordingTable(dict):

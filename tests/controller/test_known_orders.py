@@ -6,7 +6,8 @@ import pytest
 
 from miniserve.controller.core import RECOVERY_S
 from miniserve.wire import messages
-from tests.support.world import DEADLINE_S, Worker, World, deployment
+from tests.support.fake_peers import Worker
+from tests.support.world import DEADLINE_S, World, deployment
 
 ONE_CPU = {"ray_actor_options": {"num_cpus": 1}}
 
