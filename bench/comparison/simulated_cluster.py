@@ -1,4 +1,4 @@
-"""The real controller and store, with simulated nodes that start a replica the moment they hear."""
+"""The real controller and store, with simulated nodes that start a replica without any delay."""
 
 import time
 
@@ -12,17 +12,19 @@ from miniserve.spec import HEAD_NODE, AppSpec, DeploymentSpec, full_name
 from miniserve.wire import messages
 from miniserve.wire.channel import decode, encode
 
-_REPLICAS_A_NODE = 100
+_REPLICAS_PER_NODE = 100
 _KEY = "app", "Model"
 
 
-class _Line:
+class _Channel:
+    """A ControlChannel that keeps what it is sent."""
+
     def __init__(self):
-        self.heard = []
+        self.received = []
 
     def send(self, message):
         encode(message)  # As a real link does, for each receiver.
-        self.heard.append(message)
+        self.received.append(message)
 
     def close(self):
         raise BenchError("the controller dropped a simulated node.")
@@ -33,14 +35,15 @@ class SimulatedCluster:
 
     def __init__(self, replicas):
         self._count = replicas
-        self._controller = controller = Controller(NodeSettings(home=""), Store(":memory:"), 0)
-        names = [HEAD_NODE, *(f"node-{n}" for n in range(1, replicas // _REPLICAS_A_NODE))]
-        self._workers = {name: _Line() for name in names}
-        self._proxies = [_Line() for _ in names]
+        controller = Controller(NodeSettings(home=""), Store(":memory:"), 0)
+        self._controller = controller
+        names = [HEAD_NODE, *(f"node-{n}" for n in range(1, replicas // _REPLICAS_PER_NODE))]
+        self._workers = {name: _Channel() for name in names}
+        self._proxies = [_Channel() for _ in names]
         for (name, worker), proxy in zip(self._workers.items(), self._proxies, strict=True):
-            offer = {"CPU": _REPLICAS_A_NODE}
+            resources = {"CPU": _REPLICAS_PER_NODE}
             controller.receive(
-                worker, messages.NodeHello(node_id=name, incarnation=name, resources=offer)
+                worker, messages.NodeHello(node_id=name, incarnation=name, resources=resources)
             )
             controller.receive(proxy, messages.RouterHello(node_id=name, is_proxy=True))
             controller.receive(proxy, messages.Subscribe(key=_KEY))
@@ -53,7 +56,7 @@ class SimulatedCluster:
 
     def time_pass(self):
         """CPU seconds for every node's reports, and a pass over all replicas."""
-        self._controller.cluster.is_dirty = True  # At rest it would leave the pass out.
+        self._controller.cluster.is_dirty = True  # A controller at rest would skip the pass.
         return self._timed(self._tick)
 
     def time_replacement(self):
@@ -84,7 +87,7 @@ class SimulatedCluster:
         for worker, proxy in zip(self._workers.values(), self._proxies, strict=True):
             controller.receive(worker, decode(heartbeat))
             controller.receive(proxy, decode(report))
-            proxy.heard.clear()
+            proxy.received.clear()
         self._step()
 
     def _replace(self):
@@ -97,7 +100,8 @@ class SimulatedCluster:
     def _step(self):
         self._controller.step()
         for worker in self._workers.values():
-            commands, worker.heard = worker.heard, []
+            commands = worker.received
+            worker.received = []
             for command in commands:
                 if isinstance(command, messages.StartReplica):
                     ready = messages.ReplicaReport(

@@ -1,6 +1,7 @@
 """Whatever happens, in whatever order, the controller keeps the promises that `World` checks.
 
 ORDERS=5000 tries that many orders of events, where the default is a quick sample.
+`test_every_transition.py` adds a directed order for each row of the two state machines.
 """
 
 import os
@@ -124,7 +125,7 @@ class AnyOrder(RuleBasedStateMachine):
             self.world.workers[name] = Worker(name, room)
         elif is_gentle:
             worker.is_leaving = True
-            worker.tell(messages.NodeLeaving())
+            worker.send(messages.NodeLeaving())
         else:
             self.world.remove(worker)
         self.go_on(then)

@@ -100,7 +100,7 @@ def lose_node(world):
 
 
 def drain_node(world):
-    world.workers["b"].tell(messages.NodeLeaving())
+    world.workers["b"].send(messages.NodeLeaving())
 
 
 def start_pass(world):

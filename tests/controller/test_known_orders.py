@@ -221,7 +221,7 @@ def test_a_leaving_nodes_replicas_serve_until_their_successors_do():
     world = serving(deployment(num_replicas=2, **ONE_CPU), head={}, b={"CPU": 2})
     world.workers["c"] = Worker("c", {"CPU": 2})
     world.run(1)
-    world.workers["b"].tell(messages.NodeLeaving())
+    world.workers["b"].send(messages.NodeLeaving())
     while "b" in world.workers:
         assert len(ready(world)) >= 2
         world.run(1)

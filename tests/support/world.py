@@ -4,7 +4,6 @@ Every message waits on a wire until a test delivers it, and every process takes 
 when told to, so any order of events can be played. The promises are checked at each step.
 """
 
-import itertools
 import math
 from collections import Counter
 from functools import partial
@@ -16,9 +15,9 @@ from miniserve.controller.rollout.replicas import replica_config
 from miniserve.controller.routers import SILENCE_S
 from miniserve.controller.store import Store
 from miniserve.instance.settings import NodeSettings
-from miniserve.spec import AppSpec, DeploymentSpec, Source
+from miniserve.spec import AppSpec, DeploymentSpec, Source, user_config_hash
 from miniserve.wire import messages
-from tests.support.fake_peers import Router, Wire, Worker, user_part
+from tests.support.fake_peers import Router, Wire, Worker
 
 DEADLINE_S = 12
 WINDOW_S = 6
@@ -37,6 +36,8 @@ def deployment(name="Model", code="good", callees=(), **options):
 
 
 class World:
+    """A controller, a router that subscribes to `keys`, and a worker for each of `nodes`."""
+
     def __init__(self, keys=(("app", "Model"),), **nodes):
         self.now = 1000.0
         self.settings = NodeSettings(home="", lasting=True)
@@ -98,9 +99,9 @@ class World:
             self.hang_up(peer)
         if not peer.wire:
             peer.wire = Wire()
-            peer.greet()
+            peer.send_hello()
         for _ in range(min(down, len(peer.wire.down))):
-            peer.obey(peer.wire.down.popleft())
+            peer.handle_message(peer.wire.down.popleft())
         if peer is self.router and not peer.wire.down:
             peer.caught_up_at = self.now
         for _ in range(min(up, len(peer.wire.up))):
@@ -109,9 +110,10 @@ class World:
             self.remove(peer)
 
     def wait(self, seconds):
-        self.now = self.controller.cluster.now = self.now + seconds
+        self.now += seconds
+        self.controller.cluster.now = self.now
         for peer in self.peers:
-            peer.beat()
+            peer.report()
 
     def turn(self):
         """Every message arrives, and every process takes one step."""
@@ -149,8 +151,12 @@ class World:
     # The promises.
 
     def step(self):
-        before = {one.key: dict(self._states(one)) for one in self.controller.deployments()}
-        sent = {worker: len(worker.wire.down) for worker in self.workers.values() if worker.wire}
+        """Step the controller until it has nothing left to do, and check what it did."""
+        before = {
+            deployment.key: self._states(deployment) for deployment in self.controller.deployments()
+        }
+        connected = [worker for worker in self.workers.values() if worker.wire]
+        already_sent = {worker: len(worker.wire.down) for worker in connected}
         for _ in range(50):
             if self.controller.step():
                 break
@@ -159,10 +165,12 @@ class World:
         self._check_no_exception()
         self._check_rest()
         self._strength = {key: self._strength[key] for key in before.keys() & self._strength}
-        commands = [one for worker in sent for one in list(worker.wire.down)[sent[worker] :]]
-        for one in self.controller.deployments():
-            self._check_moves(one, before.get(one.key, {}), commands)
-            self._check_revisions(one)
+        commands = []
+        for worker in connected:
+            commands += list(worker.wire.down)[already_sent[worker] :]
+        for deployment in self.controller.deployments():
+            self._check_moves(deployment, before.get(deployment.key, {}), commands)
+            self._check_revisions(deployment)
 
     def _check_revisions(self, deployment):
         revisions = deployment.revisions
@@ -184,83 +192,124 @@ class World:
 
     def _check_rest(self):
         """The passes that a controller at rest leaves out would have done nothing."""
-        controller, cluster = self.controller, self.controller.cluster
-        if controller.is_at_rest and not controller.is_recovering:
-            progress = {one: one.progressed_at for one in controller.deployments()}
-            before = self._findings()
-            controller._reconcile()
-            has_acted = cluster.is_dirty or cluster._outbox or self.store._changed
-            assert not has_acted and self._findings() == before, self.describe()
-            for one, moment in progress.items():
-                one.progressed_at = moment  # At rest it grows old, and that must do no harm.
+        controller = self.controller
+        cluster = controller.cluster
+        if not controller.is_at_rest or controller.is_recovering:
+            return
+        progressed_at = {
+            deployment: deployment.progressed_at for deployment in controller.deployments()
+        }
+        before = self._findings()
+        controller._reconcile()
+        has_acted = cluster.is_dirty or cluster._outbox or self.store._changed
+        assert not has_acted and self._findings() == before, self.describe()
+        # Without this extra pass the times would have grown old, and that must do no harm.
+        for deployment, moment in progressed_at.items():
+            deployment.progressed_at = moment
 
     def _findings(self):
         return [
-            (one.census, one.has_settled_once, one.shortage, dict(vars(one.health)))
-            for one in self.controller.deployments()
+            (
+                deployment.census,
+                deployment.has_settled_once,
+                deployment.shortage,
+                dict(vars(deployment.health)),
+            )
+            for deployment in self.controller.deployments()
         ]
 
     @staticmethod
     def _states(deployment):
-        return ((one.id, one.state) for one in deployment.replicas)
+        return {replica.id: replica.state for replica in deployment.replicas}
 
     def _check_moves(self, deployment, before, commands):
-        nodes, config = self.controller.cluster.nodes, deployment.spec.config
-        replicas = {replica.id: replica for replica in deployment.replicas}
-        after = dict(self._states(deployment))
-        count = Counter(after.values())
+        """Check one step of a deployment. `before` has the states of its replicas before it."""
+        config = deployment.spec.config
         target = deployment.record.target
         step = max(1, math.floor(config.rolling_update_percentage * target + 1e-9))
-        percent = config.max_surge_percent
-        surge = step if percent is None else math.ceil(percent * max(1, target) / 100)
+        surge = step
+        if config.max_surge_percent is not None:
+            surge = math.ceil(config.max_surge_percent * max(1, target) / 100)
+        replicas = {replica.id: replica for replica in deployment.replicas}
+        own = [command for command in commands if getattr(command, "replica_id", None) in replicas]
+        self._check_floor(deployment, replicas, before, step, surge)
+        self._check_surge(replicas, own, target, surge)
+        self._check_reconfigure_step(replicas, own, step)
+        self._check_unrouted_before_stop(deployment, before, own)
 
-        served = {name for name, state in before.items() if state == "running"}
+    def _check_floor(self, deployment, replicas, before, step, surge):
+        """An update stops no replica that is needed to keep the target, or the stop-first floor."""
+        nodes = self.controller.cluster.nodes
+        key = deployment.key
+        target = deployment.record.target
+        after = self._states(deployment)
+        running = Counter(after.values())["running"]
+        served = {replica_id for replica_id, state in before.items() if state == "running"}
         retired = [
-            replicas[name]
-            for name in served
-            if after.get(name) in ("leaving", "draining")
-            and nodes[replicas[name].node_id].leaving_since is None
+            replica_id
+            for replica_id in served
+            if after.get(replica_id) in ("leaving", "draining")
+            and nodes[replicas[replica_id].node_id].leaving_since is None
         ]
-        # What it would serve with, had nothing died: losses lower the floor, updates do not.
-        strength, slack, serving = self._strength.get(deployment.key, (0, 0, 0))
-        lost = serving - len(served) + sum(after.get(name) != "running" for name in served)
-        strength = min(target, max(strength - max(0, lost - len(retired)), count["running"]))
-        if surge and deployment.key in self._asked_to_stop_first:
+
+        # Strength is what the deployment would serve with if it were not being updated. Losses
+        # lower it, and updates do not. Slack is how far stop-first may go below it.
+        strength, slack, last_running = self._strength.get(key, (0, 0, 0))
+        stopped_serving = [name for name in served if after.get(name) != "running"]
+        lost = last_running - len(served) + len(stopped_serving) - len(retired)
+        strength = min(target, max(strength - max(0, lost), running))
+        if not surge:
+            self._asked_to_stop_first.add(key)
+        elif key in self._asked_to_stop_first:
             strength = min(strength, len(served))  # A deploy with a surge sets a floor of its own.
-        asked = self._asked_to_stop_first
-        (asked.discard if surge else asked.add)(deployment.key)
-        may_stop_first = not surge or deployment.record.stop_first_from is not None
-        slack = max(slack, step * may_stop_first)
-        if retired and deployment.retiring_since is None:
-            floor = strength - slack if may_stop_first else target
-            assert count["running"] >= floor, f"below the floor of {floor}\n{self.describe()}"
-        strength *= deployment.retiring_since is None
-        slack *= count["running"] < strength
-        self._strength[deployment.key] = strength, slack, count["running"]
+            self._asked_to_stop_first.remove(key)
+        floor = target
+        if not surge or deployment.record.stop_first_from is not None:
+            slack = max(slack, step)
+            floor = strength - slack
+        if deployment.is_retiring:
+            strength = 0
+        elif retired:
+            assert running >= floor, f"below the floor of {floor}\n{self.describe()}"
+        if running >= strength:
+            slack = 0
+        self._strength[key] = (strength, slack, running)
 
-        own = [one for one in commands if getattr(one, "replica_id", None) in replicas]
-        starts = [one for one in own if isinstance(one, messages.StartReplica)]
-        if any(not replicas[one.replica_id].is_stand_in for one in starts):
-            moving = sum(
-                nodes[one.node_id].record.is_draining for one in replicas.values() if one.node_id
-            )
-            live = count["starting"] + count["running"] + count["resuming"]
-            assert live <= max(1, target) + max(surge, moving), f"surged\n{self.describe()}"
+    def _check_surge(self, replicas, commands, target, surge):
+        """Only a stand-in is started beyond the target and the surge."""
+        nodes = self.controller.cluster.nodes
+        starts = [command for command in commands if isinstance(command, messages.StartReplica)]
+        if all(replicas[start.replica_id].is_stand_in for start in starts):
+            return
+        placed = [replica for replica in replicas.values() if replica.node_id]
+        moving = [replica for replica in placed if nodes[replica.node_id].record.is_draining]
+        count = Counter(replica.state for replica in placed)
+        live = count["starting"] + count["running"] + count["resuming"]
+        assert live <= max(1, target) + max(surge, len(moving)), f"surged\n{self.describe()}"
 
+    @staticmethod
+    def _check_reconfigure_step(replicas, commands, step):
         changed = [
-            one
-            for one in own
-            if isinstance(one, messages.ConfigureReplica)
-            and user_part(one.config_id) != user_part(replicas[one.replica_id].config_id)
+            command
+            for command in commands
+            if isinstance(command, messages.ConfigureReplica)
+            and user_config_hash(command.config_id)
+            != user_config_hash(replicas[command.replica_id].config_id)
         ]
         assert len(changed) <= step, "more than a step is reconfigured at once"
 
+    def _check_unrouted_before_stop(self, deployment, before, commands):
         router = self.router
         is_live = router.wire and self.now - router.caught_up_at < SILENCE_S
-        if is_live and deployment.key in router.fresh:
-            stopped = {one.replica_id for one in own if isinstance(one, messages.StopReplica)}
-            gently = {name for name in stopped if before.get(name) in ("running", "leaving")}
-            assert not gently & set(router.members(deployment.key)), "stopped while still routed to"
+        if not is_live or deployment.key not in router.fresh:
+            return
+        stopped = {
+            command.replica_id
+            for command in commands
+            if isinstance(command, messages.StopReplica)
+            and before.get(command.replica_id) in ("running", "leaving")
+        }
+        assert not stopped & set(router.members(deployment.key)), "stopped while still routed to"
 
     def disagreements(self):
         """How the world differs from one in which everything is done and nothing has leaked."""
@@ -275,23 +324,25 @@ class World:
                 yield f"deployments of {app.name}"
             for spec in app.record.spec.deployments:
                 count = 0 if app.record.phase == "failed" else spec.config.initial_count
-                found = [
+                ready = [
                     process
                     for _, process in self.processes("ready")
                     if (process.start.app, process.start.spec.version) == (app.name, spec.version)
                 ]
-                ids = sorted(process.report.replica_id for process in found)
+                ids = sorted(process.report.replica_id for process in ready)
                 running |= dict.fromkeys(ids, "running")
                 if len(ids) != count or sorted(self.router.members((app.name, spec.name))) != ids:
                     yield f"replicas or route of {app.name} {spec.name}"
-                if any(one.report.config_id != replica_config(spec).id for one in found):
+                if any(process.report.config_id != replica_config(spec).id for process in ready):
                     yield f"user_config of {app.name} {spec.name}"
         if {process.report.replica_id for _, process in self.processes()} != set(running):
             yield "processes"
-        known = itertools.chain.from_iterable(map(self._states, controller.deployments()))
-        if dict(known) != running:
+        known = {}
+        for deployment in controller.deployments():
+            known.update(self._states(deployment))
+        if known != running:
             yield "replicas known"
-        elif {one.id: one.state for one in self.store.load(Replica)} != running:
+        elif {replica.id: replica.state for replica in self.store.load(Replica)} != running:
             yield "replicas stored"
         elif len(self.store.load(DeploymentRecord)) != len(list(controller.deployments())):
             yield "deployments stored"
@@ -304,11 +355,14 @@ class World:
 
     def describe(self):
         lines = [f"at {self.now:g}: {list(self.disagreements())}"]
-        for one in self.controller.deployments():
-            lines.append(f"{one.key} wants {one.record.target} of {one.spec.version}")
-            lines += [
-                f"  {r.id} {r.version} {r.state} on {r.node_id} {r.demand} {r.config_id}"
-                for r in one.replicas
-            ]
-        events = list(self.controller.cluster.events)[-15:]
-        return "\n".join(lines + [f"{one.time:g} {one.deployment} {one.message}" for one in events])
+        for deployment in self.controller.deployments():
+            target = deployment.record.target
+            lines.append(f"{deployment.key} wants {target} of {deployment.spec.version}")
+            for replica in deployment.replicas:
+                lines.append(
+                    f"  {replica.id} {replica.version} {replica.state} on {replica.node_id} "
+                    f"{replica.demand} {replica.config_id}"
+                )
+        for event in list(self.controller.cluster.events)[-15:]:
+            lines.append(f"{event.time:g} {event.deployment} {event.message}")
+        return "\n".join(lines)
