@@ -32,6 +32,8 @@ class RecordEvent(Protocol):
 
 
 class Cluster:
+    """The shared state, and the outbox that holds messages back until the store has committed."""
+
     def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.settings = settings
         self.store = store

@@ -54,6 +54,8 @@ class UnknownNameError(MiniserveError):
 
 
 class Controller:
+    """Hands each message to the part that handles it, and decides when to make a pass."""
+
     def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
         self.cluster = Cluster(settings, store, now)
         self.registry = AppRegistry(self.cluster)

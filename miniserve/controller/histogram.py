@@ -12,6 +12,8 @@ def _empty_counts() -> list[int]:
 
 @dataclass
 class Histogram:
+    """How many durations fell into each bucket, and their sum."""
+
     counts: list[int] = field(default_factory=_empty_counts)
     """A count for each upper bound in LATENCY_BUCKETS, and a last one for longer durations."""
     sum_s: float = 0.0

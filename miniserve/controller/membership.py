@@ -25,6 +25,8 @@ MIGRATION_S = 20
 
 
 class Membership:
+    """Adds nodes to `Cluster.nodes`, drains them and removes them."""
+
     def __init__(
         self, cluster: Cluster, registry: AppRegistry, replica_reports: ReplicaReports
     ) -> None:

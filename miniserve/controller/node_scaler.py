@@ -31,6 +31,8 @@ log = logging.getLogger("miniserve")
 
 
 class NodeScalerDriver:
+    """Runs the node policy four times a second, and has the provider carry out its actions."""
+
     def __init__(self, config: ClusterConfig, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster

@@ -7,6 +7,8 @@ from miniserve.spec import full_name
 
 
 class ClusterNode:
+    """A node's stored record, with what the controller knows of it only in memory."""
+
     def __init__(self, record: NodeRecord, now: float) -> None:
         self.record = record
         self.capacity = NodeCapacity(record.id, record.resources, record.seq)

@@ -57,6 +57,8 @@ class InstanceRecord(Stored):
 
 
 class NodeRecord(Stored):
+    """A node that has joined, as its worker described it."""
+
     table = "node"
 
     id: str
@@ -119,6 +121,8 @@ class Replica(Stored):
 
 
 class DeploymentRecord(Stored):
+    """A deployment's spec and target, and the progress of its rollout."""
+
     table = "deployment"
 
     app: str
@@ -155,6 +159,8 @@ class Deploy(Record):
 
 
 class AppRecord(Stored):
+    """An application's spec and phase, the specs that it can return to, and its history."""
+
     table = "application"
 
     spec: AppSpec

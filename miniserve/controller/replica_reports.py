@@ -12,6 +12,8 @@ from miniserve.wire.messages import ReplicaReport
 
 
 class ReplicaReports:
+    """Passes workers' reports to deployments, and releases the replicas that are gone."""
+
     def __init__(self, cluster: Cluster, registry: AppRegistry) -> None:
         self._cluster = cluster
         self._registry = registry

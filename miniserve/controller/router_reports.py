@@ -7,6 +7,8 @@ from miniserve.wire.messages import DeploymentLoad, RouterReport
 
 
 class RouterReports:
+    """Passes routers' acks to `Routers`, and their loads to the deployments."""
+
     def __init__(self, cluster: Cluster, registry: AppRegistry) -> None:
         self._cluster = cluster
         self._registry = registry

@@ -24,6 +24,8 @@ class _Unacked(NamedTuple):
 
 @dataclass(eq=False)
 class ConnectedRouter:
+    """The router of one proxy, or of one process that uses handles."""
+
     channel: ControlChannel
     hello: RouterHello
     subscribed_keys: set[DeploymentKey] = field(default_factory=set)
@@ -34,6 +36,8 @@ class ConnectedRouter:
 
 
 class Routers:
+    """Publishes routes and prefixes to the routers that subscribe, and tracks their acks."""
+
     def __init__(self, send: Callable[[ControlChannel, Message], None]) -> None:
         self.by_channel: dict[ControlChannel, ConnectedRouter] = {}
         self.seq = 0

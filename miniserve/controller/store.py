@@ -35,7 +35,7 @@ log = logging.getLogger("miniserve")
 
 
 class StoreError(MiniserveError):
-    pass
+    """The store cannot be opened, read or written."""
 
 
 class _RowKey(NamedTuple):
@@ -48,6 +48,8 @@ def _row_key(record: Stored) -> _RowKey:
 
 
 class Store:
+    """One SQLite file, and the changes that wait to be written to it."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._changed: dict[_RowKey, Stored | None] = {}

@@ -19,6 +19,8 @@ MetricFamily = dict[str, Any]
 
 
 class UserTelemetry:
+    """The latest errors and metrics of all replicas, within fixed bounds."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.errors: deque[dict[str, Any]] = deque(maxlen=_KEPT_ERRORS)
         """The latest exceptions of handlers, oldest first."""

@@ -67,6 +67,8 @@ class _RouterLoad:
 
 
 class Traffic:
+    """The sum of all routers' reports about one deployment."""
+
     def __init__(self, now: float) -> None:
         self.calls = CallStats()
         """Every call that has ended. Its duration includes the wait in a router's queue."""

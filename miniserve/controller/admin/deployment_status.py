@@ -117,7 +117,7 @@ def _replica_status(cluster: Cluster, replica: Replica) -> Json:
         status["node_id"] = replica.node_id
         status["node_ip"] = cluster.nodes[replica.node_id].record.host
     if replica.is_condemned:
-        status["version"] = ""  # Clients take a replica with the deployment's version to stay.
+        status["version"] = ""  # So that clients count it as old.
     return status
 
 

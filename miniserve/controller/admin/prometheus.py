@@ -60,6 +60,8 @@ class _Sample(NamedTuple):
 
 
 class Prometheus:
+    """The route /metrics."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._cluster = controller.cluster

@@ -22,6 +22,8 @@ from miniserve.spec import AppSpec, DeploymentSpec
 
 
 class Application:
+    """An application's record and its deployments, and the pass that makes them agree."""
+
     def __init__(self, cluster: Cluster, record: AppRecord) -> None:
         self.record = record
         self.name = record.spec.name

@@ -30,6 +30,8 @@ View = Literal["status", "metrics"]
 
 @dataclass
 class CaughtException:
+    """An exception that waits for `Application.recover`."""
+
     traceback: str
     can_roll_back: bool = True
 

@@ -1,8 +1,8 @@
 """One deployment: from its spec and its replicas' reports to the replicas to start and stop.
 
-`Deployment.reconcile` is the heart of a rollout. It sorts the replicas into those that are up to
-date and those that are old, and takes one step toward the target count of up-to-date ones. Scaling,
-a rolling update, a rollback and the replacement of a crashed replica are all this same step.
+`Deployment.reconcile` sorts the replicas into those that are up to date and those that are old,
+and takes one step toward the target count of up-to-date ones. Scaling, a rolling update, a
+rollback and the replacement of a crashed replica are all this same step.
 
 The parts of a deployment each have a module:
 
@@ -43,6 +43,8 @@ _DEADLINE_GRACE_S = 1
 
 
 class Deployment:
+    """A deployment's record and its revisions, and the pass that makes them agree."""
+
     def __init__(self, cluster: Cluster, record: DeploymentRecord) -> None:
         self._cluster = cluster
         self._record_event: RecordEvent = partial(

@@ -43,6 +43,8 @@ NextState = ReplicaState | Literal["gone"]
 
 
 class ReplicaEvent(Enum):
+    """What can happen to a replica."""
+
     PLACED = auto()
     """The controller reserved resources for the replica on a node."""
     READY = auto()

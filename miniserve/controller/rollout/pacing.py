@@ -40,6 +40,8 @@ class ReplicaGroups:
 
 
 class Pacer:
+    """Plans the starts and stops of one deployment's next pass."""
+
     def __init__(
         self,
         cluster: Cluster,

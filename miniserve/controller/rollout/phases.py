@@ -37,6 +37,8 @@ from miniserve.controller.records import Phase
 
 
 class AppEvent(Enum):
+    """What can happen to an application."""
+
     DEPLOY = auto()
     """A user submitted a spec. Scaling, restarting and rolling back by hand are deploys too."""
     DELETE = auto()

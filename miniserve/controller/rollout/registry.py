@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class AppRegistry:
+    """The applications by name. It begins with those in the store."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.apps = _restore_applications(cluster)
         self._cluster = cluster

@@ -109,8 +109,9 @@ class Revisions:
     def add_replica(self, replica: Replica) -> None:
         """Put a new or a stored replica into the revision of its version.
 
-        A stored replica can be of a version whose spec is unknown. Its revision then has a bare
-        spec. No replica is started from that, since a revision gets its real spec with its role.
+        Only the current revision's spec is stored with the deployment. Any other revision begins
+        with a bare spec, and gets its real one if it becomes current or a rollback target. Replicas
+        are started for no other revision.
         """
         revision = self.get(replica.version)
         if revision is None:
