@@ -158,32 +158,39 @@ class World(contextlib.ExitStack):
             self.links.remove(end)
             end.on_close()
 
-    async def settle(self, rng):
-        """Deliver every frame and end every call. No offer expires."""
+    def is_quiet(self):
+        return not self.running and not any(link.in_transit for link in self.links)
+
+    async def run_until(self, condition, rng):
+        """Deliver frames and end calls. No offer expires."""
         for _ in range(5000):
             await self.step(rng.choice(["deliver", "deliver", "end"]), rng)
-            if not self.running and not any(link.in_transit for link in self.links):
+            if condition():
                 return
-        raise AssertionError("frames go back and forth for ever")
+        raise AssertionError("the routers make no progress")
 
 
 WEIGHTS = {"deliver": 30, "submit": 8, "end": 8, "expire": 1, "cancel": 1, "limit": 1, "cut": 0.3}
+ENDINGS = ["finish", "replace the replica", "cancel everything"]
 
 
 @seed(1)
 @settings(max_examples=80, deadline=None, database=None)
-@given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 2**32), st.booleans())
+@given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 2**32), st.sampled_from(ENDINGS))
 def test_any_order_of_frames_keeps_the_limit_and_runs_each_call_at_most_once(
-    routers, limit, order, exits
+    routers, limit, order, ending
 ):
     async def scenario():
         rng = random.Random(order)
         with World(routers, limit) as world:
             for action in rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=300):
                 await world.step(action, rng)
-            if exits:
+            if ending == "replace the replica":
                 await replace_the_replica(world, rng)
-            await world.settle(rng)
+            elif ending == "cancel everything":
+                for call in world.calls:
+                    call.cancel()
+            await world.run_until(world.is_quiet, rng)
 
             assert not world.timers, "a slot is still reserved"
             for queue in world.queues:
@@ -200,7 +207,7 @@ async def replace_the_replica(world, rng):
     while world.running:
         await world.step("end", rng)
     world.slots.stop_accepting()
-    await world.settle(rng)
+    await world.run_until(world.is_quiet, rng)
     world.slots = replica(world.handle, world.limit)
     successor = ENDPOINT.model_copy(update={"replica_id": "successor"})
     for queue in world.queues:
@@ -208,23 +215,39 @@ async def replace_the_replica(world, rng):
 
 
 @seed(1)
-@settings(max_examples=30, deadline=None, database=None)
+@settings(max_examples=15, deadline=None, database=None)
 @given(st.integers(1, 3), st.integers(0, 2**32))
-def test_a_router_with_one_call_is_served_while_others_have_long_queues(limit, order):
+def test_routers_take_turns_and_one_with_a_single_call_does_not_starve(limit, order):
     async def scenario():
         rng = random.Random(order)
-        with World(3, limit) as world:
+        with World(4, limit) as world:
             for _ in range(100):
-                world.submit(0)
-                world.submit(1)
-            while len(world.runs) < 10:
-                await world.step(rng.choice(["deliver", "deliver", "end"]), rng)
-            lone = world.submit(2)
-            while not lone.outcomes and len(world.runs) < 200:
-                await world.step(rng.choice(["deliver", "deliver", "end"]), rng)
-            assert lone.outcomes == [frames.END] and len(world.runs) < 50
+                for router in range(3):
+                    world.submit(router)
+            await world.run_until(lambda: len(world.runs) >= 45, rng)
+            shares = Counter(name.partition("-")[0] for name in world.runs)
+            assert len(shares) == 3 and min(shares.values()) >= 8, shares
+
+            lone = world.submit(3)
+            await world.run_until(lambda: lone.outcomes, rng)
+            assert lone.outcomes == [frames.END] and len(world.runs) < 85
 
     run(scenario())
+
+
+def test_freed_slots_are_offered_in_the_order_in_which_routers_were_first_refused():
+    sent = []
+    allocator = slot_protocol.SlotAllocator(1, lambda _, callback: OfferTimer([], callback))
+    sides = {
+        name: slot_protocol.ReplicaSide(lambda frame, name=name: sent.append((name, frame)))
+        for name in "abc"
+    }
+    admitted = [allocator.on_start(sides[name], 1) for name in "abcab"]
+    allocator.on_call_ended()
+    for name in "bc":
+        allocator.on_decline(sides[name])
+    assert admitted == [True, False, False, False, False]
+    assert [name for name, frame in sent if frame[frames.KIND] == frames.OFFER] == ["b", "c", "a"]
 
 
 async def test_a_slot_that_was_offered_to_a_silent_router_goes_to_the_next():
