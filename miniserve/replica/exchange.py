@@ -200,10 +200,9 @@ class Exchange:
 
     async def _run(self, start: frames.Start, handler: Handler) -> None:
         self._has_begun = True
-        context = _context.RequestContext(
-            start.request_id, start.route_prefix, start.model_id, self._nested_calls
-        )
-        _context.request.set(context)
+        # Every field of RequestContext, in order. Unlike its constructor, this runs no Python code.
+        fields = (start.request_id, start.route_prefix, start.model_id, self._nested_calls)
+        _context.request.set(tuple.__new__(_context.RequestContext, fields))
         began_at = monotonic()
         result = None
         try:

@@ -18,7 +18,10 @@ class _ServedCalls:
 
     def __init__(self) -> None:
         self.statuses: list[int] = []
-        self.service_times: list[float] = []
+        self.unqueued_times: list[float] = []
+        """The service times of calls that never waited. These are also their latencies."""
+        self.queued_times: list[float] = []
+        """The service times of the other calls."""
 
 
 class Meter:
@@ -37,6 +40,7 @@ class Meter:
         self._area = 0.0
         self._peak = self.in_flight
         self._arrivals = 0
+        # Only for calls that waited or were never sent. `end_span` adds the others.
         self._latencies: list[float] = []
         self._waits: list[float] = []
         self._served: defaultdict[str, _ServedCalls] = defaultdict(_ServedCalls)
@@ -56,15 +60,20 @@ class Meter:
         self._area += self.in_flight * (now - self._changed_at)
         self._changed_at = now
         self.in_flight -= 1
-        self._latencies.append(now - call.arrived_at)
+        latency_s = now - call.arrived_at
         if version is None:
-            self._waits.append(now - call.arrived_at)
             self._unserved_statuses.append(call.status)
+            self._latencies.append(latency_s)
+            self._waits.append(latency_s)
+            return
+        served = self._served[version]
+        served.statuses.append(call.status)
+        if call.sent_at == call.arrived_at:
+            served.unqueued_times.append(latency_s)
         else:
+            served.queued_times.append(now - call.sent_at)
+            self._latencies.append(latency_s)
             self._waits.append(call.sent_at - call.arrived_at)
-            served = self._served[version]
-            served.statuses.append(call.status)
-            served.service_times.append(now - call.sent_at)
 
     def end_span(
         self,
@@ -77,6 +86,10 @@ class Meter:
         """Sum up the span and begin the next. Returns None if no call was in flight during it."""
         if not self._peak:
             return None
+        for served in self._served.values():
+            served.unqueued_times.sort()  # Two histograms need them, and sorting again is cheap.
+            self._latencies += served.unqueued_times
+            self._waits += [0.0] * len(served.unqueued_times)
         revisions = [
             self._revision_load(version, running_by_version.get(version, 0))
             for version in sorted({*self._served, *running_by_version})
@@ -107,12 +120,13 @@ class Meter:
 
     def _revision_load(self, version: str, running: int) -> RevisionLoad:
         served = self._served[version]
+        service_times = served.unqueued_times + served.queued_times
         return RevisionLoad(
             version=version,
             running=running,
             statuses=_count_statuses(served.statuses),
-            service_times=_histogram(served.service_times),
-            service_s=sum(served.service_times),
+            service_times=_histogram(service_times),
+            service_s=sum(service_times),
         )
 
 

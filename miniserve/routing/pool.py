@@ -50,7 +50,8 @@ class Pool(Generic[C]):
         """The set of replicas that are open and have fewer than `limit` calls from this router."""
         self._local = 0
         self._by_model: defaultdict[str, int] = defaultdict(int)
-        self._by_in_flight: defaultdict[int, int] = defaultdict(int)
+        self._by_in_flight = [0]
+        """At index n, the set of replicas with n calls in flight."""
         self._min_in_flight = 0
         """A lower bound on every candidate's `in_flight`. The search in `choose` starts here."""
 
@@ -63,7 +64,8 @@ class Pool(Generic[C]):
         self.with_room = 0
         self._local = 0
         self._min_in_flight = 0
-        self._by_in_flight.clear()
+        max_in_flight = max((candidate.in_flight for candidate in oldest_first), default=0)
+        self._by_in_flight = [0] * (max_in_flight + 1)
         self._by_model.clear()
         for index, candidate in enumerate(reversed(oldest_first)):
             candidate.bit = 1 << index
@@ -102,8 +104,11 @@ class Pool(Generic[C]):
         bit = candidate.bit
         if not bit:
             return
-        self._by_in_flight[before] ^= bit
-        self._by_in_flight[after] |= bit
+        by_in_flight = self._by_in_flight
+        if after == len(by_in_flight):
+            by_in_flight.append(0)
+        by_in_flight[before] ^= bit
+        by_in_flight[after] |= bit
         if after < self._min_in_flight:
             self._min_in_flight = after
         if after >= self.limit:

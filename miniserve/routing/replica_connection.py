@@ -37,6 +37,7 @@ from miniserve.wire.slot_protocol import RouterEvent, RouterSide, RouterState
 # A replica that has just died is unreachable until its route is withdrawn. That needs no warning.
 _WARN_AFTER_S = 0.75
 
+_OUTCOME_KINDS = frozenset({END, FAILED})
 _STREAM_KINDS = frozenset({HEAD, DATA, CREDIT, CLOSE, WHOLE})
 
 log = logging.getLogger("miniserve")
@@ -159,7 +160,7 @@ class ReplicaConnection(Candidate):
             call = self.calls.get(frame[CALL_ID])
             if call is None:
                 self._handle_frame_without_call(frame)
-            elif kind in (END, FAILED):
+            elif kind in _OUTCOME_KINDS:
                 call.finish(kind, frames.read_outcome(frame))
                 queue.release(call, self)
             elif kind in _STREAM_KINDS:
