@@ -285,3 +285,14 @@ def test_crashes_within_the_rollback_window_do_not_undo_a_delete():
     world.router.is_cut_off = False
     world.settle()
     assert not world.controller.apps
+
+
+def test_a_deployment_that_fits_only_in_part_can_still_be_updated():
+    world = serving(deployment(num_replicas=2, **ONE_CPU), head={"CPU": 3})
+    options = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 2}}
+    world.deploy(deployment(code="good 2", **options))
+    world.run(3)
+    newest = deployment(code="good 3", **options)
+    world.deploy(newest)
+    world.run(3)
+    assert [process.start.spec.version for _, process in world.processes()] == [newest.version]
