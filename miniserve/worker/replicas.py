@@ -26,7 +26,6 @@ import os
 from collections.abc import Callable
 
 import anyio
-import psutil
 
 from miniserve.instance import entry_points
 from miniserve.instance.child import Launch
@@ -206,9 +205,8 @@ class ReplicaProcess:
             return  # It is too late to keep this replica.
         self._kill_scope.deadline = math.inf  # A resumed replica has a deadline from its stop.
         self._has_been_ready = True
-        with contextlib.suppress(psutil.Error):
-            # Metering begins here, so that the work of starting does not count as load.
-            self._cpu = CPUMeter(psutil.Process(self.report.pid))
+        # Metering begins here, so that the work of starting does not count as load.
+        self._cpu = CPUMeter(self.report.pid)
         self._update_report(
             state="ready", socket=report.socket, port=report.port, config_id=report.config_id
         )

@@ -343,7 +343,7 @@ def test_a_node_that_has_no_descriptors_left_serves_on_and_recovers(server):
     with limited(psutil.Process(pids[1]), resource.RLIMIT_NOFILE, 3):  # The worker.
         assert server.admin(scale, "POST", {"num_replicas": 2}).status == 200
         wait_until(lambda: "Too many open files" in json.dumps([server.status(), server.events()]))
-        assert server.get().status == 200
+        stays(lambda: server.get().status == 200, 1)  # The worker samples CPU twice a second.
     wait_until(lambda: len(server.replicas()) == 2)
     controller = psutil.Process(server.status()["controller_info"]["pid"])
     with limited(controller, resource.RLIMIT_NOFILE, 3), Wire(server.admin_port, head("/")):
