@@ -9,8 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from miniserve.exceptions import MiniserveError
-
 T = TypeVar("T")
 
 
@@ -33,9 +31,9 @@ class Mailbox:
         self._wake_up.set()
 
     async def ask(self, action: Callable[[], T]) -> T:
-        """Queue an action, and return its result or raise its MiniserveError.
+        """Queue an action, and return its result or raise its exception.
 
-        Any other exception is a bug, and ends the controller.
+        So a request to the admin API that meets a bug fails alone, and the controller goes on.
         """
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._entries.append(_Entry(action, reply))
@@ -70,7 +68,7 @@ def _run_entry(entry: _Entry) -> None:
         return
     try:
         result = entry.action()
-    except MiniserveError as error:
+    except Exception as error:
         if not entry.reply.cancelled():
             entry.reply.set_exception(error)
     else:

@@ -5,6 +5,7 @@ policy what the deployments need, and runs the provider's slow calls outside the
 """
 
 import logging
+import traceback
 from typing import NoReturn
 
 import anyio
@@ -37,6 +38,7 @@ class NodeScalerDriver:
         self._controller = controller
         self._cluster = controller.cluster
         self._mailbox = mailbox
+        self._is_policy_failing = False
         self._policy = NodeScaler(config, self._cluster.record.node_number)
         self._cluster.can_launch_node_for = lambda demand: self._policy.can_supply(reserved(demand))
         settings = self._cluster.settings
@@ -78,7 +80,12 @@ class NodeScalerDriver:
             return NodeActions()
         demands = self._controller.registry.map_deployments(self._demand)
         views = [_node_view(node) for node in cluster.nodes.values()]
-        actions = self._policy.decide(cluster.now, demands, views)
+        try:
+            actions = self._policy.decide(cluster.now, demands, views)
+        except Exception:
+            self._report_policy_exception()
+            return NodeActions()
+        self._is_policy_failing = False
         for message in actions.events:
             cluster.record_event("node", message)
         for node_id in actions.drain:
@@ -88,6 +95,13 @@ class NodeScalerDriver:
             cluster.record.node_number = self._policy.next_number
             cluster.store.put(cluster.record)
         return actions
+
+    def _report_policy_exception(self) -> None:
+        """The policy sees the demand of all applications at once, so none of them is failed."""
+        if not self._is_policy_failing:
+            cause = traceback.format_exc().rstrip()
+            self._cluster.record_event("node", f"planning the nodes raised:\n{cause}")
+        self._is_policy_failing = True
 
     def _demand(self, deployment: Deployment) -> Demand:
         """The replicas that a deployment needs room for: those unplaced, and those soon to come."""

@@ -13,10 +13,12 @@ from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import quote
 
+from pydantic import ValidationError
+
 from miniserve.app.archive import blob_name
 from miniserve.config.base import LENIENT
 from miniserve.controller.records import Stored
-from miniserve.exceptions import MiniserveError
+from miniserve.exceptions import ConfigError, MiniserveError
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -99,6 +101,8 @@ class Store:
 
     def write_now(self, records: Collection[Stored]) -> None:
         """Write the records and wait for the disk. If this raises, none of them was written."""
+        for record in records:
+            _check_round_trip(record)
         with self._translating_errors("write"):
             self._db.execute("PRAGMA synchronous = FULL")
         try:
@@ -156,6 +160,18 @@ class Store:
             if action != "write":
                 message += " Move it away to start without its applications."
             raise StoreError(message) from None
+
+
+def _check_round_trip(record: Stored) -> None:
+    """Refuse a record that `load` could not read. It would stop every later controller."""
+    try:
+        type(record).model_validate_json(record.model_dump_json(), context=LENIENT)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"]
+        raise ConfigError(
+            f"{record.table} {record.key} cannot be stored, as it could not be read back: {cause}. "
+            "Simplify its user_config or args."
+        ) from None
 
 
 def _read_format(path: str) -> int:

@@ -7,12 +7,15 @@ import pytest
 from miniserve.config import ClusterConfig
 from miniserve.controller.admin import status
 from miniserve.controller.admin.prometheus import Prometheus
+from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.node_scaler import NodeScalerDriver
 from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.traffic import Traffic
+from miniserve.exceptions import ConfigError
+from miniserve.policy.node_scaling import NodeActions, NodeScaler
 from miniserve.wire import messages
 from tests.support.harness import wait_until
 from tests.support.world import WINDOW_S, World, deployment
@@ -257,3 +260,32 @@ def test_a_tiny_demand_for_a_missing_resource_harms_no_other_application(started
     assert "it needs 1e-07 foo, and the most free on a node is 0" in started.app("tiny")["message"]
     assert started.get().text == "hello"
     assert started.status()["controller_info"]["pid"] == controller
+
+
+def test_a_spec_that_the_store_could_not_read_back_is_refused(world):
+    nested = 1
+    for _ in range(198):  # pydantic writes JSON that is nested deeper than it reads.
+        nested = [nested]
+    with pytest.raises(ConfigError, match=r"application bad cannot be stored.*recursion limit"):
+        world.deploy(deployment(user_config=nested, **ONE_CPU), app="bad")
+    world.restart_controller()
+    world.settle()
+    assert world.phase("good") == world.phase("bad") == "running"
+
+
+def test_an_exception_in_the_node_policy_is_reported_once_and_ends_nothing(world, inject):
+    inject(NodeScaler, "decide", lambda *_: True)
+    config = ClusterConfig.parse({"provider": "local", "node_types": {}})
+    driver = NodeScalerDriver(config, world.controller, None)
+    assert driver._decide() == driver._decide() == NodeActions()
+    assert tracebacks(world) == [None]
+
+
+async def test_an_exception_in_a_request_goes_to_its_sender_and_the_mailbox_runs_on():
+    mailbox = Mailbox()
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(mailbox.run(lambda: None, lambda: 60))
+        with pytest.raises(ZeroDivisionError):
+            await mailbox.ask(lambda: 1 / 0)
+        assert await mailbox.ask(lambda: "next") == "next"
+        running.cancel()
