@@ -1,4 +1,4 @@
-"""One application: the order in which its deployments change, and the way back from a bad spec.
+"""One application: the order in which its deployments change, and its rollback.
 
 `phases.py` explains the life of an application. This module drives it. In each pass,
 `Application.reconcile` does four things:

@@ -160,9 +160,8 @@ class Deployment:
         self.traffic.add(router, load, span_s, self._cluster.now)
         for part in load.revisions:
             revision = self.revisions.get(part.version)
-            if (
-                revision is not None
-            ):  # A revision can be dropped before its last calls are reported.
+            # A revision can be dropped before its last calls are reported.
+            if revision is not None:
                 revision.calls.add(part.statuses, part.service_times, part.service_s)
 
     def autoscale(self, cpu: float) -> None:
