@@ -338,12 +338,20 @@ def test_a_full_disk_refuses_changes_and_loses_logs_and_then_passes(server):
 
 
 @on_linux
+def test_a_node_that_has_no_descriptors_left_to_sample_cpu_with_stays_up(server):
+    pids = server.processes()
+    with limited(psutil.Process(pids[1]), resource.RLIMIT_NOFILE, 3):  # The worker.
+        stays(lambda: server.get().status == 200, 1.2)  # It samples CPU twice a second.
+    assert server.processes() == pids
+
+
+@on_linux
 def test_a_node_that_has_no_descriptors_left_serves_on_and_recovers(server):
     pids, scale = server.processes(), "/api/serve/applications/default/deployments/Edge/scale"
     with limited(psutil.Process(pids[1]), resource.RLIMIT_NOFILE, 3):  # The worker.
         assert server.admin(scale, "POST", {"num_replicas": 2}).status == 200
         wait_until(lambda: "Too many open files" in json.dumps([server.status(), server.events()]))
-        stays(lambda: server.get().status == 200, 1)  # The worker samples CPU twice a second.
+        assert server.get().status == 200
     wait_until(lambda: len(server.replicas()) == 2)
     controller = psutil.Process(server.status()["controller_info"]["pid"])
     with limited(controller, resource.RLIMIT_NOFILE, 3), Wire(server.admin_port, head("/")):
