@@ -39,9 +39,9 @@ _RAY_SETTINGS = {
 
 
 class Server:
-    """A process and all that it starts."""
+    """A process and all that it starts. `python` replaces the server's usual interpreter."""
 
-    def __init__(self, name, app):
+    def __init__(self, name, app, python=None):
         self.name, self.app, self.port = name, app, _free_port()
         self.path = "/inference" if name == "mosec" else "/"
         # Ray keeps sockets here, and a socket's path holds about 100 bytes.
@@ -52,7 +52,7 @@ class Server:
         with open(self._folder / "output", "wb") as output:
             self.launched_at = time.perf_counter()
             self._root = psutil.Popen(
-                [python_of(name), *self._arguments(app)],
+                [python or python_of(name), *self._arguments(app)],
                 cwd=PROGRAMS,
                 env=env,
                 stdin=subprocess.PIPE,
