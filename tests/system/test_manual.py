@@ -58,6 +58,14 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
             assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_every_file_that_a_page_for_contributors_names_exists(page):
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / page).read_text())
+    assert names
+    for name in names:
+        assert (ROOT / "miniserve" / name).exists() or (ROOT / name).exists(), name
+
+
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
 
