@@ -32,7 +32,7 @@ def events(
         # A replica has no events of its own, so show its deployment's. A system process has no
         # deployment, and the head then refuses its name and lists the right ones.
         replica_id = filters.pop("replica")
-        filters["deployment"] = names.deployment_of_replica(client, replica_id) or replica_id
+        filters["deployment"] = names.deployment_of_replica(replica_id) or replica_id
 
     latest = client.get("events", limit=tail, **filters)
     if follow:

@@ -202,6 +202,24 @@ def test_a_replica_s_id_selects_the_events_of_its_deployment_even_after_its_deat
     assert deployments_in_events(survivor["replica_id"]) == {"Front"}
 
 
+def test_the_id_of_a_replica_that_died_without_output_is_still_recognised(instance):
+    instance.start()
+    instance.deploy("""
+        @serve.deployment
+        def silent(): ...
+
+        app = silent.bind()
+    """)
+    [dead] = instance.replicas()
+    os.kill(dead["pid"], signal.SIGKILL)
+    wait_until(lambda: instance.pids() not in ([], [dead["pid"]]))
+    [successor] = instance.replicas()
+
+    assert "died" in instance.cli("events", dead["replica_id"]).stdout
+    refusal = instance.cli("logs", dead["replica_id"], code=1).stderr
+    assert f"has left output. Now there are: {successor['replica_id']}." in refusal
+
+
 def test_an_error_in_a_flag_does_not_refer_to_a_config_that_the_user_never_wrote(shop):
     ended = shop.cli("deploy", "other:app", "--route-prefix", "no-slash", code=2)
     assert ended.stderr.startswith("Error: route_prefix ")

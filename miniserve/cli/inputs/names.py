@@ -1,5 +1,6 @@
 """Finds the application, deployment or replica that a name on the command line refers to."""
 
+import re
 from collections.abc import Iterable
 
 from miniserve.exceptions import MiniserveError
@@ -7,6 +8,9 @@ from miniserve.instance.client import MAX_RECORDS, Client, Json
 
 SYSTEM_PROCESSES = ("proxy", "controller", "worker", "builder")
 """The processes other than replicas that have logs."""
+
+# The controller names a replica after its deployment, and adds a number.
+_REPLICA_ID = re.compile(r"(?P<deployment>.+)-\d+")
 
 
 def join_names(names: Iterable[str]) -> str:
@@ -60,7 +64,7 @@ def _full_names(status: Json, app_names: Iterable[str]) -> list[str]:
 def filter_for_name(client: Client, name: str | None) -> dict[str, str]:
     """Return the `app`, `deployment` or `replica` filter that selects what has this name.
 
-    Something that was deleted is still found, by its events or its log lines.
+    Something that was deleted is still found, by its events or by the form of its id.
     """
     if name is None:
         return {}
@@ -73,7 +77,7 @@ def filter_for_name(client: Client, name: str | None) -> dict[str, str]:
         return {"app": name}
     if name in deployment_names or any(event["deployment"] == name for event in events):
         return {"deployment": name}
-    if name in SYSTEM_PROCESSES or deployment_of_replica(client, name):
+    if name in SYSTEM_PROCESSES or deployment_of_replica(name):
         return {"replica": name}
     raise MiniserveError(
         f"nothing is named {name!r}. Applications: {join_names(app_names)}. "
@@ -81,25 +85,24 @@ def filter_for_name(client: Client, name: str | None) -> dict[str, str]:
     )
 
 
-def deployment_of_replica(client: Client, replica_id: str) -> str | None:
-    """Return the deployment of a replica that is alive or has left log lines."""
-    replicas = live_replicas(client.status())
-    if replica_id in replicas:
-        return replicas[replica_id]
-    lines = client.get("logs", replica=replica_id, limit=1)
-    if replica_id and lines:
-        deployment_name: str = lines[0]["deployment"]
-        return deployment_name
-    return None
+def deployment_of_replica(replica_id: str) -> str | None:
+    """Return the deployment that a replica's id names, or None if this is not such an id.
+
+    The id is all that is left of a replica that died without writing a log line.
+    """
+    match = _REPLICA_ID.fullmatch(replica_id)
+    if match is None:
+        return None
+    return match["deployment"]
 
 
-def live_replicas(status: Json) -> dict[str, str]:
-    """Return the name of each replica's deployment, by the replica's id."""
-    return {
-        replica["replica_id"]: deployment["name"]
+def live_replicas(status: Json) -> list[str]:
+    """Return the id of each replica in the status."""
+    return [
+        replica["replica_id"]
         for deployment in _deployments(status)
         for replica in deployment["replicas"]
-    }
+    ]
 
 
 def _deployments(status: Json) -> list[Json]:
