@@ -296,3 +296,19 @@ def test_a_deployment_that_fits_only_in_part_can_still_be_updated():
     world.deploy(newest)
     world.run(3)
     assert [process.start.spec.version for _, process in world.processes()] == [newest.version]
+
+
+def test_a_failure_that_was_stored_without_a_summary_still_tells_callers_its_cause():
+    world = World(head={"CPU": 4})
+    world.deploy(deployment(code="raises"))
+    world.settle()
+    world.run(1)
+    cause = world.router.routes["app", "Model"].unavailable
+    assert "it failed to start" in cause
+
+    record = world.controller.apps["app"].record
+    world.store.write_now([record.model_copy(update={"failure_summary": ""})])
+    world.restart_controller()
+    world.router.routes.clear()
+    world.run(1)
+    assert world.router.routes["app", "Model"].unavailable == cause

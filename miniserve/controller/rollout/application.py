@@ -170,7 +170,7 @@ class Application:
         name = deployment.spec.name
         has_failed = self.record.phase == "failed"
         if has_failed:
-            cause = self.record.failure_summary or "see `miniserve status`."
+            cause = self.record.failure_summary or headline(self.record.message)
             deployment.retire(f"{self.name} failed to deploy: {cause}")
         elif not self._is_still_needed(name):
             deployment.retire()
