@@ -102,7 +102,9 @@ class Store:
     def write_now(self, records: Collection[Stored]) -> None:
         """Write the records and wait for the disk. If this raises, none of them was written."""
         for record in records:
-            _check_round_trip(record)
+            with self._translating_errors("write"):
+                text = record.model_dump_json()
+            _check_readable(record, text)
         with self._translating_errors("write"):
             self._db.execute("PRAGMA synchronous = FULL")
         try:
@@ -162,10 +164,10 @@ class Store:
             raise StoreError(message) from None
 
 
-def _check_round_trip(record: Stored) -> None:
-    """Refuse a record that `load` could not read. It would stop every later controller."""
+def _check_readable(record: Stored, text: str) -> None:
+    """Refuse a record whose JSON `load` could not read. It would stop every later controller."""
     try:
-        type(record).model_validate_json(record.model_dump_json(), context=LENIENT)
+        type(record).model_validate_json(text, context=LENIENT)
     except ValidationError as error:
         cause = error.errors()[0]["msg"]
         raise ConfigError(

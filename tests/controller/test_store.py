@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from miniserve.controller.store import FORMAT
+from miniserve.controller.records import AppRecord
+from miniserve.controller.store import FORMAT, Store, StoreError
+from miniserve.spec import AppSpec, DeploymentSpec, Source
 from tests.support.apps import App
 from tests.support.harness import FREE_PORTS, is_alive, wait_until
 
@@ -103,3 +105,12 @@ def test_a_store_of_every_format_so_far_is_restored(instance, number):
     assert outcomes == ["succeeded", "succeeded", "rolled_back"]
     instance.cli("rollback")
     assert instance.get("/greet").text == "Hello, world! (first)"
+
+
+def test_a_record_that_cannot_be_encoded_is_refused_with_its_cause():
+    source = Source(folder=os.fsdecode(b"/caf\xe9"))
+    spec = AppSpec(name="app", deployments=[DeploymentSpec(name="Model", source=source)])
+    store = Store(":memory:")
+    with pytest.raises(StoreError, match=r"cannot write .*surrogates not allowed"):
+        store.write_now([AppRecord(spec=spec)])
+    assert not store.load(AppRecord)
