@@ -49,7 +49,7 @@ WANT = 12  # The router asks for another offer.
 OFFER = 13  # The replica has reserved a slot for this router.
 DECLINE = 14  # The router returns the reserved slot.
 MODELS = 15  # The replica lists the multiplexed models that it has loaded.
-BYE = 16  # The replica is exiting. It has not begun any call that it has not ended.
+BYE = 16  # The replica is exiting. Any call that it has not answered was never started.
 
 # Flow control. A DATA frame uses up as much credit as its payload's size plus the overhead.
 WINDOW_BYTES = 2**21

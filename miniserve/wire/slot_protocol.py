@@ -5,8 +5,12 @@ The problem
 A replica runs at most `max_ongoing_requests` calls at once, and each of those places is a slot.
 Many routers may call it, and each knows only its own calls. So the replica enforces the limit.
 Calls wait in routers and never in a replica, so that a waiting call can go to whichever replica
-has room first. Asking before each call would cost a round trip, so a router just sends, and the
-two sides negotiate only after the replica has run out of slots.
+has room first.
+
+Asking before each call would cost a round trip. So a router sends without asking, until
+`max_ongoing_requests` of its own calls are at the replica (`routing/pool.py` counts them). A lone
+router is therefore normally never refused. The two sides negotiate only when several routers
+together have filled the slots.
 
 The frames
 ----------
@@ -55,13 +59,13 @@ A link keeps the order of frames in each direction, but each side acts on old in
 cases are therefore legal:
 
 - REFUSED reaches a WAITING router, which had sent several calls before the first refusal arrived.
-- A start frame that was sent before the OFFER arrived uses up the reservation. The router's real
-  answer then comes without one, and a DECLINE that finds no reservation does nothing.
+- A start frame that was already on its way uses the reservation. The router's reply to the OFFER
+  then finds no reservation: a start frame is treated like any other, and a DECLINE is ignored.
 - WANT reaches the replica after a refusal has put the router in line and an offer has followed.
   The router then holds a reservation and is in line. Its next OFFER may find it OPEN.
 
-Every REFUSED and every WANT puts the router in line, and only an OFFER takes it out. So an OFFER
-is always due to a WAITING router, and no router waits for ever.
+Every REFUSED and every WANT puts the router in line, and only an OFFER takes it out. So every
+WAITING router will receive an OFFER, unless its link closes.
 
 BYE, and why no call runs twice
 -------------------------------
@@ -187,10 +191,10 @@ class RouterSide:
         return answer
 
 
-# The replica's side. A replica has one state for each router.
+# The replica's side. For each router, it keeps that router's place in its line.
 
 
-class ReplicaState(Enum):
+class LineState(Enum):
     IDLE = auto()  # The router waits for nothing. It may have calls running.
     IN_LINE = auto()
     RESERVED = auto()  # One slot is held for the router.
@@ -198,7 +202,7 @@ class ReplicaState(Enum):
     CLOSED = auto()  # The link is lost, or the replica has sent BYE.
 
 
-class ReplicaEvent(Enum):
+class LineEvent(Enum):
     SEND_REFUSED = auto()
     RECEIVE_WANT = auto()
     SEND_OFFER = auto()
@@ -208,43 +212,43 @@ class ReplicaEvent(Enum):
     CLOSE = auto()
 
 
-REPLICA_TRANSITIONS: Mapping[ReplicaState, Mapping[ReplicaEvent, ReplicaState]] = {
-    ReplicaState.IDLE: {
-        ReplicaEvent.SEND_REFUSED: ReplicaState.IN_LINE,
-        ReplicaEvent.RECEIVE_WANT: ReplicaState.IN_LINE,
-        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IDLE,
-        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+LINE_TRANSITIONS: Mapping[LineState, Mapping[LineEvent, LineState]] = {
+    LineState.IDLE: {
+        LineEvent.SEND_REFUSED: LineState.IN_LINE,
+        LineEvent.RECEIVE_WANT: LineState.IN_LINE,
+        LineEvent.RECEIVE_DECLINE: LineState.IDLE,
+        LineEvent.CLOSE: LineState.CLOSED,
     },
-    ReplicaState.IN_LINE: {
-        ReplicaEvent.SEND_REFUSED: ReplicaState.IN_LINE,
-        ReplicaEvent.RECEIVE_WANT: ReplicaState.IN_LINE,
-        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IN_LINE,
-        ReplicaEvent.SEND_OFFER: ReplicaState.RESERVED,
-        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    LineState.IN_LINE: {
+        LineEvent.SEND_REFUSED: LineState.IN_LINE,
+        LineEvent.RECEIVE_WANT: LineState.IN_LINE,
+        LineEvent.RECEIVE_DECLINE: LineState.IN_LINE,
+        LineEvent.SEND_OFFER: LineState.RESERVED,
+        LineEvent.CLOSE: LineState.CLOSED,
     },
-    ReplicaState.RESERVED: {
-        ReplicaEvent.USE_RESERVATION: ReplicaState.IDLE,
-        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IDLE,
-        ReplicaEvent.EXPIRE_OFFER: ReplicaState.IDLE,
-        ReplicaEvent.RECEIVE_WANT: ReplicaState.RESERVED_AND_IN_LINE,
-        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    LineState.RESERVED: {
+        LineEvent.USE_RESERVATION: LineState.IDLE,
+        LineEvent.RECEIVE_DECLINE: LineState.IDLE,
+        LineEvent.EXPIRE_OFFER: LineState.IDLE,
+        LineEvent.RECEIVE_WANT: LineState.RESERVED_AND_IN_LINE,
+        LineEvent.CLOSE: LineState.CLOSED,
     },
-    ReplicaState.RESERVED_AND_IN_LINE: {
-        ReplicaEvent.USE_RESERVATION: ReplicaState.IN_LINE,
-        ReplicaEvent.RECEIVE_DECLINE: ReplicaState.IN_LINE,
-        ReplicaEvent.EXPIRE_OFFER: ReplicaState.IN_LINE,
-        ReplicaEvent.RECEIVE_WANT: ReplicaState.RESERVED_AND_IN_LINE,
+    LineState.RESERVED_AND_IN_LINE: {
+        LineEvent.USE_RESERVATION: LineState.IN_LINE,
+        LineEvent.RECEIVE_DECLINE: LineState.IN_LINE,
+        LineEvent.EXPIRE_OFFER: LineState.IN_LINE,
+        LineEvent.RECEIVE_WANT: LineState.RESERVED_AND_IN_LINE,
         # The offer is repeated. A router never holds more than one reservation.
-        ReplicaEvent.SEND_OFFER: ReplicaState.RESERVED,
-        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+        LineEvent.SEND_OFFER: LineState.RESERVED,
+        LineEvent.CLOSE: LineState.CLOSED,
     },
-    ReplicaState.CLOSED: {
-        ReplicaEvent.CLOSE: ReplicaState.CLOSED,
+    LineState.CLOSED: {
+        LineEvent.CLOSE: LineState.CLOSED,
     },
 }
 
-_IN_LINE_STATES = (ReplicaState.IN_LINE, ReplicaState.RESERVED_AND_IN_LINE)
-_RESERVED_STATES = (ReplicaState.RESERVED, ReplicaState.RESERVED_AND_IN_LINE)
+_IN_LINE_STATES = (LineState.IN_LINE, LineState.RESERVED_AND_IN_LINE)
+_RESERVED_STATES = (LineState.RESERVED, LineState.RESERVED_AND_IN_LINE)
 
 
 class Timer(Protocol):
@@ -255,7 +259,7 @@ class ReplicaSide:
     """A replica's state toward one router, and the function that sends a frame to that router."""
 
     def __init__(self, send: Callable[[Frame], None]) -> None:
-        self.state = ReplicaState.IDLE
+        self.state = LineState.IDLE
         self.send = send
 
 
@@ -277,12 +281,12 @@ class SlotAllocator:
     def on_start(self, router: ReplicaSide, call_id: int) -> bool:
         """Take a slot for the call and return True, or send REFUSED and return False."""
         if router in self._reservations:
-            self._apply(router, ReplicaEvent.USE_RESERVATION)
+            self._apply(router, LineEvent.USE_RESERVATION)
         # Even a call with a reservation is refused if the limit has been lowered since the offer.
         if self.running + len(self._reservations) < self.limit:
             self.running += 1
             return True
-        self._apply(router, ReplicaEvent.SEND_REFUSED)
+        self._apply(router, LineEvent.SEND_REFUSED)
         router.send(frames.make_refused(call_id))
         return False
 
@@ -292,21 +296,21 @@ class SlotAllocator:
             self._offer_free_slots()
 
     def on_want(self, router: ReplicaSide) -> None:
-        self._apply(router, ReplicaEvent.RECEIVE_WANT)
+        self._apply(router, LineEvent.RECEIVE_WANT)
         self._offer_free_slots()
 
     def on_decline(self, router: ReplicaSide) -> None:
-        self._apply(router, ReplicaEvent.RECEIVE_DECLINE)
+        self._apply(router, LineEvent.RECEIVE_DECLINE)
         self._offer_free_slots()
 
     def on_disconnect(self, router: ReplicaSide) -> None:
         """Drop the router's place and reservation. Its running calls keep their slots."""
-        self._apply(router, ReplicaEvent.CLOSE)
+        self._apply(router, LineEvent.CLOSE)
         self._offer_free_slots()
 
     def dismiss(self, router: ReplicaSide) -> None:
         """Send BYE. Call it only when no call is running, and ignore the router's frames after."""
-        self._apply(router, ReplicaEvent.CLOSE)
+        self._apply(router, LineEvent.CLOSE)
         router.send(frames.make_bye())
 
     def set_limit(self, limit: int) -> None:
@@ -314,7 +318,7 @@ class SlotAllocator:
         self._offer_free_slots()
 
     def _on_offer_expired(self, router: ReplicaSide) -> None:
-        self._apply(router, ReplicaEvent.EXPIRE_OFFER)
+        self._apply(router, LineEvent.EXPIRE_OFFER)
         self._offer_free_slots()
 
     def _offer_free_slots(self) -> None:
@@ -323,12 +327,12 @@ class SlotAllocator:
             if free <= 0:
                 return
             router = next(iter(self._line))
-            self._apply(router, ReplicaEvent.SEND_OFFER)
+            self._apply(router, LineEvent.SEND_OFFER)
             router.send(frames.make_offer(is_uncontended=not self._line and free > 1))
 
-    def _apply(self, router: ReplicaSide, event: ReplicaEvent) -> None:
+    def _apply(self, router: ReplicaSide, event: LineEvent) -> None:
         """Change the router's state, and update the line and the reservations to match."""
-        router.state = _next_state(REPLICA_TRANSITIONS, router.state, event)
+        router.state = _next_state(LINE_TRANSITIONS, router.state, event)
 
         if router.state in _IN_LINE_STATES:
             self._line.setdefault(router)  # A router that is already in line keeps its place.
