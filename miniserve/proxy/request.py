@@ -34,7 +34,7 @@ from miniserve.proxy.state import ProxyState
 from miniserve.routing.call import Call
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA_OVERHEAD_BYTES, WINDOW_BYTES, FrameError, Headers
-from miniserve.wire.link import Frame, inline_or_blob
+from miniserve.wire.link import Frame, inline_or_attach
 from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
 
 BUFFER_BYTES = 2**16
@@ -185,7 +185,7 @@ class Request(Call, Generic[ClientSideT]):
         del buffer[:sent]
 
     def _data_frame(self, piece: Any, has_more: bool) -> Frame:
-        return frames.make_data(self.id, inline_or_blob(piece), has_more)
+        return frames.make_data(self.id, inline_or_attach(piece), has_more)
 
     # Starting.
 
@@ -221,7 +221,7 @@ class Request(Call, Generic[ClientSideT]):
         body = b"".join(self._buffer)
         self._buffer.clear()
         self._buffered_bytes = 0
-        self._first_body = inline_or_blob(body)
+        self._first_body = inline_or_attach(body)
         self._has_more_after_first = not self._has_body_ended
         self._prefix = prefix
         self.size_bytes = len(body) + len(self.target)

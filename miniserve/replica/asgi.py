@@ -13,7 +13,7 @@ from starlette.types import Message, Scope
 from miniserve.replica.exchange import Exchange
 from miniserve.wire import frames
 from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HTTP, KIND
-from miniserve.wire.link import inline_or_blob
+from miniserve.wire.link import inline_or_attach
 
 # From 2.4 on, Starlette relies on the server to notice a client that has left.
 _ASGI_VERSIONS = {"version": "3.0", "spec_version": "2.4"}
@@ -163,7 +163,7 @@ class ASGIAdapter:
         if self._pending_head:
             if not has_more and len(data) <= CHUNK_BYTES:
                 status, headers = self._pending_head
-                body = inline_or_blob(data)
+                body = inline_or_attach(data)
                 self._exchange.send(frames.make_whole(self._start.call_id, status, headers, body))
                 self._pending_head = None
                 self._mark_complete()
@@ -173,10 +173,10 @@ class ASGIAdapter:
         if len(data) > CHUNK_BYTES:
             rest = memoryview(data)
             while len(rest) > CHUNK_BYTES:
-                await self._exchange.send_data(inline_or_blob(rest[:CHUNK_BYTES]), CHUNK_BYTES)
+                await self._exchange.send_data(inline_or_attach(rest[:CHUNK_BYTES]), CHUNK_BYTES)
                 rest = rest[CHUNK_BYTES:]
             data = bytes(rest)
-        await self._exchange.send_data(inline_or_blob(data), len(data), bool(has_more))
+        await self._exchange.send_data(inline_or_attach(data), len(data), bool(has_more))
         if not has_more:
             self._mark_complete()
 

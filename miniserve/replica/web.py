@@ -26,7 +26,7 @@ from miniserve.replica.exchange import OVERLOADS, Exchange
 from miniserve.replica.request import HandlerRequest
 from miniserve.replica.user import UserObject
 from miniserve.wire.frames import CHUNK_BYTES, Headers
-from miniserve.wire.link import inline_or_blob
+from miniserve.wire.link import inline_or_attach
 from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
 
 WholeResponse = tuple[int, Headers | HeaderList, Any]
@@ -95,7 +95,7 @@ class PlainHandler:
         if type(result) is not dict:
             if _fits_one_frame(result):
                 status = int(result.status_code)
-                return status, encode_headers(result.raw_headers), inline_or_blob(result.body)
+                return status, encode_headers(result.raw_headers), inline_or_attach(result.body)
             if inspect.isawaitable(result):  # Such as the response of a handle.
                 result = await result
             if isinstance(result, Response):
@@ -107,7 +107,7 @@ class PlainHandler:
 
         headers, body = encoding.encode(result)
         if len(body) <= CHUNK_BYTES:
-            return 200, headers, inline_or_blob(body)
+            return 200, headers, inline_or_attach(body)
         adapter.start_response(200, [*headers, (b"content-length", b"%d" % len(body))])
         await adapter.send_body(body, has_more=False)
         return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniserve.app.pickling import Pickler
-from miniserve.wire.link import INLINE_BYTES, Blob, Buffer, inline_or_blob
+from miniserve.wire.link import INLINE_BYTES, Attachment, WritableAttachment, inline_or_attach
 
 Payload = Sequence[Any]
 """A pickle, followed by its out-of-band buffers."""
@@ -20,27 +20,27 @@ def pack(value: Any) -> Payload:
     # Most values are plain, or a dict of plain arguments. Those skip the cost of making a Pickler.
     parts = (*value, *value.values()) if type(value) is dict else (value,)
     if _PLAIN_TYPES.issuperset(map(type, parts)):
-        return (inline_or_blob(pickle.dumps(value, _PICKLE_PROTOCOL)),)
+        return (inline_or_attach(pickle.dumps(value, _PICKLE_PROTOCOL)),)
     return _pack_with_buffers(value)
 
 
 def _pack_with_buffers(value: Any) -> Payload:
-    buffers: list[Buffer] = []
+    buffers: list[WritableAttachment] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) <= INLINE_BYTES:
             return True
         if isinstance(view.obj, bytes):
-            buffers.append(Buffer(view))
+            buffers.append(WritableAttachment(view))
         else:
             # The frame is written later, and the buffer's owner may have changed it by then.
-            buffers.append(Buffer(bytes(view)))
+            buffers.append(WritableAttachment(bytes(view)))
         return False
 
     file = io.BytesIO()
     Pickler(file, _PICKLE_PROTOCOL, keep_inline).dump(value)
-    return inline_or_blob(file.getvalue()), *buffers
+    return inline_or_attach(file.getvalue()), *buffers
 
 
 def unpack(payload: Payload) -> Any:
@@ -51,14 +51,14 @@ def unpack(payload: Payload) -> Any:
 def forward(payload: Payload) -> Payload:
     """Prepare a received payload to be sent on, without unpickling it."""
     pickled, *buffers = payload
-    return inline_or_blob(pickled), *map(Buffer, buffers)
+    return inline_or_attach(pickled), *map(WritableAttachment, buffers)
 
 
 def size_of(payload: Payload) -> int:
     """The size in bytes of a payload that was packed or received."""
     size_bytes = 0
     for part in payload:
-        if isinstance(part, Blob):
+        if isinstance(part, Attachment):
             size_bytes += len(part.data)
         else:
             size_bytes += len(part)

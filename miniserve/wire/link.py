@@ -3,9 +3,9 @@
 After the handshake, the bytes on the socket are a series of records. Each record is a kind, a
 length, and that many bytes. Frames that are sent close together share one record.
 
-Large byte strings skip msgpack, which would copy them. The sender wraps one in a Blob, which is
-written as a record of its own ahead of its frame. The frame holds a placeholder, and the receiver
-replaces each placeholder with the oldest blob that it has not used yet.
+Large byte strings skip msgpack, which would copy them. The sender wraps one in an Attachment, which
+is written as a record of its own ahead of its frame. The frame holds a placeholder, and the
+receiver replaces each placeholder with the oldest attachment that it has not used yet.
 """
 
 import asyncio
@@ -41,21 +41,21 @@ def _byte_count_from_env(name: str, default: int, minimum: int) -> int:
 MAX_FRAME_BYTES = _byte_count_from_env("MINISERVE_MAX_FRAME_BYTES", default=2**31, minimum=2**25)
 """A link that receives a larger record is closed."""
 INLINE_BYTES = 2**15
-"""A byte string above this size travels as a Blob."""
+"""A byte string above this size travels as an Attachment."""
 HANDSHAKE_TIMEOUT_S = 10
 _TCP_CONNECT_TIMEOUT_S = 3
 
 _RECORD_HEADER = struct.Struct(">BQ")  # The kind and the length.
 _FRAMES_RECORD = 1
-_BUFFER_RECORD = 2
-_BLOB_RECORD = 3
-_BLOB_PLACEHOLDER = msgpack.ExtType(0, b"")
+_WRITABLE_RECORD = 2
+_ATTACHMENT_RECORD = 3
+_ATTACHMENT_PLACEHOLDER = msgpack.ExtType(0, b"")
 
 # How many frames may wait for a write in `send`, and in `send_promptly`.
 _MAX_COALESCED_FRAMES = 256
 _MAX_COALESCED_PROMPT_FRAMES = 16
-# Joining a Buffer's pieces once at the end is quickest, but would hold a huge array twice. So they
-# are joined after this many reads, which are at most 32 MB.
+# Joining a WritableAttachment's pieces once at the end is quickest, but would hold a huge array
+# twice. So they are joined after this many reads, which are at most 32 MB.
 _MAX_BUFFER_PIECES = 128
 # A Unix socket's buffer does not grow as TCP's does, and by default holds less than one chunk of a
 # stream. This size holds a stream's whole window.
@@ -66,26 +66,26 @@ _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 20_
 log = logging.getLogger("miniserve")
 
 
-class Blob:
+class Attachment:
     """Bytes in a frame that are written without a copy. They arrive as `bytes`."""
 
-    record_kind = _BLOB_RECORD
+    record_kind = _ATTACHMENT_RECORD
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self.data = data
 
 
-class Buffer(Blob):
-    """A blob that arrives as a bytearray, so that an array which is built on it is writable."""
+class WritableAttachment(Attachment):
+    """Bytes that arrive as a bytearray, so that an array which is built on them is writable."""
 
-    record_kind = _BUFFER_RECORD
+    record_kind = _WRITABLE_RECORD
 
 
-def inline_or_blob(data: bytes | bytearray | memoryview) -> Any:
+def inline_or_attach(data: bytes | bytearray | memoryview) -> Any:
     """Return the cheapest form in which to put these bytes in a frame."""
     if len(data) <= INLINE_BYTES:
         return data
-    return Blob(data)
+    return Attachment(data)
 
 
 class Link(asyncio.Protocol):
@@ -121,11 +121,11 @@ class Link(asyncio.Protocol):
 
         # Sending.
         self._outgoing: list[Frame] = []
-        self._pack = msgpack.Packer(default=self._write_blob, unicode_errors="replace").pack
+        self._pack = msgpack.Packer(default=self._write_attachment, unicode_errors="replace").pack
 
         # Receiving.
-        self._blobs: deque[bytes | bytearray] = deque()
-        """Blobs that have arrived ahead of their frames."""
+        self._attachments: deque[bytes | bytearray] = deque()
+        """Attachments that have arrived ahead of their frames."""
         self._partial_header = b""
         self._record_kind = 0
         self._record_pieces: list[memoryview] = []
@@ -255,13 +255,13 @@ class Link(asyncio.Protocol):
         if self.transport.is_closing():
             self.unwritten += frames
 
-    def _write_blob(self, blob: object) -> msgpack.ExtType:
+    def _write_attachment(self, attachment: object) -> msgpack.ExtType:
         """Called by msgpack for each value that it cannot encode."""
-        if not isinstance(blob, Blob):
-            raise TypeError(f"it holds a {type(blob).__name__}")
-        header = _RECORD_HEADER.pack(blob.record_kind, len(blob.data))
-        self.transport.writelines([header, blob.data])
-        return _BLOB_PLACEHOLDER
+        if not isinstance(attachment, Attachment):
+            raise TypeError(f"it holds a {type(attachment).__name__}")
+        header = _RECORD_HEADER.pack(attachment.record_kind, len(attachment.data))
+        self.transport.writelines([header, attachment.data])
+        return _ATTACHMENT_PLACEHOLDER
 
     # Receiving.
 
@@ -301,7 +301,11 @@ class Link(asyncio.Protocol):
         kind, size = _RECORD_HEADER.unpack_from(data)
         self._record_kind = kind
         self._record_missing_bytes = size
-        if size > MAX_FRAME_BYTES or kind not in (_FRAMES_RECORD, _BLOB_RECORD, _BUFFER_RECORD):
+        if size > MAX_FRAME_BYTES or kind not in (
+            _FRAMES_RECORD,
+            _ATTACHMENT_RECORD,
+            _WRITABLE_RECORD,
+        ):
             limit = f"MINISERVE_MAX_FRAME_BYTES is {MAX_FRAME_BYTES}"
             self._reject(f"a record of kind {kind} and {size} bytes ({limit})")
             return False
@@ -311,7 +315,7 @@ class Link(asyncio.Protocol):
         self._record_pieces.append(piece)
         self._record_missing_bytes -= len(piece)
         is_complete = self._record_missing_bytes == 0
-        if self._record_kind == _BUFFER_RECORD:
+        if self._record_kind == _WRITABLE_RECORD:
             if is_complete or len(self._record_pieces) == _MAX_BUFFER_PIECES:
                 self._extend_buffer(is_complete)
         elif is_complete:
@@ -320,7 +324,7 @@ class Link(asyncio.Protocol):
             if self._record_kind == _FRAMES_RECORD:
                 self._deliver_frames(record)
             else:
-                self._blobs.append(record)
+                self._attachments.append(record)
 
     def _extend_buffer(self, is_complete: bool) -> None:
         if self._partial_buffer:
@@ -329,12 +333,12 @@ class Link(asyncio.Protocol):
             self._partial_buffer = bytearray().join(self._record_pieces)  # Saves one copy.
         self._record_pieces = []
         if is_complete:
-            self._blobs.append(self._partial_buffer)
+            self._attachments.append(self._partial_buffer)
             self._partial_buffer = bytearray()
 
     def _deliver_frames(self, record: bytes) -> None:
         try:
-            frames = msgpack.unpackb(record, use_list=False, ext_hook=self._take_blob)
+            frames = msgpack.unpackb(record, use_list=False, ext_hook=self._take_attachment)
             if type(frames) is not tuple or not frames:
                 raise ValueError("not a list")
             for frame in frames:  # Quicker than all(), and every request comes this way twice.
@@ -345,9 +349,9 @@ class Link(asyncio.Protocol):
         else:
             self._on_frames(frames)
 
-    def _take_blob(self, code: int, data: bytes) -> bytes | bytearray:
+    def _take_attachment(self, code: int, data: bytes) -> bytes | bytearray:
         """Called by msgpack for each placeholder."""
-        return self._blobs.popleft()
+        return self._attachments.popleft()
 
     def _reject(self, description: str) -> None:
         log.error("Closing a link that sent %s.", description)

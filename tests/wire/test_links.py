@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from miniserve.wire import auth
 from miniserve.wire.channel import Channel
-from miniserve.wire.link import MAX_FRAME_BYTES, Blob, Buffer, Link
+from miniserve.wire.link import MAX_FRAME_BYTES, Attachment, Link, WritableAttachment
 from miniserve.wire.messages import Message
 
 
@@ -84,7 +84,7 @@ def encoded(batches):
     for batch in batches:
         for frame in batch:
             sent.append(tuple(value for value, _ in frame))
-            sender.send(tuple(Blob(v) if big and type(v) is bytes else v for v, big in frame))
+            sender.send(tuple(Attachment(v) if big and type(v) is bytes else v for v, big in frame))
         sender.flush()
     return sender.transport.written, sent
 
@@ -223,7 +223,10 @@ def test_a_call_waits_for_company_unless_it_is_to_go_at_once(in_loop):
 def test_a_blob_arrives_as_bytes_and_a_buffer_as_writable(in_loop, cuts):
     def carried():
         sender, received = new_link([]), []
-        sender.send_promptly((Blob(b"fixed"), Buffer(b"open"), Buffer(b"")), at_once=True)
+        sender.send_promptly(
+            (Attachment(b"fixed"), WritableAttachment(b"open"), WritableAttachment(b"")),
+            at_once=True,
+        )
         feed(new_link(received), sender.transport.written, cuts)
         return repr(received)
 
