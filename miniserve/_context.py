@@ -14,10 +14,14 @@ from miniserve.exceptions import MiniserveError
 
 
 class RequestContext(NamedTuple):
-    """The request that the running code serves. Its handle calls inherit the id and the route."""
+    """The request that the running code serves. Its handle calls inherit its id and route prefix.
+
+    For speed, `Exchange._run` builds this by position and without the defaults. Add each new field
+    there too.
+    """
 
     request_id: str = ""
-    route: str = ""
+    route_prefix: str = ""
     """The application's route prefix, for a request that began as HTTP."""
     model_id: str = ""
     """The multiplexed model that the request asked for."""

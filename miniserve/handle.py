@@ -242,7 +242,7 @@ class DeploymentHandle(Generic[_T]):
             current.router(),
             request_id,
             self._model,
-            context.route,
+            context.route_prefix,
             self._method,
             self._streams,
             payload,

@@ -131,7 +131,7 @@ class _Metric:
         """Return a value for each tag key, from `tags` or else from the defaults."""
         all_tags = {}
         if _context.replica is not None:
-            all_tags["route"] = _context.request.get().route
+            all_tags["route"] = _context.request.get().route_prefix
         all_tags.update(self._defaults)
         if tags:
             self._validate_tags(tags)

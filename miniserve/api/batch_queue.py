@@ -251,7 +251,9 @@ class _Queue:
 
     def _open_batch(self, key: Hashable, request: _context.RequestContext) -> _Batch:
         # This context has no `calls`, so one caller's cancellation spares the batch's handle calls.
-        shared_request = _context.RequestContext(route=request.route, model_id=request.model_id)
+        shared_request = _context.RequestContext(
+            route_prefix=request.route_prefix, model_id=request.model_id
+        )
         batch = _Batch(key, shared_request)
         batch.timer = self._loop.call_later(self._batching.wait_s, self._on_timeout, batch)
         self._filling[key] = batch

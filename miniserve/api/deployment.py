@@ -48,13 +48,15 @@ def deployment(func_or_class: Any = None, /, **options: Any) -> Any:
     name = options.get("name") or getattr(func_or_class, "__name__", "")
     config = DeploymentConfig.parse(options, f"deployment {name}".strip())
 
-    def decorate(target: Any) -> Deployment[Any]:
-        if not (inspect.isclass(target) or inspect.isfunction(target)):
-            raise TypeError(f"@serve.deployment goes on a class or a function, not on {target!r}.")
+    def decorate(func_or_class: Any) -> Deployment[Any]:
+        if not (inspect.isclass(func_or_class) or inspect.isfunction(func_or_class)):
+            raise TypeError(
+                f"@serve.deployment goes on a class or a function, not on {func_or_class!r}."
+            )
         for hook in _UNSUPPORTED_HOOKS:
-            if hasattr(target, hook):
+            if hasattr(func_or_class, hook):
                 raise ConfigError(refusal(hook))
-        return Deployment(target, config)
+        return Deployment(func_or_class, config)
 
     if func_or_class is None:
         return decorate

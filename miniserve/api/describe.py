@@ -94,7 +94,9 @@ def _validate(run_target: RunTarget) -> ApplicationConfig:
 def _pickle(deployment: graph.BoundDeployment) -> tuple[bytes, bool]:
     """Return the pickle that the deployment's replicas load, and whether it contains code."""
     try:
-        return pickling.dumps_noting_code((deployment.target, deployment.args, deployment.kwargs))
+        return pickling.dumps_noting_code(
+            (deployment.func_or_class, deployment.args, deployment.kwargs)
+        )
     except Exception as error:
         raise TypeError(
             f"Deployment {deployment.name} or one of its arguments cannot be serialised: {error}. "
@@ -109,7 +111,7 @@ def _find_source_folder(deployments: list[graph.BoundDeployment]) -> str | None:
     """
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     for deployment in reversed(deployments):
-        module_name = deployment.target.__module__
+        module_name = deployment.func_or_class.__module__
         module = sys.modules.get(module_name)
         file = getattr(module, "__file__", None)
         if not file or file.startswith(installed) or module_name.startswith("miniserve."):

@@ -33,7 +33,7 @@ class BoundDeployment:
     name: str
     """Unique in the application: a second deployment that is named `Model` becomes `Model_1`."""
     config: DeploymentConfig
-    target: Any
+    func_or_class: Any
     """The user's class or function."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -63,7 +63,7 @@ def flatten(app: Application[Any], make_handle: Callable[[str], object]) -> list
         bound = BoundDeployment(
             name=_unique_name(current._deployment.name, taken_names),
             config=current._deployment._config,
-            target=current._deployment.func_or_class,
+            func_or_class=current._deployment.func_or_class,
             args=args,
             kwargs=kwargs,
             callees=sorted(callees),
@@ -85,18 +85,18 @@ def describe(deployments: list[BoundDeployment], app_name: str, source: Source) 
             config=deployment.config,
             source=source,
             callees=deployment.callees,
-            largest_batch=largest_batch_size(deployment.target),
-            can_reconfigure=hasattr(deployment.target, "reconfigure"),
+            largest_batch=largest_batch_size(deployment.func_or_class),
+            can_reconfigure=hasattr(deployment.func_or_class, "reconfigure"),
         )
         specs.append(spec)
     ingress = deployments[-1]
-    docs_path = getattr(get_asgi_app(ingress.target), "docs_url", None)
+    docs_path = getattr(get_asgi_app(ingress.func_or_class), "docs_url", None)
     return AppSpec(name=app_name, deployments=specs, docs_path=docs_path)
 
 
 def _refuse_rank_parameter(deployment: BoundDeployment) -> None:
     """Ray Serve can pass a replica's rank to `reconfigure`, but replicas here have no rank."""
-    reconfigure = getattr(deployment.target, "reconfigure", None)
+    reconfigure = getattr(deployment.func_or_class, "reconfigure", None)
     if inspect.isfunction(reconfigure) and "rank" in inspect.signature(reconfigure).parameters:
         raise ConfigError(f"deployment {deployment.name}: reconfigure: {refusal('rank')}")
 

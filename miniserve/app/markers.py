@@ -13,9 +13,9 @@ BATCHING = "_batching"
 """On a batched function: its `Batching` object."""
 
 
-def get_asgi_app(target: Any) -> Any:
+def get_asgi_app(func_or_class: Any) -> Any:
     """Return what `@serve.ingress` was given for a class or its instance, or None."""
-    (app,) = getattr(target, ASGI_APP, (None,))
+    (app,) = getattr(func_or_class, ASGI_APP, (None,))
     return app
 
 
@@ -24,13 +24,13 @@ def is_batched(function: Any) -> bool:
     return hasattr(function, BATCHING)
 
 
-def largest_batch_size(target: Any) -> int:
+def largest_batch_size(func_or_class: Any) -> int:
     """Return the largest `max_batch_size` of a function or of a class's methods, or 0."""
     # Static lookups run none of the user's descriptors. They also skip `__getattr__`, with which
     # a member such as a handle appears to have every attribute.
-    members = [member for _, member in inspect.getmembers_static(target)]
+    members = [member for _, member in inspect.getmembers_static(func_or_class)]
     largest = 0
-    for candidate in (target, *members):
+    for candidate in (func_or_class, *members):
         if inspect.getattr_static(candidate, BATCHING, False):
             largest = max(largest, candidate.max_batch_size)
     return largest

@@ -4,10 +4,10 @@ The proxy runs no user code. Start reading at `request.py`.
 
 These modules do not depend on the client's protocol:
 
-    request.py              one request: its route, timeout, body limit, flow control and outcome
+    request.py              one request: its application, limits, flow control and outcome
     client_side.py          the interface through which a request answers its client
     request_options.py      the headers with which a client sets options for one request
-    state.py                what all requests share: the router, the options and the routes
+    state.py                what all requests share: the router, the options and the prefixes
     prefixes.py             which application serves a path
     forwarded.py            the client's address, when another proxy is in front of this one
     access_log.py           one line for each request

@@ -30,7 +30,12 @@ class AccessLog:
         self._is_failing = False
 
     def record(
-        self, call: Call, method: bytes, target: bytes, request_id: bytes, app_name: str | None
+        self,
+        call: Call,
+        method: bytes,
+        path_and_query: bytes,
+        request_id: bytes,
+        app_name: str | None,
     ) -> None:
         """Log a request that has just ended. `call` provides its status and its times."""
         now = time.monotonic()
@@ -47,7 +52,7 @@ class AccessLog:
             "wait_s": round(wait_s, 6),
             "latency_s": round(now - arrived, 6),
             "method": method.decode("latin-1"),
-            "path": target.decode("latin-1"),
+            "path": path_and_query.decode("latin-1"),
             "status": call.status,
             "request_id": request_id.decode("latin-1"),
             "app": app_name,

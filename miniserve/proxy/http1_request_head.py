@@ -24,8 +24,8 @@ def admit_request(request: Request[Http1Response]) -> None:
     has_repeated_header = len(by_name) < len(request.headers)
     if has_repeated_header and len(_header_values(request, b"host")) > 1:
         raise RequestRefusedError(400, "A request may have only one Host header.")
-    if request.target[:1] != b"/" or _FRAGMENT_MARK in request.target:
-        request.target = _path_and_query(request.target)
+    if request.path_and_query[:1] != b"/" or _FRAGMENT_MARK in request.path_and_query:
+        request.path_and_query = _path_and_query(request.path_and_query)
 
     declared_size = 0
     must_stream = False

@@ -1,4 +1,4 @@
-"""One request at the proxy: its route, timeout, body limit, flow control and outcome.
+"""One request at the proxy: its application, timeout, body limit, flow control and outcome.
 
 A request sits between the client's protocol and the router. It answers the client through a
 `ClientSide`, and knows nothing of the bytes on the client's socket. The protocol calls:
@@ -74,15 +74,15 @@ class Request(Call, Generic[ClientSideT]):
         proxy: ProxyState,
         client_side: ClientSideT,
         method: bytes,
-        target: bytes,
+        path_and_query: bytes,
         http_version: str,
         headers: list[tuple[bytes, bytes]],
         origin: Origin,
     ) -> None:
-        """`target` is the path with its query. The names in `headers` are in lower case."""
+        """The names in `headers` are in lower case."""
         self.client_side = client_side
         self.method = method
-        self.target = target
+        self.path_and_query = path_and_query
         self.http_version = http_version
         """Only passed on to the application."""
         self.headers = headers
@@ -190,7 +190,7 @@ class Request(Call, Generic[ClientSideT]):
     # Starting.
 
     def start_if_ready(self) -> None:
-        """Answer or submit the request, unless it must wait for its body or for the routes."""
+        """Answer or submit the request, unless it must wait for its body or for the prefixes."""
         if self._has_started:
             return
         if self._refusal:
@@ -203,7 +203,7 @@ class Request(Call, Generic[ClientSideT]):
         proxy = self._proxy
         if proxy.options.request_timeout_s or self._timeout_s:
             self._start_timeout()
-        path = self.target.partition(b"?")[0]
+        path = self.path_and_query.partition(b"?")[0]
         if path in _BUILTIN_PATHS:
             self._has_started = True
             self._answer_builtin(path)
@@ -224,7 +224,7 @@ class Request(Call, Generic[ClientSideT]):
         self._first_body = inline_or_attach(body)
         self._has_more_after_first = not self._has_body_ended
         self._prefix = prefix
-        self.size_bytes = len(body) + len(self.target)
+        self.size_bytes = len(body) + len(self.path_and_query)
         prefix.queue.submit(self)
 
     def _answer_builtin(self, path: bytes) -> None:
@@ -262,7 +262,7 @@ class Request(Call, Generic[ClientSideT]):
             self._prefix.route_prefix,
             self._proxy.options.root_path,
             self.method,
-            self.target,
+            self.path_and_query,
             self.http_version,
             self.headers,
             self._origin,
@@ -419,4 +419,4 @@ class Request(Call, Generic[ClientSideT]):
         access_log = self._proxy.access_log
         if access_log:
             app_name = self._prefix.app_name if self._prefix else None
-            access_log.record(self, self.method, self.target, self.request_id, app_name)
+            access_log.record(self, self.method, self.path_and_query, self.request_id, app_name)

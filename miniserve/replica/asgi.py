@@ -49,7 +49,7 @@ class ASGIAdapter:
         start = self._start
         proxy_root = start.root_path
         scheme, client, server = start.origin
-        raw_path, _, query = start.target.partition(b"?")
+        raw_path, _, query = start.path_and_query.partition(b"?")
         path = raw_path.decode("utf-8", "replace")
         if "%" in path:
             path = unquote(path)

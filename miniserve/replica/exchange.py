@@ -239,7 +239,7 @@ class Exchange:
         if self.start.kind == METHOD:
             name = self.start.method_name
         else:
-            name = (self.start.method + b" " + self.start.target).decode("latin-1")
+            name = (self.start.method + b" " + self.start.path_and_query).decode("latin-1")
         if self.is_cancelled:
             outcome = "CANCELLED"
         elif last_frame[KIND] == END:

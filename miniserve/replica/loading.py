@@ -10,15 +10,15 @@ from miniserve.instance.child import Launch
 from miniserve.wire.messages import StartReplica
 
 
-class BoundTarget(NamedTuple):
+class BoundDeployment(NamedTuple):
     """A deployment's class or function, and what was passed to `bind`, with handles filled in."""
 
-    target: Any
+    func_or_class: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def load_target(command: StartReplica, launch: Launch) -> BoundTarget:
+def load_deployment(command: StartReplica, launch: Launch) -> BoundDeployment:
     """Import the application by its import path, or else unpickle what `serve.run` sent."""
     source = command.spec.source
     importing.set_up_paths(source, launch.archive)
@@ -28,9 +28,9 @@ def load_target(command: StartReplica, launch: Launch) -> BoundTarget:
         deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, command.app))
         by_name = {deployment.name: deployment for deployment in deployments}
         deployment = by_name[command.spec.name]
-        bound = BoundTarget(deployment.target, deployment.args, deployment.kwargs)
+        bound = BoundDeployment(deployment.func_or_class, deployment.args, deployment.kwargs)
     else:
         assert launch.pickled is not None
-        bound = BoundTarget(*stored_pickles.loads(Path(launch.pickled).read_bytes()))
+        bound = BoundDeployment(*stored_pickles.loads(Path(launch.pickled).read_bytes()))
     _context.is_importing = False
     return bound

@@ -40,7 +40,7 @@ class _Formatter(logging.Formatter):
             "deployment": replica.deployment,
             "replica": replica.replica_tag,
             "request_id": request.request_id,
-            "route": request.route,
+            "route": request.route_prefix,
             "message": message,
         }
         extra_names = sorted(vars(record).keys() - _STANDARD_ATTRIBUTES)

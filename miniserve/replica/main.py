@@ -22,7 +22,7 @@ from miniserve.instance.settings import NodeSettings
 from miniserve.replica import ingress, logs, methods, web
 from miniserve.replica.configuring import ConfigInForce
 from miniserve.replica.lifespan import Lifespan
-from miniserve.replica.loading import BoundTarget, load_target
+from miniserve.replica.loading import BoundDeployment, load_deployment
 from miniserve.replica.reporting import Reporter
 from miniserve.replica.slots import Slots
 from miniserve.replica.threads import DefaultExecutor
@@ -58,9 +58,9 @@ def main(parent: socket.socket) -> NoReturn:
 
     # The import comes before the loop, since a module may run a loop of its own as it is imported.
     # An error is kept until there is a link to report it on.
-    loaded: BoundTarget | BaseException
+    loaded: BoundDeployment | BaseException
     try:
-        loaded = load_target(command, launch)
+        loaded = load_deployment(command, launch)
     except BaseException as error:
         loaded = error
     event_loop.run(Replica(command, launch.settings).run(parent, loaded))
@@ -83,7 +83,7 @@ class Replica:
         self._user: UserObject
         self._tasks: TaskGroup
 
-    async def run(self, parent: socket.socket, loaded: BoundTarget | BaseException) -> NoReturn:
+    async def run(self, parent: socket.socket, loaded: BoundDeployment | BaseException) -> NoReturn:
         self._worker = await Channel(self._handle_message, child.on_worker_lost).adopt(parent)
         self._reporter = Reporter(self._id, self._worker)
         async with anyio.create_task_group() as self._tasks:
@@ -115,12 +115,12 @@ class Replica:
         tls_ca = settings.tls_ca or settings.tls_cert
         client.own = client.Client(host, port, settings.token, tls_ca, uses_tls=bool(tls_ca))
 
-    async def _start_up(self, bound: BoundTarget) -> None:
+    async def _start_up(self, bound: BoundDeployment) -> None:
         _context.announce_models = self._slots.announce_models
         self._slots.on_error = self._reporter.send_handler_error
         asyncio.get_running_loop().set_default_executor(DefaultExecutor())
 
-        self._user = UserObject(bound.target)
+        self._user = UserObject(bound.func_or_class)
         await self._user.construct(bound.args, bound.kwargs)
         self._config.apply_options()
         await self._install_handlers()

@@ -11,11 +11,11 @@ from miniserve.wire.frames import MethodStart
 from miniserve.wire.link import MAX_FRAME_BYTES
 
 
-async def answer(target: user.UserObject, exchange: Exchange) -> payloads.Payload | None:
+async def answer(user_object: user.UserObject, exchange: Exchange) -> payloads.Payload | None:
     """The handler of METHOD frames. Returns the result, or None once a stream has been sent."""
     start: MethodStart = exchange.start
     name = start.method_name
-    method = target.method(name)
+    method = user_object.method(name)
     args, kwargs = _unpack_arguments(start)
     result = await threads.call(method, *args, **kwargs)
     if start.is_stream:

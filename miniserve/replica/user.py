@@ -12,13 +12,15 @@ from miniserve.replica import threads
 class UserObject:
     """An instance of the deployment's class, or the deployment's function."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, func_or_class: Any) -> None:
         """Allocate the instance without running its `__init__`, which `construct` does.
 
         That way `__init__` may be async, and finds the instance in the replica's context.
         """
-        self._is_class = inspect.isclass(target)
-        self.instance: Any = target.__new__(target) if self._is_class else target
+        self._is_class = inspect.isclass(func_or_class)
+        self.instance: Any = (
+            func_or_class.__new__(func_or_class) if self._is_class else func_or_class
+        )
         _context.get_replica_context().servable_object = self.instance
 
     async def construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

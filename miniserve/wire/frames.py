@@ -91,7 +91,7 @@ class HttpStart(NamedTuple):
     route_prefix: str
     root_path: str
     method: bytes
-    target: bytes
+    path_and_query: bytes
     """The path and the query, as the client wrote them."""
     http_version: str
     headers: Headers
@@ -139,7 +139,7 @@ def make_http_start(
     route_prefix: str,
     root_path: str,
     method: bytes,
-    target: bytes,
+    path_and_query: bytes,
     http_version: str,
     headers: Sequence[tuple[bytes, bytes]],
     origin: tuple[str, Any, Any],
@@ -156,7 +156,7 @@ def make_http_start(
         route_prefix,
         root_path,
         method,
-        target,
+        path_and_query,
         http_version,
         headers,
         origin,

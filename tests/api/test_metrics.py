@@ -44,7 +44,7 @@ async def test_a_replica_adds_its_names_and_the_route(monkeypatch):
     counter = Counter("hits", tag_keys=("route", "model")).set_default_tags({"model": "a"})
     replica = _context.ReplicaContext("shop", "Ranker", _context.ReplicaID("Ranker-1"))
     monkeypatch.setattr(_context, "replica", replica)
-    _context.request.set(_context.RequestContext(route="/shop"))
+    _context.request.set(_context.RequestContext(route_prefix="/shop"))
     counter.inc()
     counter.inc(2, {"model": "b"})
     own = {"application": "shop", "deployment": "Ranker", "replica": "Ranker-1", "route": "/shop"}
