@@ -118,7 +118,7 @@ class Cluster:
 
     # Counters
 
-    def next_age(self) -> int:
+    def next_sequence(self) -> int:
         self.record.sequence += 1
         self.store.put(self.record)
         return self.record.sequence

@@ -81,7 +81,7 @@ class Membership:
         is_head = hello.node_id == HEAD_NODE
         record = NodeRecord(
             id=hello.node_id,
-            seq=0 if is_head else cluster.next_age(),
+            seq=0 if is_head else cluster.next_sequence(),
             incarnation=hello.incarnation,
             type=hello.node_type,
             resources=hello.resources,

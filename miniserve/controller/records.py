@@ -41,7 +41,7 @@ class InstanceRecord(Stored):
     table = "instance"
 
     sequence: int = 0
-    """The last age given to a node or a replica. Ages are counted, since a clock can jump."""
+    """The last number given to a node or a replica, to order them. A clock could jump."""
     replica_number: int = 0
     """The number in the id of the latest replica."""
     node_number: int = 1
@@ -88,7 +88,7 @@ class Replica(Stored):
     deployment: str
     version: str
     """The version of its revision. Earlier releases store "" for a condemned replica."""
-    age: int
+    ready_order: int = Field(validation_alias="age", serialization_alias="age")
     """Its place in the order of becoming ready. A lower number is an older replica."""
     callees: list[str] = []
     state: ReplicaState = "unplaced"
@@ -105,7 +105,7 @@ class Replica(Stored):
     """The id of the ReplicaConfig that it runs with."""
     log_file: str = ""
     is_stand_in: bool = False
-    """True if it replaces a lost replica of the rollback revision during an update."""
+    """True if it replaces a lost replica of the stable revision during an update."""
     is_condemned: bool = False
     """True if it must be replaced whatever its version, because `reconfigure` hung or raised."""
 
@@ -172,7 +172,7 @@ class AppRecord(Stored):
         default=None, validation_alias="good", serialization_alias="good"
     )
     """The last spec whose rollout finished. An update that fails returns to it."""
-    previous: AppSpec | None = Field(
+    previous_stable: AppSpec | None = Field(
         default=None, validation_alias="before", serialization_alias="before"
     )
     """The stable spec before that, until the rollback window ends. It has another version."""

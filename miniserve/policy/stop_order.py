@@ -4,7 +4,7 @@ The order is:
 
 1. Replicas that have no node, newest first.
 2. Replicas that are starting, newest first.
-3. Ready replicas that are outdated.
+3. Ready replicas on a node that is draining.
 4. All other ready replicas.
 
 Ready replicas stop one node at a time, so that nodes become empty and can be removed. The node with
@@ -21,13 +21,12 @@ class Candidate(NamedTuple):
 
     placed: bool
     ready: bool
-    age: int
+    ready_order: int
     """A sequence number that is higher for a newer replica.
 
     It is the order of becoming ready, or of being created if the replica is not ready.
     """
-    outdated: bool = False
-    """Whether the replica has to be replaced in any case."""
+    on_draining_node: bool = False
     node: str = ""
     on_head: bool = False
     node_replicas: int = 0
@@ -40,20 +39,20 @@ def stop_order(candidates: Sequence[Candidate]) -> list[int]:
     for candidate in candidates:
         if candidate.ready:
             newest = newest_by_node.get(candidate.node, 0)
-            newest_by_node[candidate.node] = max(newest, candidate.age)
+            newest_by_node[candidate.node] = max(newest, candidate.ready_order)
 
     def sort_key(index: int) -> tuple[int, ...]:
         candidate = candidates[index]
         if not candidate.ready:
-            return candidate.ready, candidate.placed, -candidate.age
+            return candidate.ready, candidate.placed, -candidate.ready_order
         return (
             candidate.ready,
-            not candidate.outdated,
+            not candidate.on_draining_node,
             candidate.on_head,
             candidate.node_replicas,
             # Breaks a tie between nodes, and so keeps the replicas of each node together.
             -newest_by_node[candidate.node],
-            -candidate.age,
+            -candidate.ready_order,
         )
 
     return sorted(range(len(candidates)), key=sort_key)

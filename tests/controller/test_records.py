@@ -16,7 +16,7 @@ NEW = AppSpec(name="app", deployments=[deployment(code="new")])
     ("record", "field", "key"),
     [
         (AppRecord(spec=NEW, stable=OLD), "stable", "good"),
-        (AppRecord(spec=NEW, previous=OLD), "previous", "before"),
+        (AppRecord(spec=NEW, previous_stable=OLD), "previous_stable", "before"),
         (
             DeploymentRecord(app="app", spec=deployment(), target=1, crashes=2),
             "crashes",

@@ -28,7 +28,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
     condition = _condition(app, deployment)
     target = deployment.record.target
     autoscaler = deployment.target_control.autoscaler
-    replicas = sorted(deployment.replicas, key=lambda replica: replica.age)
+    replicas = sorted(deployment.replicas, key=lambda replica: replica.ready_order)
     return {
         "name": deployment.spec.name,
         "status": condition.status,

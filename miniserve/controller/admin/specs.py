@@ -136,7 +136,7 @@ def _route_prefix_owners(records: Mapping[str, AppRecord]) -> dict[str, str]:
     for name, record in records.items():
         if record.phase == "deleting":
             continue
-        for spec in (record.spec, record.stable, record.previous):
+        for spec in (record.spec, record.stable, record.previous_stable):
             if spec and spec.route_prefix:
                 owner_by_prefix[spec.route_prefix] = name
     return owner_by_prefix

@@ -166,7 +166,7 @@ def _can_app_serve(app: Application) -> bool:
 
 
 def _rollback_window_left_s(cluster: Cluster, app: Application) -> float:
-    if app.record.previous is None:
+    if app.record.previous_stable is None:
         return 0
     return round(max(0, app.record.watch_until - cluster.now), 1)
 

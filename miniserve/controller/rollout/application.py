@@ -39,8 +39,8 @@ class Application:
         """The spec whose ingress and route prefix take HTTP. They change when an update settles."""
         if self.record.phase == "deleting":
             return None
-        if self._rollback_spec is not None and self._settled_seq is None:
-            return self._rollback_spec
+        if self._stable_in_update is not None and self._settled_seq is None:
+            return self._stable_in_update
         return self.record.spec
 
     @property
@@ -60,12 +60,12 @@ class Application:
         deployments = self.deployments.values()
         if self.record.phase == "failed":
             return all(deployment.has_retired for deployment in deployments)
-        if self.record.phase != "running" or self.record.previous:
+        if self.record.phase != "running" or self.record.previous_stable:
             return False
         return all(deployment.is_at_rest for deployment in deployments)
 
     @property
-    def _rollback_spec(self) -> AppSpec | None:
+    def _stable_in_update(self) -> AppSpec | None:
         """The spec that the update in progress would return to. None if there is no such update."""
         if self.record.phase == "deploying":
             return self.record.stable
@@ -116,7 +116,7 @@ class Application:
     def _roll_out(self, spec: DeploymentSpec) -> None:
         """Give a deployment its spec once its turn has come, and reconcile it."""
         # Only an update waits for callees. A first deploy and a rollback start everything at once.
-        is_update = self._rollback_spec is not None
+        is_update = self._stable_in_update is not None
         must_wait = is_update and not all(self._has_settled(callee) for callee in spec.callees)
         deployment = self.deployments.get(spec.name)
         if deployment is None:
@@ -144,15 +144,15 @@ class Application:
 
     def _leave_superseded_version(self, deployment: Deployment, spec: DeploymentSpec) -> None:
         """A deployment that waits for `spec` must not go on with a deploy that was replaced."""
-        stable = _find_deployment(self._rollback_spec, spec.name)
+        stable = _find_deployment(self._stable_in_update, spec.name)
         if stable and deployment.spec.version not in (spec.version, stable.version):
             deployment.adopt(stable, NO_GENERATION, is_update=False)
 
     def _reconcile_deployment(self, deployment: Deployment) -> None:
         name = deployment.spec.name
         deployment.revisions.set_rollback_targets(
-            rollback=_find_deployment(self._rollback_spec, name),
-            previous=_find_deployment(self.record.previous, name),
+            stable=_find_deployment(self._stable_in_update, name),
+            previous_stable=_find_deployment(self.record.previous_stable, name),
         )
         deployment.reconcile()
 
@@ -183,7 +183,7 @@ class Application:
 
     def _is_still_needed(self, name: str) -> bool:
         """True if a rollback would want the deployment back, or if a replica may still call it."""
-        if not self._cluster.is_closing and _find_deployment(self._rollback_spec, name):
+        if not self._cluster.is_closing and _find_deployment(self._stable_in_update, name):
             return True
         for deployment in self.deployments.values():
             if any(name in replica.callees for replica in deployment.replicas):
@@ -220,7 +220,7 @@ class Application:
         self._transition(AppEvent.SETTLED, f"{record.spec.version} is running")
         if record.stable and record.stable.version != record.spec.version:
             window_s = max(spec.config.rollback_window_s for spec in record.spec.deployments)
-            record.previous = record.stable
+            record.previous_stable = record.stable
             record.watch_until = cluster.now + window_s
         record.stable = record.spec
         record_outcome(record, "succeeded")
@@ -228,8 +228,8 @@ class Application:
     # Failures
 
     def _end_rollback_window_if_over(self) -> None:
-        if self.record.previous and self._cluster.now > self.record.watch_until:
-            self.record.previous = None
+        if self.record.previous_stable and self._cluster.now > self.record.watch_until:
+            self.record.previous_stable = None
             self._cluster.store.put(self.record)
 
     def _check_for_failure(self) -> None:
@@ -248,12 +248,12 @@ class Application:
             if record.phase == "rolling_back":
                 self._check_for_stalled_rollback(deployment)
 
-        for rollback_spec in (self._rollback_spec, record.previous):
-            if rollback_spec is None:
+        for rollback_target in (self._stable_in_update, record.previous_stable):
+            if rollback_target is None:
                 continue
-            fault = crash_fault(self.deployments.values(), rollback_spec)
+            fault = crash_fault(self.deployments.values(), rollback_target)
             if fault:
-                self._roll_back(rollback_spec, fault)
+                self._roll_back(rollback_target, fault)
                 return
 
     def _check_for_stalled_rollback(self, deployment: Deployment) -> None:
@@ -265,8 +265,8 @@ class Application:
 
     def _give_up(self, fault: Fault) -> None:
         """End the deploy in progress: roll back an update, and fail a first deploy."""
-        if self._rollback_spec is not None:
-            self._roll_back(self._rollback_spec, fault)
+        if self._stable_in_update is not None:
+            self._roll_back(self._stable_in_update, fault)
             return
         self._transition(AppEvent.FAIL, f"failed: {fault.summary}")
         self._record_failure(
@@ -280,8 +280,8 @@ class Application:
         record.spec = spec
         record.generation += 1
         record.stable = spec
-        if record.previous and record.previous.version == spec.version:
-            record.previous = None
+        if record.previous_stable and record.previous_stable.version == spec.version:
+            record.previous_stable = None
         record_outcome(record, "rolled_back")
         self._restart_rollout()
 
@@ -290,7 +290,7 @@ class Application:
         record.message = fault.text
         record.failure_summary = fault.summary
         record.stable = None
-        record.previous = None
+        record.previous_stable = None
         record_outcome(record, "failed")
 
     # Exceptions in the controller
@@ -316,8 +316,8 @@ class Application:
         if self._cluster.is_closing:
             return None
         if self.record.phase == "running" and self._cluster.now <= self.record.watch_until:
-            return self.record.previous
-        return self._rollback_spec
+            return self.record.previous_stable
+        return self._stable_in_update
 
     def _abandon(self) -> None:
         """Drop the deployments and stop their replicas. A normal drain could raise again."""

@@ -241,8 +241,8 @@ class Deployment:
 
     def _is_needed_for_rollback(self, replica: Replica) -> bool:
         """Until the current revision has started once, the rollback revision keeps its size."""
-        rollback = self.revisions.rollback
-        return self.record.needs_trial and rollback is not None and rollback.is_run_by(replica)
+        stable = self.revisions.stable
+        return self.record.needs_trial and stable is not None and stable.is_run_by(replica)
 
     # The pass
 
@@ -301,7 +301,7 @@ class Deployment:
         return (
             self.revisions.current.is_run_by(replica)
             and self.reconfiguring.can_update_in_place(replica)
-            and not self.replicas.must_move(replica)
+            and not self.replicas.is_on_draining_node(replica)
         )
 
     def _group_replicas(self) -> ReplicaGroups:
@@ -348,7 +348,7 @@ class Deployment:
     def _grow(self, count: int, groups: ReplicaGroups) -> None:
         """Add up to `count` replicas. Resuming is faster than starting, so it comes first."""
         resumable = [replica for replica in groups.draining_up_to_date if replica.can_resume]
-        resumable.sort(key=lambda replica: replica.age)
+        resumable.sort(key=lambda replica: replica.ready_order)
         for replica in resumable[:count]:
             self.replicas.resume(replica)
             count -= 1

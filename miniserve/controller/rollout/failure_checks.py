@@ -41,9 +41,9 @@ def rollout_fault(deployment: Deployment, began_at: float, now: float) -> Fault 
     return Fault(f"{description}.")
 
 
-def crash_fault(deployments: Iterable[Deployment], rollback_spec: AppSpec) -> Fault | None:
-    """A fault if too many replicas have crashed whose version is not in `rollback_spec`."""
-    old_versions = {spec.version for spec in rollback_spec.deployments}
+def crash_fault(deployments: Iterable[Deployment], rollback_target: AppSpec) -> Fault | None:
+    """A fault if too many replicas have crashed whose version is not in `rollback_target`."""
+    old_versions = {spec.version for spec in rollback_target.deployments}
     with_crashes = [
         deployment
         for deployment in deployments

@@ -84,8 +84,8 @@ class Pacer:
 
         surge = rollout.surge_size(count, self.step_size(count), max_surge_percent)
         # The replicas of a draining node all move at once.
-        must_move = [replica for replica in groups.old if self._replicas.must_move(replica)]
-        surge = max(surge, len(must_move))
+        moving = [replica for replica in groups.old if self._replicas.is_on_draining_node(replica)]
+        surge = max(surge, len(moving))
         if surge and record.stop_first_from is None:
             if not (shortage and self._do_old_replicas_block_the_surge(groups)):
                 return rollout.start_first(count, census, surge)
@@ -96,7 +96,8 @@ class Pacer:
         return self._plan_stop_first(count, census)
 
     def _plan_stop_first(self, count: int, census: rollout.Census) -> rollout.Moves:
-        # The target may not fit on the nodes. Then the floor goes by the most that have served.
+        # The floor is the fewest replicas that may be serving. It is computed from the highest
+        # count that has served, because the target may not fit on the nodes.
         full_strength = count
         if self._record.stop_first_from is not None:
             most_serving = max(self._record.stop_first_from, self._replicas.count("running"))
@@ -107,7 +108,7 @@ class Pacer:
         return rollout.stop_first(count, census, floor)
 
     def _set_stop_first_from(self, serving: int | None) -> None:
-        """The number is stored, or each new deploy or controller would lower the floor a step."""
+        """Store the count. A later deploy or controller would count fewer, and lower the floor."""
         if serving != self._record.stop_first_from:
             self._record.stop_first_from = serving
             self._cluster.store.put(self._record)

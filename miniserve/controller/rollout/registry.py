@@ -99,7 +99,7 @@ class AppRegistry:
         specs = [deployment.spec for deployment in self.deployments()]
         for app in self.apps.values():
             record = app.record
-            app_specs = [record.spec, record.stable, record.previous]
+            app_specs = [record.spec, record.stable, record.previous_stable]
             app_specs += [deploy.spec for deploy in record.history]
             for app_spec in app_specs:
                 if app_spec is not None:

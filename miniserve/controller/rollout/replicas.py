@@ -73,8 +73,7 @@ class ReplicaSet:
             count += revision.count(state)
         return count
 
-    def must_move(self, replica: Replica) -> bool:
-        """True if the replica is on a node that is draining."""
+    def is_on_draining_node(self, replica: Replica) -> bool:
         node = self._cluster.nodes.get(replica.node_id)
         return node is not None and node.record.is_draining
 
@@ -114,8 +113,8 @@ class ReplicaSet:
             Candidate(
                 placed=bool(replica.node_id),
                 ready=replica.state == "running",
-                age=replica.age,
-                outdated=self.must_move(replica),
+                ready_order=replica.ready_order,
+                on_draining_node=self.is_on_draining_node(replica),
                 node=replica.node_id,
                 on_head=replica.node_id == HEAD_NODE,
                 node_replicas=running_by_node.get(replica.node_id, 0),
@@ -134,7 +133,7 @@ class ReplicaSet:
             app=app,
             deployment=deployment,
             version=revision.version,
-            age=self._cluster.next_age(),
+            ready_order=self._cluster.next_sequence(),
             callees=revision.spec.callees,
             is_stand_in=is_stand_in,
         )
@@ -185,7 +184,7 @@ class ReplicaSet:
         replica.socket = report.socket
         replica.port = report.port
         if replica.state == "starting":  # A replica that resumes keeps its place in the order.
-            replica.age = self._cluster.next_age()
+            replica.ready_order = self._cluster.next_sequence()
         self._transition(replica, ReplicaEvent.READY)
 
     def configure(self, replica: Replica, config: ReplicaConfig, config_id: str) -> None:

@@ -38,7 +38,7 @@ class Revision:
         return len(self._by_state[state])
 
     def is_run_by(self, replica: Replica) -> bool:
-        """True if the replica belongs to this revision, and is not condemned."""
+        """True if the replica has this version, and need not be replaced for another reason."""
         return replica.version == self.version and not replica.is_condemned
 
     def add(self, replica: Replica) -> None:
@@ -71,15 +71,15 @@ class Revisions:
     """All revisions of one deployment, and the role of each.
 
     A revision can have several roles. In an update in place, for example, the current revision is
-    also the rollback revision. A revision with no role is kept until its last replica has exited.
+    also the stable one. A revision with no role is kept until its last replica has exited.
     """
 
     def __init__(self, spec: DeploymentSpec) -> None:
         self.current = Revision(spec)
         """The revision that the deployment should run."""
-        self.rollback: Revision | None = None
-        """The revision that the update in progress returns to if it fails."""
-        self.previous: Revision | None = None
+        self.stable: Revision | None = None
+        """The revision that the update in progress returns to if it fails. Otherwise None."""
+        self.previous_stable: Revision | None = None
         """The revision that the last finished update can return to within its rollback window."""
         self._by_version = {spec.version: self.current}
 
@@ -93,18 +93,18 @@ class Revisions:
         return self._by_version[replica.version]
 
     def is_rollback_target(self, revision: Revision) -> bool:
-        return revision in (self.rollback, self.previous)
+        return revision in (self.stable, self.previous_stable)
 
     def make_current(self, spec: DeploymentSpec) -> None:
         self.current = self._get_or_create(spec)
         self.current.spec = spec
 
     def set_rollback_targets(
-        self, rollback: DeploymentSpec | None, previous: DeploymentSpec | None
+        self, stable: DeploymentSpec | None, previous_stable: DeploymentSpec | None
     ) -> None:
-        # If both have one version, the rollback spec is the later one, so it is applied last.
-        self.previous = self._rollback_target(previous)
-        self.rollback = self._rollback_target(rollback)
+        # If both have one version, the stable spec is the later one, so it is applied last.
+        self.previous_stable = self._rollback_target(previous_stable)
+        self.stable = self._rollback_target(stable)
 
     def add_replica(self, replica: Replica) -> None:
         """Put a new or a stored replica into the revision of its version.

@@ -65,7 +65,7 @@ class RoutePublisher:
         for revision in self._revisions:
             running += revision.in_state("running")
             endpoints.update(revision.endpoints)
-        running.sort(key=attrgetter("age"))
+        running.sort(key=attrgetter("ready_order"))
         return [endpoints[replica.id] for replica in running]
 
     def _stopping_replicas(self) -> list[Replica]:

@@ -72,7 +72,7 @@ class ReadyReplicas:
             Candidate(
                 placed=True,
                 ready=True,
-                age=replica.sequence,
+                ready_order=replica.sequence,
                 node=replica.node_id,
                 on_head=replica.node_id == HEAD_NODE,
                 node_replicas=replicas_by_node[replica.node_id],
