@@ -2,7 +2,7 @@
 
 Among the replicas that have room, the preferences are, in order: one that has the call's model,
 one on this node, the fewest calls in flight, and the oldest. The newest replica therefore becomes
-idle first, and it is the one that a scale-down stops.
+idle first, and a scale-down stops the newest replica of a node.
 
 A set of replicas is an integer with one bit for each, the oldest highest. So "has room, holds the
 model, and has three in flight" is two ANDs, and the oldest of those is the top bit.

@@ -14,7 +14,7 @@ from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord
 from miniserve.controller.rollout.containment import Containment
 from miniserve.controller.rollout.deployment import Deployment
-from miniserve.controller.rollout.failure_checks import crash_fault, rollout_fault
+from miniserve.controller.rollout.failure_checks import crash_fault, error_fault, stall_fault
 from miniserve.controller.rollout.faults import Fault, headline
 from miniserve.controller.rollout.history import record_outcome
 from miniserve.controller.rollout.phases import AppEvent, next_phase
@@ -238,7 +238,7 @@ class Application:
             if not self._has_adopted_spec(deployment):
                 continue
             if record.phase == "deploying":
-                fault = rollout_fault(deployment, self._rollout_began_at, self._cluster.now)
+                fault = self._check_rollout(deployment)
                 if fault:
                     self._give_up(fault.with_prefix(f"Deployment {deployment.spec.name}:"))
                     return
@@ -256,8 +256,19 @@ class Application:
                 self._roll_back(rollback_target, fault)
                 return
 
+    def _check_rollout(self, deployment: Deployment) -> Fault | None:
+        """Return why the deployment cannot reach its spec, if there is a reason."""
+        fault = error_fault(deployment)
+        if fault:
+            return fault
+        fault = stall_fault(deployment, self._rollout_began_at, self._cluster.now)
+        if fault:
+            # A replica that is stuck in `reconfigure` could not receive the old options either.
+            deployment.reconfiguring.replace_hung()
+        return fault
+
     def _check_for_stalled_rollback(self, deployment: Deployment) -> None:
-        fault = rollout_fault(deployment, self._rollout_began_at, self._cluster.now)
+        fault = self._check_rollout(deployment)
         if fault:
             message = f"{self.record.spec.version} has not come back either: {fault.summary}"
             self._transition(AppEvent.ROLLBACK_STALLED, message)

@@ -1,6 +1,7 @@
-"""The reasons to give up a spec. `Application` runs these checks in each pass, and acts on them.
+"""The reasons to give up a spec. Each check returns a fault or None, and changes nothing.
 
-There are two kinds. `rollout_fault` looks at one deployment while its spec is being rolled out.
+`Application._check_for_failure` calls them at the start of each pass, so a new check needs a call
+there. `error_fault` and `stall_fault` look at one deployment while its spec is being rolled out.
 `crash_fault` compares the application with a spec that it could return to, so it also applies after
 the rollout, until the rollback window ends.
 """
@@ -15,17 +16,18 @@ from miniserve.spec import AppSpec
 _CRASHES_THAT_FAIL = 2
 
 
-def rollout_fault(deployment: Deployment, began_at: float, now: float) -> Fault | None:
-    """Why the deployment cannot reach its spec in the rollout that began at `began_at`.
-
-    At the progress deadline, this also condemns the replicas that hang in `reconfigure`, since they
-    would not take the rollback's options either.
-    """
+def error_fault(deployment: Deployment) -> Fault | None:
+    """A fault if the deployment's replicas keep failing to start, or if `reconfigure` raised."""
     health = deployment.health
     if deployment.cannot_start:
         return Fault(f"it failed to start {health.failed_starts} times in a row:", health.error)
     if deployment.reconfiguring.error:
         return Fault("reconfigure failed:", deployment.reconfiguring.error)
+    return None
+
+
+def stall_fault(deployment: Deployment, began_at: float, now: float) -> Fault | None:
+    """A fault if the rollout that began at `began_at` has passed its progress deadline."""
     if deployment.is_settled or deployment.progressed_at is None:
         return None
 
@@ -34,7 +36,6 @@ def rollout_fault(deployment: Deployment, began_at: float, now: float) -> Fault 
     deadline_s = deployment.spec.config.progress_deadline_s
     if stalled_s <= deadline_s:
         return None
-    deployment.reconfiguring.replace_hung()
     description = f"no progress within progress_deadline_s ({deadline_s:g} s)"
     if deployment.shortage:
         return Fault(f"{description}: {deployment.shortage}")
