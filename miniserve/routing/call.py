@@ -27,7 +27,11 @@ class Call(ABC):
     model_id = ""
     """The multiplexed model that the call needs, if any."""
     meta: Meta = NO_META
-    """Sent in the start frame, and read in the replica as `Exchange.meta`. Assign a new dict."""
+    """Sent in the start frame, and read in the replica as `Exchange.meta`. Assign a new dict.
+
+    Its keys must be strings, and msgpack must be able to encode its values. Otherwise the link
+    closes, and all its calls fail.
+    """
     size_bytes = 0
     """The memory that the call holds while it is queued."""
     status = 0

@@ -9,7 +9,8 @@ from the replica. `slot_protocol.py` explains the frames that share out a replic
 
 Different releases talk to each other, so a kind keeps its number and a new field goes at the end.
 A reader ignores fields that it does not know. A kind that the receiver does not know fails the
-call that it names, and the link stays open.
+call that it names, and the link stays open. That failure could arrive after the call was refused
+and sent again, so send a new kind of stream frame only once the replica has answered the call.
 """
 
 from collections.abc import Mapping, Sequence
