@@ -138,7 +138,7 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
 # order of its fields. Any new attribute would hide a deployment's method of the same name.
 @dataclass(frozen=True, repr=False)
 class DeploymentHandle(Generic[_T]):
-    """Calls a deployment, on whichever of its replicas has the fewest calls in flight.
+    """Calls a deployment, on one of its replicas that has a free slot.
 
         await handle.remote(text)  # Calls the function, or the class's `__call__`.
         await handle.score.remote(text)  # Calls the method `score`.

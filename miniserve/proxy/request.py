@@ -38,11 +38,14 @@ from miniserve.wire.link import Frame, inline_or_attach
 from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
 
 BUFFER_BYTES = 2**16
-"""A body up to this size is read whole before the request takes a slot. A larger one streams."""
+"""A body that declares at most this size is read whole before the request takes a slot.
+
+It still streams if `admit` is given `must_stream`, or if many tiny pieces fill the buffer.
+"""
 _MIN_GRANT_BYTES = WINDOW_BYTES // 4
 """Credit is returned in batches, so that a stream of small pieces needs few CREDIT frames."""
 _UNREAD_STREAM_TIMEOUT_S = 1.0
-"""How long a handler may go on streaming when the client expects no more, as after HEAD."""
+"""How long a handler may stream when the client expects no more, as for an HTTP HEAD request."""
 
 _HEALTH_PATH = b"/-/healthz"
 _ROUTES_PATH = b"/-/routes"
@@ -92,6 +95,8 @@ class Request(Call, Generic[ClientSideT]):
         self._origin = origin
         self._prefix: PrefixEntry | None = None
         self._timer: TimerHandle | None = None
+        """Until the answer, the request's timeout. After it, the deadline for cancelling a handler
+        whose stream nobody reads, or whose client has left."""
         self._has_started = False
 
         self._is_body_streamed = False

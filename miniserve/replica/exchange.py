@@ -33,7 +33,10 @@ from miniserve.wire.frames import (
 from miniserve.wire.link import Frame, Link
 
 Handler = Callable[["Exchange"], Coroutine[Any, Any, Any]]
-"""Answers one kind of call. What it returns is the result in the END frame."""
+"""The framework's function for one kind of call, which in turn calls the user's handler.
+
+What it returns is the result in the END frame.
+"""
 
 OVERLOADS = (BackPressureError, DeploymentUnavailableError)
 """When one of these escapes from a nested call, the client gets 503."""
@@ -52,7 +55,7 @@ log = logging.getLogger("miniserve")
 
 
 class ExchangeOwner(Protocol):
-    """What an exchange needs of its RouterConnection, whose module imports this one."""
+    """What an exchange needs of its ConnectionFromRouter, whose module imports this one."""
 
     link: Link
     loop: asyncio.AbstractEventLoop

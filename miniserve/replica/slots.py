@@ -38,7 +38,7 @@ class Slots:
         self.is_closed = False
         self.allocator = SlotAllocator(limit, _call_later)
         self._token = token
-        self._connections: set[RouterConnection] = set()
+        self._connections: set[ConnectionFromRouter] = set()
         self._model_ids: Sequence[str] = ()
 
     @property
@@ -47,7 +47,7 @@ class Slots:
 
     def accept(self) -> Link:
         """The protocol factory for the replica's listening sockets."""
-        return RouterConnection(self, self._token).link
+        return ConnectionFromRouter(self, self._token).link
 
     def set_limit(self, limit: int) -> None:
         self.allocator.set_limit(limit)
@@ -76,14 +76,14 @@ class Slots:
             if not self._has_unwritten_bytes():
                 remaining_s -= _DISCONNECT_POLL_S
 
-    def add_connection(self, connection: "RouterConnection") -> None:
+    def add_connection(self, connection: "ConnectionFromRouter") -> None:
         self._connections.add(connection)
         if self.is_closed:
             self.allocator.dismiss(connection.side)
         else:
             connection.link.send(frames.make_models(self._model_ids))
 
-    def remove_connection(self, connection: "RouterConnection") -> None:
+    def remove_connection(self, connection: "ConnectionFromRouter") -> None:
         self._connections.discard(connection)
         self.allocator.on_disconnect(connection.side)
 
@@ -92,7 +92,7 @@ class Slots:
         return any(link.transport.get_write_buffer_size() for link in links)
 
 
-class RouterConnection:
+class ConnectionFromRouter:
     """A replica's link from one router, and that router's running calls."""
 
     def __init__(self, slots: Slots, token: str) -> None:

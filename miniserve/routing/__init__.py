@@ -2,7 +2,7 @@
 
 A `Router` keeps one `DeploymentQueue` for each deployment. A `Call` that is submitted to the queue
 waits there until the `Pool` can choose a replica with room, and is then sent over that replica's
-`ReplicaConnection`. A `Meter` measures the load, which the router reports to the controller.
+`ConnectionToReplica`. A `Meter` measures the load, which the router reports to the controller.
 
 Handles use `MethodCall`, `payloads` and `current`. The proxy has its own subclass of `Call`.
 """

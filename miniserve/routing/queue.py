@@ -10,7 +10,7 @@ from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, 
 from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
 from miniserve.routing.pool import Pool
-from miniserve.routing.replica_connection import ReplicaConnection
+from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
 from miniserve.wire import frames
 from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Endpoint, Route
@@ -33,14 +33,14 @@ class DeploymentQueue:
         self,
         key: DeploymentKey,
         report_timer: ReportTimer,
-        connect_to: Callable[["DeploymentQueue", Endpoint], ReplicaConnection],
+        connect_to: Callable[["DeploymentQueue", Endpoint], ConnectionToReplica],
     ) -> None:
         self.key = key
-        self.pool: Pool[ReplicaConnection] = Pool()
+        self.pool: Pool[ConnectionToReplica] = Pool()
         self._report_timer = report_timer
         self._connect_to = connect_to
         self._route = Route(key=key)
-        self._replicas: dict[str, ReplicaConnection] = {}
+        self._replicas: dict[str, ConnectionToReplica] = {}
         """By replica id. Unlike the pool, this includes replicas that are draining."""
         self._call_ids = itertools.count(1)
         self._queued: OrderedDict[int, Call] = OrderedDict()
@@ -114,7 +114,8 @@ class DeploymentQueue:
         self.pool.reset(serving, route.max_ongoing_requests)
         self._schedule_disconnects()
         self.dispatch()
-        # Calls that came before the first route were queued without knowing the limits.
+        # Calls that came before the first route were queued without knowing the limits. A route
+        # that is unavailable fails the queued calls too.
         if previous.seq == 0 or route.unavailable:
             self._recheck_queued_calls()
 
@@ -149,7 +150,7 @@ class DeploymentQueue:
         for call in calls:
             self._enqueue_or_fail(call)
 
-    # For ReplicaConnection.
+    # For ConnectionToReplica.
 
     def dispatch(self) -> None:
         """Send queued calls for as long as some replica has room."""
@@ -157,18 +158,18 @@ class DeploymentQueue:
             call = self._dequeue_next()
             self._send(call, self.pool.choose(call.model_id), monotonic())
 
-    def count_queued_for(self, replica: ReplicaConnection) -> int:
+    def count_queued_for(self, replica: ConnectionToReplica) -> int:
         """How many queued calls could use an offer from the replica."""
         is_in_pool = replica.bit != 0
         if is_in_pool and replica.in_flight < self.pool.limit:
             return len(self._queued)
         return 0
 
-    def send_next_call(self, replica: ReplicaConnection) -> None:
+    def send_next_call(self, replica: ConnectionToReplica) -> None:
         """Send the first queued call to a replica that has offered a slot."""
         self._send(self._dequeue_next(), replica, monotonic())
 
-    def release(self, call: Call, replica: ReplicaConnection) -> None:
+    def release(self, call: Call, replica: ConnectionToReplica) -> None:
         """Free the slot of a call that has ended at the replica."""
         del replica.calls[call.id]
         call.link = None
@@ -176,7 +177,7 @@ class DeploymentQueue:
         self.pool.add_in_flight(replica, -1)
         self._meter.record_end(call, replica.version, monotonic())
 
-    def requeue(self, call: Call, replica: ReplicaConnection) -> None:
+    def requeue(self, call: Call, replica: ConnectionToReplica) -> None:
         """Return a call that the replica has not begun to its original place in the queue."""
         del replica.calls[call.id]
         call.link = None
@@ -191,7 +192,7 @@ class DeploymentQueue:
 
     # The queue itself.
 
-    def _send(self, call: Call, replica: ReplicaConnection, now: float) -> None:
+    def _send(self, call: Call, replica: ConnectionToReplica, now: float) -> None:
         link = replica.link
         call.link = link
         call.sent_at = now
@@ -219,7 +220,8 @@ class DeploymentQueue:
         if self._queued_bytes >= route.max_queued_bytes:
             limit = f"max_queued_bytes is {route.max_queued_bytes}"
             return BackPressureError(f"The queue of {name} is full: {limit}.")
-        if 0 <= route.max_queued_requests <= len(self._queued):
+        has_limit = route.max_queued_requests >= 0
+        if has_limit and len(self._queued) >= route.max_queued_requests:
             # Calls that wait only for a link to open do not count against the limit.
             connecting = [replica for replica in self.pool.candidates if replica.is_connecting]
             if len(self._queued) >= route.max_queued_requests + len(connecting) * self.pool.limit:

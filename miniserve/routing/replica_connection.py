@@ -50,16 +50,16 @@ class ConnectionOwner(Protocol):
 
     def dispatch(self) -> None: ...
 
-    def count_queued_for(self, replica: "ReplicaConnection") -> int: ...
+    def count_queued_for(self, replica: "ConnectionToReplica") -> int: ...
 
-    def send_next_call(self, replica: "ReplicaConnection") -> None: ...
+    def send_next_call(self, replica: "ConnectionToReplica") -> None: ...
 
-    def release(self, call: Call, replica: "ReplicaConnection") -> None: ...
+    def release(self, call: Call, replica: "ConnectionToReplica") -> None: ...
 
-    def requeue(self, call: Call, replica: "ReplicaConnection") -> None: ...
+    def requeue(self, call: Call, replica: "ConnectionToReplica") -> None: ...
 
 
-class ReplicaConnection(Candidate):
+class ConnectionToReplica(Candidate):
     """Keeps a link to the replica connected until `close`, and handles the frames from it."""
 
     def __init__(
@@ -129,7 +129,7 @@ class ReplicaConnection(Candidate):
             await self._disconnected.wait()
         finally:
             link.abort()
-            self._fail_calls()
+            self._end_link()
 
     def _on_disconnect(self) -> None:
         """Requeue the calls that were never written, and fail the rest.
@@ -140,9 +140,13 @@ class ReplicaConnection(Candidate):
             for frame in self.link.unwritten:
                 if frame[KIND] in START_KINDS and frame[CALL_ID] in self.calls:
                     self._queue.requeue(self.calls[frame[CALL_ID]], self)
-        self._fail_calls()
+        self._end_link()
 
-    def _fail_calls(self) -> None:
+    def _end_link(self) -> None:
+        """Mark the link as closed, send queued calls elsewhere, and fail the calls that are here.
+
+        This runs when the link closes and again when its task ends, so it is safe to call twice.
+        """
         self._disconnected.set()
         self._apply(RouterEvent.DISCONNECT)
         self._queue.dispatch()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from miniserve.exceptions import DeploymentUnavailableError
 from miniserve.routing.queue import DeploymentQueue
-from miniserve.routing.replica_connection import ReplicaConnection
+from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
 from miniserve.wire.auth import Credentials, LinkRefusedError
 from miniserve.wire.channel import Channel
@@ -78,7 +78,9 @@ class Router:
             for queue in self._queues.values():
                 queue.close()
 
-    def _connect_to_replica(self, queue: DeploymentQueue, endpoint: Endpoint) -> ReplicaConnection:
+    def _connect_to_replica(
+        self, queue: DeploymentQueue, endpoint: Endpoint
+    ) -> ConnectionToReplica:
         is_local = endpoint.node_id == self._node_id
         address: Address
         if is_local:
@@ -87,7 +89,7 @@ class Router:
             address = (endpoint.host, endpoint.port)
         else:
             address = (self._controller_host(), endpoint.port)
-        return ReplicaConnection(queue, endpoint.replica_id, address, self._credentials, is_local)
+        return ConnectionToReplica(queue, endpoint.replica_id, address, self._credentials, is_local)
 
     def _controller_host(self) -> str:
         if isinstance(self._controller_address, str):  # A Unix socket, so it is this machine.

@@ -33,10 +33,10 @@ METHOD = 2  # A handle call.
 
 CANCEL = 3  # From the router. The replica still sends the call's last frame.
 
-# Last frames, from the replica. Each call gets exactly one.
+# Last frames, from the replica. Each start frame gets one, unless BYE or a disconnect comes first.
 END = 4  # The handler returned.
 FAILED = 5  # The handler raised, or was cancelled.
-REFUSED = 6  # No slot was free, and nothing ran.
+REFUSED = 6  # No slot was free, and nothing ran. The router may send the call again.
 
 # Stream frames.
 HEAD = 7  # From the replica: a response's status and headers.

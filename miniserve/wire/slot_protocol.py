@@ -28,7 +28,8 @@ however many calls each has queued.
 
 An example
 ----------
-The replica has one slot. Router A has the calls a1 and a2, and router B has b1 and b2.
+The replica has one slot. Router A has the calls a1 and a2, and router B has b1 and b2. An OPEN
+router sends without asking. A WAITING router sends no call until it gets an OFFER.
 
     A                     replica                                   B
     start a1 -----------> runs a1
@@ -44,8 +45,9 @@ The replica has one slot. Router A has the calls a1 and a2, and router B has b1 
     <-------------------- OFFER; the line is [B]
     start a2; OPEN -----> runs a2
 
-A returns to OPEN because its queue is empty. A router also does so when the offer says that the
-replica is uncontended, which means that the line is empty and a further slot is free.
+A uses the offer for its only queued call, so it sends no WANT and returns to OPEN. A router also
+does so when the offer says that the replica is uncontended, which means that the line is empty and
+a further slot is free.
 
 The offer deadline
 ------------------
