@@ -141,7 +141,7 @@ class DeploymentRecord(Stored):
     startup_s: float | None = None
     """A moving average of the time that a replica takes to become ready."""
     stop_first_from: int | None = None
-    """How many replicas were serving when an update found no room for an extra one."""
+    """The most replicas that have served since an update found no room for an extra one."""
 
     @property
     def key(self) -> str:

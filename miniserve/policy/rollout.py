@@ -22,15 +22,15 @@ class Census(NamedTuple):
     """How many replicas a deployment has in each condition."""
 
     old: int = 0
-    """Serving, but to be replaced."""
+    """To be replaced, and not stopping yet. This includes stand-ins that do not serve yet."""
     ready: int = 0
-    """Serving the wanted version."""
+    """Serving, and up to date."""
     starting: int = 0
     """Placed on a node, and not yet serving."""
     unplaced: int = 0
     """Waiting for a node with enough free resources."""
-    draining: int = 0
-    """Stopping, and still holding their resources."""
+    stopping: int = 0
+    """Leaving or draining, and still holding their resources."""
 
 
 class Moves(NamedTuple):
@@ -79,7 +79,7 @@ def stop_first(target: int, census: Census, floor: int) -> Moves:
     remaining_old = census.old - stop_old
     moves = _moves_toward(target - remaining_old, census, stop_old)
     # A draining replica still holds the resources that its replacement needs.
-    blocked = stop_old + census.draining
+    blocked = stop_old + census.stopping
     return moves._replace(start=max(0, moves.start - blocked))
 
 

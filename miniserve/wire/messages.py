@@ -303,7 +303,7 @@ class Route(Message):
     replicas: list[Endpoint] = []
     """The replicas that take new calls, oldest first."""
     draining: list[str] = []
-    """The ids of replicas that take no new calls, but whose links must stay open."""
+    """The ids of the replicas that are leaving, draining or resuming. Their links stay open."""
     max_ongoing_requests: int = 1
     max_queued_requests: int = -1
     """The bound on each router's queue, or -1 for none."""

@@ -17,7 +17,8 @@ Two more come from the replica, and are events that leave the state as it is:
     failed      The import, the constructor or the first health check raised. The process exits
                 next, and the worker puts the error in its `exited` report.
 
-`controller/rollout/lifecycle.py` has the table of what the controller makes of these reports.
+In the controller, `Deployment.handle_report` turns these reports into the events of
+`controller/rollout/lifecycle.py`.
 """
 
 import contextlib

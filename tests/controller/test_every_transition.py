@@ -67,7 +67,7 @@ def test_an_application_can_be_deployed_or_deleted_in_any_phase(phase):
 
 @pytest.mark.parametrize("phase", ["failed", "deleting"])
 @pytest.mark.parametrize(
-    "event", [AppEvent.SETTLED, AppEvent.ROLL_BACK, AppEvent.FAIL, AppEvent.ROLLBACK_STALLED]
+    "event", [AppEvent.FINISH, AppEvent.ROLL_BACK, AppEvent.FAIL, AppEvent.ROLLBACK_STALLED]
 )
 def test_only_a_user_takes_an_application_out_of_failed_or_deleting(phase, event):
     with pytest.raises(RuntimeError, match=f"{event.name} is illegal .* that is {phase}"):
@@ -76,7 +76,7 @@ def test_only_a_user_takes_an_application_out_of_failed_or_deleting(phase, event
 
 @pytest.mark.parametrize(
     ("machine", "row"),
-    [(lifecycle, ("starting", ReplicaEvent.READY)), (phases, ("deploying", AppEvent.SETTLED))],
+    [(lifecycle, ("starting", ReplicaEvent.READY)), (phases, ("deploying", AppEvent.FINISH))],
 )
 def test_an_illegal_transition_fails_its_application(monkeypatch, machine, row):
     world = World(head={})
@@ -191,7 +191,7 @@ ROLLING_BACK = [*UPDATED, crash_replicas]
 ORDERS = {
     ("deploying", AppEvent.DEPLOY): [GOOD, BETTER],
     ("deploying", AppEvent.DELETE): [GOOD, delete],
-    ("deploying", AppEvent.SETTLED): [GOOD, SETTLE],
+    ("deploying", AppEvent.FINISH): [GOOD, SETTLE],
     ("deploying", AppEvent.ROLL_BACK): [GOOD, SETTLE, BAD, SETTLE],
     ("deploying", AppEvent.FAIL): [BAD, SETTLE],
     ("running", AppEvent.DEPLOY): [GOOD, SETTLE, BETTER],
@@ -200,7 +200,7 @@ ORDERS = {
     ("running", AppEvent.FAIL): [GOOD, SETTLE, raise_in_controller, GOOD],
     ("rolling_back", AppEvent.DEPLOY): [*ROLLING_BACK, BETTER],
     ("rolling_back", AppEvent.DELETE): [*ROLLING_BACK, delete],
-    ("rolling_back", AppEvent.SETTLED): [*ROLLING_BACK, SETTLE],
+    ("rolling_back", AppEvent.FINISH): [*ROLLING_BACK, SETTLE],
     ("rolling_back", AppEvent.ROLLBACK_STALLED): [*ROLLING_BACK, stall],
     ("rolling_back", AppEvent.ROLL_BACK): [*UPDATED, BAD, wait_for_rollback, crash_replicas],
     ("rolling_back", AppEvent.FAIL): [*ROLLING_BACK, raise_in_controller, GOOD],

@@ -54,7 +54,7 @@ def test_start_first_by_one(target, census, moves):
     ("census", "moves"),
     [
         (Census(old=3), Moves(stop_old=1)),
-        (Census(old=2, draining=1), Moves()),
+        (Census(old=2, stopping=1), Moves()),
         (Census(old=2), Moves(start=1)),
         (Census(old=2, starting=1), Moves()),
         (Census(old=2, ready=1), Moves(stop_old=1)),
@@ -74,7 +74,7 @@ def after(census, moves):
         old=census.old - moves.stop_old,
         ready=census.ready + min(0, waiting),
         starting=max(0, waiting),
-        draining=census.draining + moves.stop_old - min(0, waiting),
+        stopping=census.stopping + moves.stop_old - min(0, waiting),
     )
 
 
@@ -101,10 +101,10 @@ def test_an_update_ends_whichever_replica_is_next_to_move(target, census, step, 
             census = after(census, rollout.start_first(target, census, step))
         else:
             census = after(census, rollout.stop_first(target, census, target - step))
-        if census.starting and (random.random() < 0.5 or not census.draining):
+        if census.starting and (random.random() < 0.5 or not census.stopping):
             census = census._replace(starting=census.starting - 1, ready=census.ready + 1)
         else:
-            census = census._replace(draining=max(0, census.draining - 1))
+            census = census._replace(stopping=max(0, census.stopping - 1))
     assert census == Census(ready=target)
 
 

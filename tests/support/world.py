@@ -263,7 +263,7 @@ class World:
         elif key in self._asked_to_stop_first:
             strength = min(strength, len(served))  # A deploy with a surge sets a floor of its own.
             self._asked_to_stop_first.remove(key)
-        if deployment.shortage and not (deployment.census.old or deployment.census.draining):
+        if deployment.shortage and not (deployment.census.old or deployment.census.stopping):
             strength = running  # The update is over, and no more of its replicas fit.
         floor = target
         if not surge or deployment.record.stop_first_from is not None:

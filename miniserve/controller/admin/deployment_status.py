@@ -134,7 +134,7 @@ def _condition(app: Application, deployment: Deployment) -> _Condition:
 
     autoscaler = deployment.target_control.autoscaler
     changes = deployment.target_control.changes
-    if autoscaler and deployment.census.draining and app.record.phase == "running":
+    if autoscaler and deployment.census.stopping and app.record.phase == "running":
         return _Condition("DOWNSCALING", "AUTOSCALING", "; ".join(_scaling_remarks(deployment)))
     if not autoscaler or not changes:
         return _Condition("HEALTHY", "CONFIG_UPDATE_COMPLETED")

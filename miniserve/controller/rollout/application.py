@@ -32,11 +32,17 @@ class Application:
         self._cluster = cluster
         self._rollout_began_at = cluster.now
         self._settled_seq: int | None = None
-        """The `seq` of the routes when every deployment had settled, until the routers ack it."""
+        """The number of the last route that had been sent when every deployment settled.
+
+        None except while the rollout waits for the routers to ack that route.
+        """
 
     @property
     def serving_spec(self) -> AppSpec | None:
-        """The spec whose ingress and route prefix take HTTP. They change when an update settles."""
+        """The spec whose ingress and route prefix take HTTP.
+
+        During an update that is the stable spec, until every deployment has settled.
+        """
         if self.record.phase == "deleting":
             return None
         if self._stable_in_update is not None and self._settled_seq is None:
@@ -50,7 +56,7 @@ class Application:
     @property
     def is_replacing_replicas(self) -> bool:
         return any(
-            deployment.census.old or deployment.census.draining
+            deployment.census.old or deployment.census.stopping
             for deployment in self.deployments.values()
         )
 
@@ -143,7 +149,10 @@ class Application:
         return self.add_deployment(record)
 
     def _leave_superseded_version(self, deployment: Deployment, spec: DeploymentSpec) -> None:
-        """A deployment that waits for `spec` must not go on with a deploy that was replaced."""
+        """Return a deployment to its stable spec, if it still has a superseded deploy's version.
+
+        For example, v1 is stable, v2 was rolling out, and v3 waits for its callees: go back to v1.
+        """
         stable = _find_deployment(self._stable_in_update, spec.name)
         if stable and deployment.spec.version not in (spec.version, stable.version):
             deployment.adopt(stable, NO_GENERATION, is_update=False)
@@ -215,9 +224,9 @@ class Application:
 
         self._settled_seq = None
         if record.phase == "rolling_back":
-            self._transition(AppEvent.SETTLED, f"{record.spec.version} is serving again")
+            self._transition(AppEvent.FINISH, f"{record.spec.version} is serving again")
             return
-        self._transition(AppEvent.SETTLED, f"{record.spec.version} is running")
+        self._transition(AppEvent.FINISH, f"{record.spec.version} is running")
         if record.stable and record.stable.version != record.spec.version:
             window_s = max(spec.config.rollback_window_s for spec in record.spec.deployments)
             record.previous_stable = record.stable
@@ -244,7 +253,7 @@ class Application:
                     return
             if deployment.reconfiguring.error:
                 # Outside a deploy there is no spec to return to, so the replicas start afresh.
-                deployment.reconfiguring.replace_failed()
+                deployment.reconfiguring.condemn_failed()
             if record.phase == "rolling_back":
                 self._check_for_stalled_rollback(deployment)
 
@@ -257,14 +266,14 @@ class Application:
                 return
 
     def _check_rollout(self, deployment: Deployment) -> Fault | None:
-        """Return why the deployment cannot reach its spec, if there is a reason."""
+        """Return why the deployment cannot reach its spec. A stall also condemns hung replicas."""
         fault = error_fault(deployment)
         if fault:
             return fault
         fault = stall_fault(deployment, self._rollout_began_at, self._cluster.now)
         if fault:
             # A replica that is stuck in `reconfigure` could not receive the old options either.
-            deployment.reconfiguring.replace_hung()
+            deployment.reconfiguring.condemn_hung()
         return fault
 
     def _check_for_stalled_rollback(self, deployment: Deployment) -> None:

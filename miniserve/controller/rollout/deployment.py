@@ -1,8 +1,8 @@
 """One deployment: from its spec and its replicas' reports to the replicas to start and stop.
 
 `Deployment.reconcile` sorts the replicas into those that are up to date and those that are old,
-and takes one step toward the target count of up-to-date ones. Scaling, a rolling update, a
-rollback and the replacement of a crashed replica are all this same step.
+and starts and stops some, to approach the target count of up-to-date ones. Scaling, a rolling
+update, a rollback and the replacement of a crashed replica are all this same pass.
 
 The parts of a deployment each have a module:
 
@@ -145,9 +145,10 @@ class Deployment:
         self._has_stopped_serving = False
 
     def retire(self, failure_reason: str | None = None) -> None:
-        """Refuse new calls, serve those that wait, and then stop every replica.
+        """Stop queueing new calls, serve those that are queued, and then stop every replica.
 
-        With a `failure_reason`, the calls that wait fail too, with that text.
+        A new call that finds a free slot still runs. With a `failure_reason`, the queued calls
+        fail with that text.
         """
         if self.retiring_since is None:
             self.retiring_since = self._cluster.now
@@ -213,7 +214,7 @@ class Deployment:
 
     def _on_ready(self, replica: Replica, report: ReplicaReport) -> None:
         record = self.record
-        if replica.state == "starting" and self.revisions.current.is_run_by(replica):
+        if replica.state == "starting" and self.revisions.current.can_keep(replica):
             self.health.on_started(replica)
             startup_s = self._cluster.now - replica.started_at
             if record.startup_s:
@@ -224,12 +225,12 @@ class Deployment:
 
     def _on_failed_start(self, replica: Replica, error: str) -> None:
         """Count the failure, unless it is one of a version or a user_config that was replaced."""
-        is_current = self.revisions.current.is_run_by(replica)
+        is_current = self.revisions.current.can_keep(replica)
         if is_current and self.reconfiguring.has_wanted_user_config(replica):
             self.health.on_failed_start(replica, error)
 
     def _on_crash(self, replica: Replica, crash: Crash, error: str) -> None:
-        if self.revisions.current.is_run_by(replica):
+        if self.revisions.current.can_keep(replica):
             self.record.crashes += 1
             self._cluster.store.put(self.record)
         self.health.on_crash(replica, crash, error, self.record.target)
@@ -240,14 +241,14 @@ class Deployment:
             self.replicas.create(self.revisions.of(lost), is_stand_in=True)
 
     def _is_needed_for_rollback(self, replica: Replica) -> bool:
-        """Until the current revision has started once, the rollback revision keeps its size."""
-        stable = self.revisions.stable
-        return self.record.needs_trial and stable is not None and stable.is_run_by(replica)
+        """Until the current revision has started once, the stable revision keeps its size."""
+        stable = self.revisions.stable_in_update
+        return self.record.needs_trial and stable is not None and stable.can_keep(replica)
 
     # The pass
 
     def reconcile(self) -> None:
-        """Take one step toward the wanted count of up-to-date replicas, and publish the route."""
+        """Make one pass toward the wanted count of up-to-date replicas, and publish the route."""
         self._end_waits()
         groups = self._group_replicas()
         if groups.ready and self.record.needs_trial:
@@ -279,7 +280,7 @@ class Deployment:
         now = self._cluster.now
         deadline_s = self.spec.config.progress_deadline_s
         overdue_before = now - deadline_s - _DEADLINE_GRACE_S
-        self.reconfiguring.replace_hung(sent_before=overdue_before)
+        self.reconfiguring.condemn_hung(sent_before=overdue_before)
 
         for replica in self.replicas.in_state("unplaced") + self.replicas.in_state("starting"):
             if not self._is_up_to_date(replica):
@@ -299,7 +300,7 @@ class Deployment:
     def _is_up_to_date(self, replica: Replica) -> bool:
         """True if the replica can stay. Any other replica is old, and will be replaced."""
         return (
-            self.revisions.current.is_run_by(replica)
+            self.revisions.current.can_keep(replica)
             and self.reconfiguring.can_update_in_place(replica)
             and not self.replicas.is_on_draining_node(replica)
         )
@@ -308,11 +309,11 @@ class Deployment:
         groups = ReplicaGroups()
         for replica in self.replicas:
             state = replica.state
-            is_draining = state in ("leaving", "draining")
+            is_stopping = state in ("leaving", "draining")
             if not self._is_up_to_date(replica):
-                group = groups.draining_old if is_draining else groups.old
-            elif is_draining:
-                group = groups.draining_up_to_date
+                group = groups.stopping_old if is_stopping else groups.old
+            elif is_stopping:
+                group = groups.stopping_up_to_date
             elif state == "running":
                 group = groups.ready
             elif replica.node_id:
@@ -347,7 +348,7 @@ class Deployment:
 
     def _grow(self, count: int, groups: ReplicaGroups) -> None:
         """Add up to `count` replicas. Resuming is faster than starting, so it comes first."""
-        resumable = [replica for replica in groups.draining_up_to_date if replica.can_resume]
+        resumable = [replica for replica in groups.stopping_up_to_date if replica.can_resume]
         resumable.sort(key=lambda replica: replica.ready_order)
         for replica in resumable[:count]:
             self.replicas.resume(replica)

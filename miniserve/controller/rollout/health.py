@@ -53,7 +53,9 @@ class Health:
             self._early_crashes += 1
         else:
             self._early_crashes = 0
-        self._back_off(self._early_crashes - _EARLY_CRASHES_BEFORE_BACKOFF - target)
+        tolerated = target + _EARLY_CRASHES_BEFORE_BACKOFF
+        if self._early_crashes > tolerated:
+            self._back_off(self._early_crashes - tolerated)
         message = f"{replica.id} {crash} and is being replaced: {headline(error)}"
         self._record_event("health", message)
 

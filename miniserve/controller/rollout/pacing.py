@@ -25,8 +25,8 @@ class ReplicaGroups:
     starting: list[Replica] = field(default_factory=list)
     unplaced: list[Replica] = field(default_factory=list)
 
-    draining_old: list[Replica] = field(default_factory=list)
-    draining_up_to_date: list[Replica] = field(default_factory=list)
+    stopping_old: list[Replica] = field(default_factory=list)
+    stopping_up_to_date: list[Replica] = field(default_factory=list)
 
     @property
     def census(self) -> rollout.Census:
@@ -35,7 +35,7 @@ class ReplicaGroups:
             ready=len(self.ready),
             starting=len(self.starting),
             unplaced=len(self.unplaced),
-            draining=len(self.draining_old) + len(self.draining_up_to_date),
+            stopping=len(self.stopping_old) + len(self.stopping_up_to_date),
         )
 
 
@@ -76,10 +76,11 @@ class Pacer:
         census = groups.census
         max_surge_percent = record.spec.config.max_surge_percent
         if not groups.old:
-            if not groups.draining_old:
+            if not groups.stopping_old:
                 self._set_stop_first_from(None)
             # With no surge allowed, an old replica must have exited before its successor starts.
-            if not groups.draining_old or max_surge_percent != 0:
+            if not groups.stopping_old or max_surge_percent != 0:
+                # No replica is left to replace, so this is plain scaling, with no limit on starts.
                 return rollout.start_first(count, census, surge=count)
 
         surge = rollout.surge_size(count, self.step_size(count), max_surge_percent)
@@ -108,7 +109,10 @@ class Pacer:
         return rollout.stop_first(count, census, floor)
 
     def _set_stop_first_from(self, serving: int | None) -> None:
-        """Store the count. A later deploy or controller would count fewer, and lower the floor."""
+        """Store the most replicas that have served since stop-first began.
+
+        Counting them again after some have stopped, as a new controller would, lowers the floor.
+        """
         if serving != self._record.stop_first_from:
             self._record.stop_first_from = serving
             self._cluster.store.put(self._record)
@@ -117,7 +121,7 @@ class Pacer:
         """True if only stopping old replicas can make room for a new one."""
         census = groups.census
         spec = self._record.spec
-        if not census.unplaced or census.starting or census.draining:
+        if not census.unplaced or census.starting or census.stopping:
             return False
         if self._cluster.can_launch_node_for(self._replicas.demand(spec)):
             return False

@@ -7,10 +7,10 @@ An application has a spec that it should run, and a phase that says how far it h
 `deploying`. When every deployment runs the spec and the routers have acked the routes, it is
 `running`, and that spec becomes the stable one.
 
-                      SETTLED
+                      FINISH
         deploying ---------------> running <-----------------+
           |     |                     |                      |
-          |     | ROLL_BACK           | ROLL_BACK            | SETTLED or
+          |     | ROLL_BACK           | ROLL_BACK            | FINISH or
      FAIL |     |                     v                      | ROLLBACK_STALLED
           v     +---------------> rolling_back --------------+
         failed
@@ -43,7 +43,7 @@ class AppEvent(Enum):
     """A user submitted a spec. Scaling, restarting and rolling back by hand are deploys too."""
     DELETE = auto()
     """A user deleted the application."""
-    SETTLED = auto()
+    FINISH = auto()
     """Every deployment runs the spec, and every router has acked the routes."""
     ROLL_BACK = auto()
     """The spec failed, and there is an earlier one to return to."""
@@ -56,7 +56,7 @@ class AppEvent(Enum):
 TRANSITIONS: dict[tuple[Phase, AppEvent], Phase] = {
     ("deploying", AppEvent.DEPLOY): "deploying",
     ("deploying", AppEvent.DELETE): "deleting",
-    ("deploying", AppEvent.SETTLED): "running",
+    ("deploying", AppEvent.FINISH): "running",
     ("deploying", AppEvent.ROLL_BACK): "rolling_back",
     ("deploying", AppEvent.FAIL): "failed",
     ("running", AppEvent.DEPLOY): "deploying",
@@ -65,7 +65,7 @@ TRANSITIONS: dict[tuple[Phase, AppEvent], Phase] = {
     ("running", AppEvent.FAIL): "failed",
     ("rolling_back", AppEvent.DEPLOY): "deploying",
     ("rolling_back", AppEvent.DELETE): "deleting",
-    ("rolling_back", AppEvent.SETTLED): "running",
+    ("rolling_back", AppEvent.FINISH): "running",
     ("rolling_back", AppEvent.ROLLBACK_STALLED): "running",
     # The spec that it returns to is itself in its rollback window, and its replicas crash.
     ("rolling_back", AppEvent.ROLL_BACK): "rolling_back",

@@ -2,7 +2,8 @@
 
 A replica reports the id of the config that it runs with. A replica whose id is not the wanted one
 is sent the wanted config. A new `user_config` calls the user's `reconfigure`, which can fail or
-hang, so it reaches one step of replicas at a time. Other options reach all replicas at once.
+hang, so it is sent to at most `Pacer.step_size` replicas at a time. Other options are sent to
+all replicas at once.
 """
 
 import math
@@ -59,13 +60,13 @@ class Reconfiguring:
         if error and pending and pending.config_id == self._config_id:
             self.error = error
 
-    def replace_hung(self, sent_before: float = math.inf) -> None:
+    def condemn_hung(self, sent_before: float = math.inf) -> None:
         """Condemn each replica that has not answered a config that was sent before this time."""
         for pending in self._replicas.pending_configs.values():
             if pending.sent_at < sent_before:
                 self._replicas.condemn(pending.replica)
 
-    def replace_failed(self) -> None:
+    def condemn_failed(self) -> None:
         """Condemn each replica whose `reconfigure` raised, since its state is unknown."""
         self.error = ""
         for replica in self._replicas.in_state("running"):

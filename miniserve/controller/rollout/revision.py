@@ -37,7 +37,7 @@ class Revision:
     def count(self, state: ReplicaState) -> int:
         return len(self._by_state[state])
 
-    def is_run_by(self, replica: Replica) -> bool:
+    def can_keep(self, replica: Replica) -> bool:
         """True if the replica has this version, and need not be replaced for another reason."""
         return replica.version == self.version and not replica.is_condemned
 
@@ -77,7 +77,7 @@ class Revisions:
     def __init__(self, spec: DeploymentSpec) -> None:
         self.current = Revision(spec)
         """The revision that the deployment should run."""
-        self.stable: Revision | None = None
+        self.stable_in_update: Revision | None = None
         """The revision that the update in progress returns to if it fails. Otherwise None."""
         self.previous_stable: Revision | None = None
         """The revision that the last finished update can return to within its rollback window."""
@@ -93,7 +93,7 @@ class Revisions:
         return self._by_version[replica.version]
 
     def is_rollback_target(self, revision: Revision) -> bool:
-        return revision in (self.stable, self.previous_stable)
+        return revision in (self.stable_in_update, self.previous_stable)
 
     def make_current(self, spec: DeploymentSpec) -> None:
         self.current = self._get_or_create(spec)
@@ -104,7 +104,7 @@ class Revisions:
     ) -> None:
         # If both have one version, the stable spec is the later one, so it is applied last.
         self.previous_stable = self._rollback_target(previous_stable)
-        self.stable = self._rollback_target(stable)
+        self.stable_in_update = self._rollback_target(stable)
 
     def add_replica(self, replica: Replica) -> None:
         """Put a new or a stored replica into the revision of its version.

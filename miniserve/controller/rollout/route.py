@@ -23,7 +23,7 @@ class RoutePublisher:
 
     @property
     def is_closed(self) -> bool:
-        """True if every router knows that the deployment takes no more calls."""
+        """True if every router knows that no more calls may be queued for the deployment."""
         if self._limits is None or not self._limits.is_closing:
             return False
         return self._is_acked(self._published_seq)
