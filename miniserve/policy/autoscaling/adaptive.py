@@ -3,7 +3,7 @@
 The policy counts in slots. A slot runs one request at a time, and a replica has
 `max_ongoing_requests` of them. `AdaptivePolicy.decide()` takes these steps at each tick:
 
-1. Estimate the load, which is the arrival rate times the service time (`estimators.py`).
+1. Estimate the offered load, which is the arrival rate times the service time (`estimators.py`).
 2. Work out the steady need: replicas for the load, plus spare slots because arrivals are random.
 3. Keep the highest steady need of the recent past, in case the load comes back (`hold.py`).
 4. Work out the urgent need: replicas for the load, plus slots to clear the queue. If it is higher,
@@ -151,9 +151,12 @@ class AdaptivePolicy:
         # 5. Cancel a change that comes at a bad time.
         if count < target:
             is_settling = now - self._last_rise_at < startup_s + _SETTLING_S
-            if sample.queued or is_settling:
+            if is_settling:
                 count = target
                 self._remark = "kept while a rise takes effect"
+            elif sample.queued:
+                count = target
+                self._remark = "kept while requests are queued"
             else:
                 # Running requests keep their slots: 11 requests on 5 slots each keep 3 replicas.
                 occupied_replicas = math.ceil(sample.running / moment.capacity.slots)
@@ -216,7 +219,7 @@ class AdaptivePolicy:
         slots_for_growth = 0.0
         if is_backed_up:
             # The queue shows that the latest rate is real, and not noise.
-            load = max(load, self._load.latest_rate * self._load.service_s)
+            load = max(load, self._load.short_term_rate * self._load.service_s)
             # The queue will keep growing until the new replicas are ready.
             missing_slots = max(0, load - capacity.ready * capacity.slots)
             slots_for_growth = missing_slots * startup_s / (startup_s + _CLEARING_MARGIN_S)
@@ -305,7 +308,7 @@ class AdaptivePolicy:
 
         rate = self._load.rate
         if sample.queued:
-            rate = max(rate, self._load.latest_rate)
+            rate = max(rate, self._load.short_term_rate)
         parts = [
             f"{rate:.1f} requests/s × {service_s:.3g} s = {rate * service_s:.1f} busy slots",
             f"{moment.capacity.slots} a replica",

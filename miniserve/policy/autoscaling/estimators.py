@@ -14,19 +14,19 @@ from miniserve.policy.autoscaling.signals import Moment
 _SERVICE_DECAY_PER_REQUEST = 0.99
 _SERVICE_MEMORY_S = 5.0
 
-# The shortest memory of the latest rate is two ticks. With less, it would be mostly noise.
-_MIN_FAST_MEMORY_S = 0.5
-# The memory of the usual rate: a fixed part, plus a multiple of the latest rate's memory.
-_SLOW_MEMORY_BASE_S = 10
-_SLOW_MEMORY_FACTOR = 2
-# The standard deviations of the latest rate that are put down to chance. With fewer, the policy
+# The shortest memory of the short-term rate is two ticks. With less, it is mostly noise.
+_MIN_SHORT_MEMORY_S = 0.5
+# The memory of the long-term rate: a fixed part, plus a multiple of the short-term memory.
+_LONG_MEMORY_BASE_S = 10
+_LONG_MEMORY_FACTOR = 2
+# The standard deviations of the short-term rate that are taken as noise. With fewer, the policy
 # would follow a real rise sooner, and also start replicas for noise.
 _NOISE_DEVIATIONS = 2
-# A rate this many times the usual one is a burst. A lower ratio would give more rises the long
-# hold of a returning burst (see `hold.py`).
+# A rate this many times the long-term one is a burst. A lower ratio would give more rises the
+# long hold of a returning burst (see `hold.py`).
 _BURST_RATIO = 1.5
 
-# The service time on full replicas is trusted after this many requests for each slot, and for
+# The service time on crowded (full) replicas is trusted after this many requests per slot, and for
 # this long after it was last measured. It keeps replicas, so a wrong figure costs replica time.
 _CROWDED_REQUESTS_PER_SLOT = 4
 _CROWDED_MEMORY_S = 300.0
@@ -89,13 +89,13 @@ class LoadEstimator:
         self._target_wait_s = target_wait_s
         self._service_time = _ServiceTime()
         self._crowded_service_time = _ServiceTime()  # Measured only while requests are queued.
-        self._slow_rate = 0.0
-        self._slow_coverage = 0.0  # How much of the slow rate's memory holds data, from 0 to 1.
+        self._uncorrected_long_rate = 0.0
+        self._long_coverage = 0.0  # How much of the long-term memory holds data, from 0 to 1.
 
-        self.latest_rate = 0.0
+        self.short_term_rate = 0.0
         """Arrivals per second, averaged over a short time."""
         self.rate = 0.0
-        """The usual arrival rate, raised by as much of a rise as chance cannot explain."""
+        """The long-term arrival rate, or the short-term one minus its noise if that is higher."""
         self.is_burst = False
         """Whether requests arrive much faster than usual."""
         self.service_s = 0.0
@@ -125,21 +125,25 @@ class LoadEstimator:
 
     def _update_rates(self, arrivals: int, span_s: float) -> None:
         # The slots and the queue absorb a peak that is shorter than a request or the allowed wait.
-        fast_memory_s = max(self.service_s, self._target_wait_s, _MIN_FAST_MEMORY_S)
-        slow_memory_s = _SLOW_MEMORY_BASE_S + _SLOW_MEMORY_FACTOR * fast_memory_s
-        self.latest_rate = _smooth_rate(self.latest_rate, arrivals, span_s, fast_memory_s)
-        self._slow_rate = _smooth_rate(self._slow_rate, arrivals, span_s, slow_memory_s)
+        short_memory_s = max(self.service_s, self._target_wait_s, _MIN_SHORT_MEMORY_S)
+        long_memory_s = _LONG_MEMORY_BASE_S + _LONG_MEMORY_FACTOR * short_memory_s
+        self.short_term_rate = _smooth_rate(self.short_term_rate, arrivals, span_s, short_memory_s)
+        self._uncorrected_long_rate = _smooth_rate(
+            self._uncorrected_long_rate, arrivals, span_s, long_memory_s
+        )
 
         # An average that starts from zero is too low at first, which dividing by its coverage
         # corrects. The lower limit keeps the first few arrivals from giving a huge rate.
-        self._slow_coverage = _smooth_rate(self._slow_coverage, span_s, span_s, slow_memory_s)
-        usual_rate = self._slow_rate / max(self._slow_coverage, fast_memory_s / slow_memory_s)
+        self._long_coverage = _smooth_rate(self._long_coverage, span_s, span_s, long_memory_s)
+        long_term_rate = self._uncorrected_long_rate / max(
+            self._long_coverage, short_memory_s / long_memory_s
+        )
 
         # For Poisson arrivals, the variance of a smoothed rate is rate / (2 × memory).
-        deviation = math.sqrt(self.latest_rate / (2 * fast_memory_s))
-        latest_without_noise = self.latest_rate - _NOISE_DEVIATIONS * deviation
-        self.rate = max(usual_rate, latest_without_noise)
-        self.is_burst = latest_without_noise > _BURST_RATIO * usual_rate
+        deviation = math.sqrt(self.short_term_rate / (2 * short_memory_s))
+        rate_without_noise = self.short_term_rate - _NOISE_DEVIATIONS * deviation
+        self.rate = max(long_term_rate, rate_without_noise)
+        self.is_burst = rate_without_noise > _BURST_RATIO * long_term_rate
 
     def busy_slots_if_crowded(self, moment: Moment) -> float:
         """The load as it would be on full replicas, or 0 if requests do not slow each other down.

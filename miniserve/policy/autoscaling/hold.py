@@ -8,6 +8,8 @@ the window. There are three windows, and the one that asks for the most replicas
     returning-burst hold  a burst that came back  75 × (start-up - allowed wait), up to 600 s
     small-fall hold       a need that fell a bit  60 s
 
+The returning-burst hold is never shorter than the normal one.
+
 The constants are tuned values. A larger one makes fewer requests late, and costs replica time.
 """
 
@@ -55,9 +57,9 @@ class Hold:
         # These two have the same length. The first holds every need, to recognise one that comes
         # back. The second holds only the needs that did come back.
         self._history_window = RollingMax()
-        self._returned_window = RollingMax()
-        self._recent_need = 0.0  # The maximum of the normal window.
-        self._past_need = 0.0  # The maximum of the history window.
+        self._repeated_window = RollingMax()
+        self._normal_max = 0.0
+        self._history_max = 0.0
 
     def keep(self, now: float, count: int) -> None:
         """Give the normal hold to a count that the policy did not choose, such as the first."""
@@ -75,16 +77,16 @@ class Hold:
         burst_hold_s = max(normal_hold_s, min(_BURST_HOLD_PER_LATE_S * late_s, _MAX_BURST_HOLD_S))
 
         # This compares the need with earlier ones, so it comes before the need is recorded.
-        returning_need = self._returning_need(need, is_sudden)
-        returned_need = self._returned_window.add(now, returning_need, burst_hold_s)
-        self._past_need = self._history_window.add(now, need, burst_hold_s)
-        self._recent_need = self._normal_window.add(now, need, normal_hold_s)
+        repeated_need = self._repeated_part(need, is_sudden)
+        held_repeated_need = self._repeated_window.add(now, repeated_need, burst_hold_s)
+        self._history_max = self._history_window.add(now, need, burst_hold_s)
+        self._normal_max = self._normal_window.add(now, need, normal_hold_s)
         need_before_fall = self._small_fall_window.add(now, need, _SMALL_FALL_HOLD_S)
 
-        normal_count = math.ceil(self._recent_need)
+        normal_count = math.ceil(self._normal_max)
         held = HeldCount(normal_count, normal_hold_s)
-        if returned_need > held.replicas:
-            held = HeldCount(math.ceil(returned_need), burst_hold_s)
+        if held_repeated_need > held.replicas:
+            held = HeldCount(math.ceil(held_repeated_need), burst_hold_s)
         # A fall to zero is never small: an idle deployment stops after the normal hold.
         if need_before_fall > held.replicas and normal_count > 0:
             is_small = need_before_fall <= _SMALL_FALL_RATIO * normal_count + _SMALL_FALL_REPLICAS
@@ -92,16 +94,16 @@ class Hold:
                 held = HeldCount(math.ceil(need_before_fall), _SMALL_FALL_HOLD_S)
         return held
 
-    def _returning_need(self, need: float, is_sudden: bool) -> float:
+    def _repeated_part(self, need: float, is_sudden: bool) -> float:
         """The part of `need` that repeats an earlier burst whose normal hold has ended, or 0.
 
         If a burst returns after we scaled down, it is treated as periodic and is held for longer.
         Any traffic after an idle time counts as a burst.
         """
-        was_idle = self._recent_need == 0
+        was_idle = self._normal_max == 0
         if not is_sudden and not was_idle:
             return 0
-        repeated_need = min(need, self._past_need)
-        if repeated_need > self._recent_need:
+        repeated_need = min(need, self._history_max)
+        if repeated_need > self._normal_max:
             return repeated_need
         return 0

@@ -28,7 +28,7 @@ class Sample:
     queued: int = 0
     """Requests that wait for a slot, at the end of the interval."""
     arrivals: int = 0
-    """New requests, including those that were refused."""
+    """New requests, including those that a router failed because its queue was full."""
     completed: int = 0
     """Requests that ended at a replica."""
     service_s: float = 0.0
