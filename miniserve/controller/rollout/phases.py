@@ -15,7 +15,7 @@ An application has a spec that it should run, and a phase that says how far it h
           v     +---------------> rolling_back --------------+
         failed
 
-An update that goes wrong is rolled back to the stable spec. An update that has settled can still
+An update that goes wrong is rolled back to the stable spec. An update that has finished can still
 be rolled back to the spec before it, until its rollback window ends. A first deploy has nothing to
 return to, so it fails instead. A `failed` application runs no replicas and keeps its error.
 
