@@ -39,7 +39,9 @@ on_linux = pytest.mark.skipif(
 def server(tmp_path_factory):
     with Instance(tmp_path_factory.mktemp("limits")) as made:
         made.start("--http-options", json.dumps(LIMITS), "--access-log", "access.log")
-        made.deploy(APP.replace("max_ongoing_requests=100", "max_ongoing_requests=1"))
+        # By default, starts that fail for a tenth of a second would roll a scale back.
+        options = "max_ongoing_requests=1, max_constructor_retry_count=20"
+        made.deploy(APP.replace("max_ongoing_requests=100", options))
         yield made
 
 
