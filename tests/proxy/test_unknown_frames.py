@@ -38,9 +38,9 @@ class Stack:
         self.slots.handlers[frames.WEBSOCKET] = self._answer
 
     async def _answer(self, exchange):
-        if exchange.start.target == b"/ok":
+        if exchange.start.path_and_query == b"/ok":
             return 200, (), b"ok"
-        if exchange.start.target == b"/begun":
+        if exchange.start.path_and_query == b"/begun":
             status = 200 if exchange.start.kind == frames.HTTP else 101
             exchange.send(frames.make_head(exchange.call_id, status, ()))
             await exchange.send_data(b"first", 5)
