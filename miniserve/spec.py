@@ -58,6 +58,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from miniserve.config import (
     ActorOptions,
     ApplicationConfig,
+    CanaryConfig,
     DeploymentConfig,
     LoggingConfig,
     options_that_restart,
@@ -156,6 +157,19 @@ class DeploymentSpec(Record):
         return max(self.config.max_ongoing_requests, 2 * self.largest_batch)
 
 
+class DeployOptions(Record):
+    """How one deploy is to be carried out and recorded. It is no part of the desired state."""
+
+    canary: CanaryConfig | None = None
+    check_timeout_s: float | None = None
+    """If set, the new version first serves only its preview, and a check has this long to pass."""
+    watches_errors: bool = True
+    """False if the deploy is never rolled back for its errors or its latency."""
+    message: str = ""
+    """The user's own description of the deploy."""
+    git_commit: str = ""
+
+
 class AppSpec(Record):
     """The desired state of one application."""
 
@@ -169,6 +183,11 @@ class AppSpec(Record):
     logging_config: LoggingConfig | None = None
     config: ApplicationConfig | None = None
     """The config as it was submitted, or None when the application came from `serve.run`."""
+    deploy_options: DeployOptions | None = None
+    """Set only on the way to the controller, which moves it to the deploy's entry in the history.
+
+    A scale or a rollback reuses a stored spec, and must not repeat the options of its deploy.
+    """
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:

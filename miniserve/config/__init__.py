@@ -5,6 +5,7 @@ The decorator, config files, the REST API and the reference page all use these d
     application.py   the top of a config file, and each application in it
     deployment.py    a deployment, and its ray_actor_options
     autoscaling.py   autoscaling_config
+    canary.py        an application's canary
     runtime_env.py   runtime_env
     logs.py          logging_config
     proxy.py         proxy_location and http_options
@@ -22,6 +23,7 @@ from miniserve.config.application import ApplicationConfig as ApplicationConfig
 from miniserve.config.application import ServeConfig as ServeConfig
 from miniserve.config.autoscaling import AutoscalingConfig
 from miniserve.config.base import Options as Options
+from miniserve.config.canary import CanaryConfig as CanaryConfig
 from miniserve.config.cluster import ClusterConfig as ClusterConfig
 from miniserve.config.cluster import NodeTypeConfig as NodeTypeConfig
 from miniserve.config.deployment import ActorOptions as ActorOptions

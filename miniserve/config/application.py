@@ -7,6 +7,7 @@ from pydantic import AfterValidator, model_validator
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
+from miniserve.config.canary import CanaryConfig
 from miniserve.config.deployment import DeploymentConfig
 from miniserve.config.errors import KeyPath, option_error
 from miniserve.config.fields import Json, Name, option
@@ -47,6 +48,9 @@ class ApplicationConfig(Options):
     )
     logging_config: LoggingConfig | None = option(
         None, "How replicas log. If unset, the config file's logging_config."
+    )
+    canary: CanaryConfig | None = option(
+        None, "Try each update on a share of the requests first. A first deploy ignores it."
     )
 
     @model_validator(mode="after")

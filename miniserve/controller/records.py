@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
-from miniserve.spec import AppSpec, DeploymentSpec, Record, full_name
+from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Record, full_name
 
 ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
 """Explained in `rollout/lifecycle.py`."""
@@ -156,6 +156,8 @@ class Deploy(Record):
     time: float
     outcome: DeployOutcome = "deploying"
     message: str = ""
+    """What went wrong, if anything did."""
+    options: DeployOptions = DeployOptions()
 
 
 class AppRecord(Stored):

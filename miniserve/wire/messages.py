@@ -12,8 +12,21 @@ from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
 DeploymentKey = tuple[str, str]
 """An application's name and a deployment's."""
 
+NO_CANARY = 0
+"""The `canary_id` of whatever belongs to no canary."""
+
+
+def canary_key(key: DeploymentKey) -> DeploymentKey:
+    """The key of the route to a deployment's canary replicas. No name can contain "#"."""
+    app, deployment = key
+    return app, f"{deployment}#canary"
+
+
 FAILED_CONFIG = "failed:"
 """The `config_id` of a replica whose `reconfigure` raised."""
+
+PREVIEW_PATH = "/-/preview/"
+"""A preview is served at this path, followed by its secret and then the usual path."""
 
 _BUCKET_STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
 
@@ -84,6 +97,8 @@ class StartReplica(Message):
     cpus: float = 0
     gpus: list[int] = []
     """The indexes of the node's GPUs that the replica may use."""
+    canary_id: int = NO_CANARY
+    """The canary that the replica was started for. Calls that it makes by itself stay in that."""
 
 
 class ConfigureReplica(Message):
@@ -294,6 +309,20 @@ class Endpoint(Record):
     """The version that the replica runs. An older controller sends none."""
 
 
+class CanarySplit(Record):
+    """How an application's calls are divided while it has a canary."""
+
+    id: int
+    """Differs for each canary of the application."""
+    share: float
+    """The probability, from 0 to 1, that a call from outside the application enters the canary."""
+    has_replicas: bool
+    """True if this deployment has a second route, at `canary_key`, for the calls in the canary.
+
+    Otherwise both versions share its replicas, and a call only carries its side on to the callees.
+    """
+
+
 class Route(Message):
     """A deployment's replicas and limits. Each route replaces the one before."""
 
@@ -312,6 +341,17 @@ class Route(Message):
     """If set, a call that would have to wait fails at once, with this reason."""
     is_closing: bool = False
     """If true, queued calls are still served, but no more calls may be queued."""
+    canary: CanarySplit | None = None
+    """Set in the route of each deployment of an application that has a canary."""
+
+
+class Preview(Record):
+    """Where the requests to a secret preview path go: to a new version, and only to that."""
+
+    key: DeploymentKey
+    """The ingress."""
+    route_prefix: str
+    canary_id: int
 
 
 class Prefixes(Message):
@@ -320,6 +360,8 @@ class Prefixes(Message):
     seq: int = 0
     """As in Route."""
     prefixes: dict[str, DeploymentKey] = {}
+    previews: dict[str, Preview] = {}
+    """By the secret that follows PREVIEW_PATH in the URL."""
     http_options: HTTPOptions = HTTPOptions()
     is_closing: bool = False
     """True while the instance shuts down, when new requests are refused."""

@@ -24,6 +24,7 @@ GROUPS = {
     config.DeploymentConfig: "A deployment",
     config.AutoscalingConfig: "`autoscaling_config`",
     config.ActorOptions: "`ray_actor_options`",
+    config.CanaryConfig: "`canary`",
     config.LoggingConfig: "`logging_config`",
     config.ServeConfig: "A config file",
     config.ApplicationConfig: "An application",

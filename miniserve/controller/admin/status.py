@@ -172,7 +172,7 @@ def _rollback_window_left_s(cluster: Cluster, app: Application) -> float:
 
 
 def _deploy_status(deploy: Deploy) -> Json:
-    return deploy.model_dump(exclude={"spec"}) | {"version": deploy.spec.version}
+    return deploy.model_dump(exclude={"spec", "options"}) | {"version": deploy.spec.version}
 
 
 def _append_line(text: str, line: str) -> str:

@@ -6,13 +6,15 @@ A change is stored before the controller acts on it, and storing can fail. So `a
 
 from miniserve.controller.records import AppRecord, Deploy, DeployOutcome
 from miniserve.controller.rollout.phases import AppEvent, next_phase
-from miniserve.spec import AppSpec
+from miniserve.spec import AppSpec, DeployOptions
 
 KEPT_DEPLOYS = 20
 
 
 def after_deploy(present: AppRecord | None, spec: AppSpec, now: float) -> AppRecord:
     """The record that a deploy of `spec` leads to. `present` is None for a new application."""
+    options = spec.deploy_options or DeployOptions()
+    spec = spec.model_copy(update={"deploy_options": None})
     record = AppRecord(spec=spec)
     if present is not None:
         # An application that is being deleted starts again with no history and no rollback target.
@@ -20,7 +22,7 @@ def after_deploy(present: AppRecord | None, spec: AppSpec, now: float) -> AppRec
             record = present.model_copy(update={"spec": spec, "message": ""})
         record.phase = next_phase(present.phase, AppEvent.DEPLOY)
         record.generation = present.generation + 1
-    record.history = _history_with_deploy(record, now)
+    record.history = _history_with_deploy(record, options, now)
     return record
 
 
@@ -43,7 +45,7 @@ def record_outcome(record: AppRecord, outcome: DeployOutcome) -> None:
             deploy.message = record.message
 
 
-def _history_with_deploy(record: AppRecord, now: float) -> list[Deploy]:
+def _history_with_deploy(record: AppRecord, options: DeployOptions, now: float) -> list[Deploy]:
     """A copy of the record's history that ends with a deploy of the record's spec."""
     history = list(record.history)
     number = 1
@@ -52,9 +54,10 @@ def _history_with_deploy(record: AppRecord, now: float) -> list[Deploy]:
         number = latest.number + 1
         if _continues_rollout(record, latest):
             number = history.pop().number
+            options = latest.options
         elif latest.outcome == "deploying":
             history[-1] = latest.model_copy(update={"outcome": "superseded"})
-    history.append(Deploy(number=number, spec=record.spec, time=now))
+    history.append(Deploy(number=number, spec=record.spec, time=now, options=options))
     if len(history) > KEPT_DEPLOYS:
         del history[_index_to_forget(history)]
     return history
