@@ -40,6 +40,7 @@ class CallStats:
         self.durations = Histogram()
         self._past_seconds: deque[_Second] = deque(maxlen=_RECENT_SECONDS)
         self._durations_this_second = Histogram()
+        self._calls_this_second = 0
         self._errors_this_second = 0
 
     @property
@@ -50,13 +51,14 @@ class CallStats:
         self.statuses.update(statuses)
         self.durations.add(duration_counts, sum_s)
         self._durations_this_second.add(duration_counts, sum_s)
+        self._calls_this_second += sum(statuses.values())
         self._errors_this_second += _count_errors(statuses)
 
     def end_second(self, span_s: float) -> Figures:
         """Close the present second, which really lasted `span_s`, and return its figures."""
         durations = self._durations_this_second
-        calls = sum(durations.counts)
-        if not calls and not self._errors_this_second:  # Keeps an idle controller cheap.
+        calls = self._calls_this_second
+        if not calls:  # Keeps an idle controller cheap.
             self._past_seconds.append(_EMPTY_SECOND)
             return _NO_CALLS
         figures = Figures(
@@ -67,6 +69,7 @@ class CallStats:
         )
         self._past_seconds.append(_Second(figures, durations))
         self._durations_this_second = Histogram()
+        self._calls_this_second = 0
         self._errors_this_second = 0
         return figures
 

@@ -51,6 +51,7 @@ _HEALTH_PATH = b"/-/healthz"
 _ROUTES_PATH = b"/-/routes"
 _BUILTIN_PATHS = {_HEALTH_PATH, _ROUTES_PATH}
 _TEXT_WITH_RETRY: Headers = (*TEXT, (b"retry-after", b"1"))
+_CALLEE_UNAVAILABLE_BODY = CALLEE_UNAVAILABLE.encode()
 _CLIENT_LEFT = 499  # The status for logs and metrics, as in nginx. No client is sent it.
 
 log = logging.getLogger("miniserve")
@@ -389,6 +390,8 @@ class Request(Call, Generic[ClientSideT]):
             self._answer_unsendable(error)
             return
         self.status = status
+        if status == 503 and body == _CALLEE_UNAVAILABLE_BODY:  # An ASGI app answers this itself.
+            self.is_excused = True
         self._end_response()
 
     def _answer_error(self, status: int, text: str) -> None:

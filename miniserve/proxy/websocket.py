@@ -199,6 +199,7 @@ class WebSocketRequest(Request[Http1Response]):
         elif kind == frames.END:
             self._close(CloseCode.NORMAL_CLOSURE)
         else:
+            self.has_hidden_error = not self.is_answered
             self._close(CloseCode.INTERNAL_ERROR)
 
     def fail(self, error: MiniserveError) -> None:

@@ -15,6 +15,7 @@ from miniserve.app.tracebacks import user_traceback
 from miniserve.exceptions import (
     BackPressureError,
     DeploymentUnavailableError,
+    ReplicaDiedError,
     RequestCancelledError,
 )
 from miniserve.replica import logs
@@ -228,10 +229,11 @@ class Exchange:
             traceback = user_traceback(error)
             log.error("The handler raised:\n%s", traceback)
             self._owner.report_error(self.start.request_id, traceback)
+        is_excused = is_overload or isinstance(error, ReplicaDiedError)
         if self.start.kind == METHOD:
-            replica_id = _context.get_replica_context().replica_tag
-            return frames.make_failed(self.call_id, pack_error(error, replica_id))
-        return frames.make_failed(self.call_id, 503 if is_overload else 500)
+            packed = pack_error(error, _context.get_replica_context().replica_tag)
+            return frames.make_failed(self.call_id, packed, is_excused=is_excused)
+        return frames.make_failed(self.call_id, 503 if is_overload else 500, is_excused=is_excused)
 
     def _make_aborted_frame(self, reason: str) -> Frame:
         if self.start.kind == METHOD:

@@ -36,6 +36,15 @@ class Call(ABC):
     """The memory that the call holds while it is queued."""
     status = 0
     """How the call ended for its caller, as an HTTP status."""
+    origin_id = ""
+    """For a handle call, the id of the request that made it. One request can make many."""
+    is_excused = False
+    """True if the call failed because its replica was lost, or a nested call was refused or lost.
+
+    That says nothing about the replica's version. The router sets this too.
+    """
+    has_hidden_error = False
+    """True if the handler raised and `status` cannot show that, as in an open WebSocket."""
 
     # Set by the router.
     id = 0

@@ -2,6 +2,13 @@
 
 A span is the time between two reports. The number of calls in flight is integrated over it, so
 that even a call that begins and ends between two reports counts toward the load.
+
+The controller judges a new version by its errors: 5xx answers, exceptions and timeouts at a
+replica. A call counts neither for nor against a version if it was refused, if its client left, if
+its replica was lost, or if it timed out after it had spent most of its time in the queue.
+
+A refusal takes no time, so it is left out of every histogram. Otherwise an overload would look
+like a gain in speed.
 """
 
 from bisect import bisect_right
@@ -11,6 +18,10 @@ from itertools import pairwise
 
 from miniserve.routing.call import Call
 from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad, RevisionLoad
+
+_TIMED_OUT = 408
+_CLIENT_LEFT = 499
+_REFUSED = 503
 
 
 class _ServedCalls:
@@ -22,12 +33,30 @@ class _ServedCalls:
         """The service times of calls that never waited. These are also their latencies."""
         self.queued_times: list[float] = []
         """The service times of the other calls."""
+        self.other_times: list[float] = []
+        """The service times of calls whose status was not 2xx or 3xx, again."""
+        self.requests: set[str | int] = set()
+        """The ids of the requests that count for or against the version."""
+        self.failed_requests: set[str | int] = set()
+
+    def record_other_status(self, call: Call, now: float) -> None:
+        """Record a call whose status is not 2xx or 3xx."""
+        service_s = now - call.sent_at
+        self.other_times.append(service_s)
+        wait_s = call.sent_at - call.arrived_at
+        is_late_from_queue = call.status == _TIMED_OUT and wait_s > service_s
+        if call.is_excused or call.status == _CLIENT_LEFT or is_late_from_queue:
+            return
+        request_id = call.origin_id or call.id
+        self.requests.add(request_id)
+        if call.status >= 500 or call.status == _TIMED_OUT or call.has_hidden_error:
+            self.failed_requests.add(request_id)
 
 
 class Meter:
     """Records each call as it arrives and ends, and sums them up once for each report.
 
-    Every request passes through here, so recording only appends to lists.
+    Every request passes through here, so recording only adds to lists and sets.
     """
 
     def __init__(self) -> None:
@@ -46,6 +75,8 @@ class Meter:
         self._served: defaultdict[str, _ServedCalls] = defaultdict(_ServedCalls)
         """By version."""
         self._unserved_statuses: list[int] = []
+        self._passed_on_refusal_s = 0.0
+        """The time at replicas of the calls that a nested call's refusal ended."""
 
     def record_arrival(self, now: float) -> None:
         self._area += self.in_flight * (now - self._changed_at)
@@ -61,13 +92,22 @@ class Meter:
         self._changed_at = now
         self.in_flight -= 1
         latency_s = now - call.arrived_at
+        status = call.status
         if version is None:
-            self._unserved_statuses.append(call.status)
-            self._latencies.append(latency_s)
-            self._waits.append(latency_s)
+            self._unserved_statuses.append(status)
+            if status != _REFUSED:
+                self._latencies.append(latency_s)
+                self._waits.append(latency_s)
             return
         served = self._served[version]
-        served.statuses.append(call.status)
+        served.statuses.append(status)
+        if 200 <= status < 400:
+            served.requests.add(call.origin_id or call.id)
+        elif status == _REFUSED and call.is_excused:
+            self._passed_on_refusal_s += now - call.sent_at
+            return
+        else:
+            served.record_other_status(call, now)
         if call.sent_at == call.arrived_at:
             served.unqueued_times.append(latency_s)
         else:
@@ -104,8 +144,8 @@ class Meter:
             running=self.in_flight - queued,
             queued=queued,
             arrivals=self._arrivals,
-            completed=len(self._latencies) - len(self._unserved_statuses),
-            service_s=sum(revision.service_s for revision in revisions),
+            completed=statuses.total() - len(self._unserved_statuses),
+            service_s=self._passed_on_refusal_s + sum(revision.service_s for revision in revisions),
             oldest_s=oldest_s,
             statuses=statuses,
             latencies=_histogram(self._latencies),
@@ -127,6 +167,9 @@ class Meter:
             statuses=_count_statuses(served.statuses),
             service_times=_histogram(service_times),
             service_s=sum(service_times),
+            requests=len(served.requests),
+            errors=len(served.failed_requests),
+            other_times=_histogram(served.other_times) if served.other_times else [],
         )
 
 

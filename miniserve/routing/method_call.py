@@ -50,6 +50,7 @@ class MethodCall(Call):
         if self.size_bytes > MAX_FRAME_BYTES:
             raise MiniserveError(f"The arguments are above the limit of {MAX_FRAME_BYTES} bytes.")
         self.request_id = request_id
+        self.origin_id = request_id
         self.model_id = model_id
         self.result: Payload = ()
         self.items: deque[Payload] = deque()

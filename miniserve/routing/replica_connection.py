@@ -151,6 +151,7 @@ class ConnectionToReplica(Candidate):
         self._apply(RouterEvent.DISCONNECT)
         self._queue.dispatch()
         for call in list(self.calls.values()):
+            call.is_excused = True
             call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
             self._queue.release(call, self)
 
@@ -165,6 +166,8 @@ class ConnectionToReplica(Candidate):
             if call is None:
                 self._handle_frame_without_call(frame)
             elif kind in _OUTCOME_KINDS:
+                if kind == frames.FAILED and frames.read_is_excused(frame):
+                    call.is_excused = True
                 call.finish(kind, frames.read_outcome(frame))
                 queue.release(call, self)
             elif kind in _STREAM_KINDS:

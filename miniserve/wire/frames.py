@@ -219,9 +219,21 @@ def make_end(call_id: int, result: Any) -> Frame:
     return END, call_id, result
 
 
-def make_failed(call_id: int, error: int | tuple[str, bytes | None]) -> Frame:
-    """`error` is a status for HTTP. For other calls it is a text, and a pickled error or None."""
+def make_failed(
+    call_id: int, error: int | tuple[str, bytes | None], *, is_excused: bool = False
+) -> Frame:
+    """`error` is a status for HTTP. For other calls it is a text, and a pickled error or None.
+
+    With `is_excused`, the handler only passed on that a nested call was refused or lost.
+    """
+    if is_excused:
+        return FAILED, call_id, error, True
     return FAILED, call_id, error
+
+
+def read_is_excused(frame: Frame) -> bool:
+    """Whether a FAILED frame was made with `is_excused`. An older replica never sets it."""
+    return len(frame) > 3 and frame[3] is True
 
 
 def read_outcome(frame: Frame) -> Any:

@@ -244,9 +244,18 @@ class RevisionLoad(Record):
     statuses: dict[str, int] = {}
     """Calls that ended in the span, by HTTP status."""
     service_times: list[int] = []
-    """A histogram of those calls' time at the replica. See LATENCY_BUCKETS."""
+    """A histogram of those calls' time at the replica, without refusals. See LATENCY_BUCKETS."""
     service_s: float = 0
     """The sum of those times."""
+    requests: int = 0
+    """The ended calls that say something about the version. See `routing/meter.py`.
+
+    The handle calls that one request made count as one. An older router counts none.
+    """
+    errors: int = 0
+    """Those of `requests` that ended with a 5xx answer, an exception or a timeout."""
+    other_times: list[int] = []
+    """The part of `service_times` whose status was not 2xx or 3xx. Empty if there is none."""
 
 
 class DeploymentLoad(Record):
@@ -270,7 +279,7 @@ class DeploymentLoad(Record):
     statuses: dict[str, int] = {}
     """Every call that ended, by HTTP status."""
     latencies: list[int] = []
-    """A histogram of those calls' time from arrival to end. See LATENCY_BUCKETS."""
+    """A histogram of those calls' time from arrival to end, without refusals."""
     latency_s: float = 0
     """The sum of those times."""
     waits: list[int] = []
