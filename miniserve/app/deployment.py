@@ -44,6 +44,8 @@ class DeploymentOptions(TypedDict, total=False):
     max_constructor_retry_count: int
     progress_deadline_s: float
     rollback_window_s: float
+    rollback_on_errors: bool
+    max_latency_ratio: float | None
     health_check_period_s: float
     health_check_timeout_s: float
     graceful_shutdown_timeout_s: float

@@ -138,7 +138,16 @@ class DeploymentConfig(Options):
         600.0, "A deploy fails after this long without progress.", gt=0
     )
     rollback_window_s: Float = option(
-        60.0, "How long after an update the failure of new replicas still causes a rollback.", ge=0
+        60.0, "How long after an update its crashes and errors still cause a rollback.", ge=0
+    )
+    rollback_on_errors: bool = option(
+        True, "Roll an update back if clearly more of its requests fail than the old version's."
+    )
+    max_latency_ratio: Float | None = option(
+        None,
+        "Roll an update back if its median service time is clearly above this multiple of the old "
+        "version's. If unset, a slower version only causes a warning.",
+        gt=1,
     )
     health_check_period_s: Float = option(10.0, "The time between health checks.", gt=0)
     health_check_timeout_s: Float = option(

@@ -46,6 +46,8 @@ FIXED = {
     "max_constructor_retry_count": 4,
     "progress_deadline_s": 77,
     "rollback_window_s": 0,
+    "rollback_on_errors": False,
+    "max_latency_ratio": 2.5,
     "health_check_period_s": 3.5,
     "health_check_timeout_s": 13,
     "graceful_shutdown_timeout_s": 6,
