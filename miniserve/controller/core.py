@@ -18,6 +18,7 @@ from miniserve.controller.control_channel import ControlChannel
 from miniserve.controller.membership import NODE_SILENCE_S, Membership
 from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.replica_reports import ReplicaReports
+from miniserve.controller.rollout import canary_requests
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.registry import AppRegistry
@@ -92,6 +93,18 @@ class Controller:
         if self.cluster.is_closing:
             raise MiniserveError("the instance is shutting down.")
         self.registry.apply(specs, remove)
+
+    def promote(self, app_name: str) -> None:
+        """Have an application's canary take over every request."""
+        canary_requests.promote(self.app(app_name))
+
+    def pass_check(self, app_name: str, deploy_number: int) -> None:
+        """Let a deploy go on from its preview."""
+        canary_requests.pass_check(self.app(app_name), deploy_number)
+
+    def abort(self, app_name: str, deploy_number: int, reason: str) -> None:
+        """Give up a deploy whose canary has not been promoted."""
+        canary_requests.abort(self.app(app_name), deploy_number, reason)
 
     def close(self) -> None:
         """Stop every replica, callers first, and then every node. The stored applications stay."""
@@ -233,6 +246,7 @@ class Controller:
         cluster = self.cluster
         prefixes = messages.Prefixes(
             prefixes=self.registry.route_prefixes(),
+            previews=self.registry.previews(),
             http_options=cluster.http_options,
             is_closing=cluster.is_closing,
         )

@@ -10,12 +10,15 @@ from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Record, full_name
+from miniserve.wire.messages import NO_CANARY, DeploymentKey, canary_key
 
 ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
 """Explained in `rollout/lifecycle.py`."""
 Phase = Literal["deploying", "rolling_back", "running", "failed", "deleting"]
 """Explained in `rollout/phases.py`."""
 DeployOutcome = Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"]
+CanaryStage = Literal["starting", "preview", "serving", "promoting"]
+"""Explained in `rollout/canary_stages.py`."""
 EventKind = Literal["scale", "deploy", "health", "node"]
 
 NO_GENERATION = 0
@@ -108,6 +111,8 @@ class Replica(Stored):
     """True if it replaces a lost replica of the stable revision during an update."""
     is_condemned: bool = False
     """True if it must be replaced whatever its version, because `reconfigure` hung or raised."""
+    is_canary: bool = False
+    """True if it belongs to the canary's deployment of that name."""
 
     # These two are not stored.
     dropped_in_seq: int | None = Field(default=None, exclude=True)
@@ -142,10 +147,42 @@ class DeploymentRecord(Stored):
     """A moving average of the time that a replica takes to become ready."""
     stop_first_from: int | None = None
     """The most replicas that have served since an update found no room for an extra one."""
+    canary_id: int = NO_CANARY
+    """The canary that this deployment runs, beside the application's own of the same name."""
+
+    @property
+    def route_key(self) -> DeploymentKey:
+        key = (self.app, self.spec.name)
+        if self.canary_id == NO_CANARY:
+            return key
+        return canary_key(key)
 
     @property
     def key(self) -> str:
-        return full_name(self.app, self.spec.name)
+        return full_name(*self.route_key)
+
+
+class CanaryRecord(Record):
+    """The plan and the progress of a canary."""
+
+    id: int
+    """The generation at which it began."""
+    stage: CanaryStage = "starting"
+    since: float = 0
+    """When it entered that stage, or got the share of its present step."""
+    share: float = 0
+    """The fraction of requests that it gets."""
+    steps: list[float] = []
+    """Percentages. Empty if it only runs a check."""
+    step: int = 0
+    """An index into `steps`."""
+    step_duration_s: float | None = None
+    """None if it holds until it is promoted."""
+    check_timeout_s: float | None = None
+    """None if it has no check."""
+    preview_secret: str = ""
+    full_counts: dict[str, int] = {}
+    """During the promotion, the replicas that each autoscaled deployment needs for all requests."""
 
 
 class Deploy(Record):
@@ -178,6 +215,8 @@ class AppRecord(Stored):
         default=None, validation_alias="before", serialization_alias="before"
     )
     """The stable spec before that, until the rollback window ends. It has another version."""
+    canary: CanaryRecord | None = None
+    """Set while `spec` runs as a canary beside `stable`."""
     watch_until: float = 0
     """When the rollback window ends."""
     message: str = ""

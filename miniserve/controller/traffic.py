@@ -97,6 +97,11 @@ class Traffic:
     def queued(self) -> int:
         return sum(load.latest.queued for load in self._loads.values())
 
+    @property
+    def oldest_s(self) -> float:
+        """How long the oldest running call had been at its replica, as of the latest reports."""
+        return max((load.latest.oldest_s for load in self._loads.values()), default=0)
+
     def running_on(self, version: str) -> int:
         """How many of the running calls are on replicas of this version."""
         running = 0

@@ -4,6 +4,7 @@ ORDERS=5000 tries that many orders of events, where the default is a quick sampl
 `test_every_transition.py` adds a directed order for each row of the two state machines.
 """
 
+import contextlib
 import os
 import random
 
@@ -18,6 +19,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from miniserve.exceptions import ConfigError
 from miniserve.wire import messages
 from tests.support.fake_peers import Worker
 from tests.support.world import WINDOW_S, World, deployment
@@ -44,6 +46,14 @@ manners = st.fixed_dictionaries(
         "max_replicas_per_node": st.just(2),
     },
 )
+canaries = st.sampled_from(
+    [
+        {"canary": {"steps": [10]}},
+        {"canary": {"steps": [25, 50], "step_duration_s": 2}},
+        {"canary": {"steps": [100]}, "check_timeout_s": 10},
+        {"check_timeout_s": 10},
+    ]
+)
 # What goes on before the next rule: a seed, and a number of single events.
 aftermaths = st.tuples(st.integers(0, 999), st.sampled_from([25, 0, 5, 80]))
 
@@ -61,13 +71,13 @@ class AnyOrder(RuleBasedStateMachine):
         self.change("app", (0, 0))
         self.world.run(2)
 
-    def change(self, app, then, **changes):
+    def change(self, app, then, how=None, **changes):
         wish = self.wishes[app] = self.wishes[app] | changes
         options = wish["count"] | wish["manner"] | {"user_config": wish["config"]}
         specs = [deployment("Model", wish["code"], **options)]
         if wish["front"]:
             specs.append(deployment("Front", wish["front"], ["Model"], num_replicas=2))
-        spec = self.world.deploy(*specs, app=app)
+        spec = self.world.deploy(*specs, app=app, **(how or {}))
         self.go_on(then)
         return spec
 
@@ -81,6 +91,40 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(app=apps, code=codes, manner=manners, front=st.none() | codes, then=aftermaths)
     def deploy_another_shape(self, app, code, manner, front, then):
         self.change(app, then, code=code, manner=manner, front=front)
+
+    @rule(app=apps, code=codes, how=canaries, then=aftermaths)
+    def deploy_canary(self, app, code, how, then):
+        with contextlib.suppress(ConfigError):  # The stable spec has another ingress.
+            self.change(app, then, how, code=code)
+
+    @rule(app=apps, config=user_configs, how=canaries, then=aftermaths)
+    def reconfigure_canary(self, app, config, how, then):
+        with contextlib.suppress(ConfigError):
+            self.change(app, then, how, config=config)
+
+    @precondition(lambda self: self.apps_with_canary())
+    @rule(pick=picks, is_good=st.sampled_from([True, True, False]), then=aftermaths)
+    def decide_canary(self, pick, is_good, then):
+        app = chosen(self.apps_with_canary(), pick)
+        if is_good:
+            self.approve(app)
+        else:
+            self.world.controller.abort(app.name, app.record.history[-1].number, "It is wrong.")
+        self.go_on(then)
+
+    def apps_with_canary(self):
+        return [app for app in self.world.controller.apps.values() if app.record.canary]
+
+    def approve(self, app):
+        if app.record.canary.stage == "preview":
+            self.world.controller.pass_check(app.name, app.record.history[-1].number)
+        elif app.record.canary.stage == "serving":
+            self.world.controller.promote(app.name)
+
+    def have_canaries_ended(self):
+        for app in self.apps_with_canary():
+            self.approve(app)
+        return not self.apps_with_canary()
 
     @rule(app=apps, count=counts, then=aftermaths)
     def scale(self, app, count, then):
@@ -148,6 +192,7 @@ class AnyOrder(RuleBasedStateMachine):
             peer.is_cut_off = False
         for name in "vwxyz":
             world.workers[name] = Worker(name, {"CPU": 16, "GPU": 4})
+        world.run_until(self.have_canaries_ended)
         world.settle()
         world.run(WINDOW_S + 1)
         spec = self.change("app", (0, 0), code="the last", config=3, front=None)

@@ -15,7 +15,7 @@ from miniserve.controller.rollout.replicas import replica_config
 from miniserve.controller.routers import SILENCE_S
 from miniserve.controller.store import Store
 from miniserve.instance.settings import NodeSettings
-from miniserve.spec import AppSpec, DeploymentSpec, Source, user_config_hash
+from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Source, user_config_hash
 from miniserve.wire import messages
 from tests.support.fake_peers import Router, Wire, Worker
 
@@ -44,9 +44,10 @@ class World:
         self.store = Store(":memory:")
         self.controller = Controller(self.settings, self.store, self.now)
         self.workers = {name: Worker(name, resources) for name, resources in nodes.items()}
-        self.router = Router(keys)
+        self.router = Router([*keys, *map(messages.canary_key, keys)])
         self.allows_exceptions = False
         self._strength = {}
+        self._promoting = set()
         self._asked_to_stop_first = set()
         self.run(1)
 
@@ -68,10 +69,16 @@ class World:
     def phase(self, app="app"):
         return self.controller.apps[app].record.phase
 
+    def canary(self, app="app"):
+        return self.controller.apps[app].record.canary
+
     # What can happen.
 
-    def deploy(self, *deployments, app="app"):
+    def deploy(self, *deployments, app="app", **options):
+        """`options` are those of `DeployOptions`."""
         spec = AppSpec(name=app, route_prefix=f"/{app}", deployments=list(deployments))
+        if options:
+            spec.deploy_options = DeployOptions.model_validate(options)
         self.controller.apply([spec])
         self.step()
         return spec
@@ -155,6 +162,11 @@ class World:
         before = {
             deployment.key: self._states(deployment) for deployment in self.controller.deployments()
         }
+        self._promoting = {
+            name
+            for name, app in self.controller.apps.items()
+            if app.record.canary and app.record.canary.stage == "promoting"
+        }
         connected = [worker for worker in self.workers.values() if worker.wire]
         already_sent = {worker: len(worker.wire.down) for worker in connected}
         for _ in range(50):
@@ -171,6 +183,22 @@ class World:
         for deployment in self.controller.deployments():
             self._check_moves(deployment, before.get(deployment.key, {}), commands)
             self._check_revisions(deployment)
+        for app in self.controller.apps.values():
+            self._check_canary(app)
+
+    def _check_canary(self, app):
+        """No route mixes a canary with the stable version, which is untouched until a promotion."""
+        canary = app.record.canary
+        if canary is None or self.controller.is_recovering or self.controller.cluster.is_closing:
+            return
+        for spec in app.record.stable.deployments if app.record.stable else ():
+            stable = app.deployments[spec.name]
+            assert stable.spec.version == spec.version, self.describe()
+            assert canary.stage == "promoting" or stable.count_limit is None, self.describe()
+        for deployment in app.canary_deployments.values():
+            assert {replica.version for replica in deployment.replicas} <= {deployment.spec.version}
+        if canary.stage in ("starting", "preview"):
+            assert not any(stable.split.share for stable in app.deployments.values())
 
     def _check_revisions(self, deployment):
         revisions = deployment.revisions
@@ -242,6 +270,10 @@ class World:
         nodes = self.controller.cluster.nodes
         key = deployment.key
         target = deployment.record.target
+        if deployment.count_limit is not None or deployment.record.app in self._promoting:
+            # Two deployments carry the load between them. `test_canary.py` checks their sum.
+            self._strength.pop(key, None)
+            return
         after = self._states(deployment)
         running = Counter(after.values())["running"]
         served = {replica_id for replica_id, state in before.items() if state == "running"}
@@ -322,6 +354,8 @@ class World:
         for app in controller.apps.values():
             if app.record.phase not in ("running", "failed"):
                 yield f"{app.name} is {app.record.phase}"
+            if app.canary_deployments:
+                yield f"canary of {app.name}"
             if set(app.deployments) != {spec.name for spec in app.record.spec.deployments}:
                 yield f"deployments of {app.name}"
             for spec in app.record.spec.deployments:

@@ -150,10 +150,14 @@ def _is_rolling_out(app: Application, deployment: Deployment) -> bool:
         return True
     if app.record.phase == "running":
         return False
+    if app.record.canary is not None:
+        return not deployment.is_settled
     return _waits_for_callees(app, deployment) or not deployment.is_settled
 
 
 def _waits_for_callees(app: Application, deployment: Deployment) -> bool:
+    if app.record.canary is not None:
+        return False
     wanted_versions = {spec.version for spec in app.record.spec.deployments}
     return deployment.spec.version not in wanted_versions
 

@@ -18,6 +18,7 @@ from miniserve.controller.records import Deploy, Phase
 from miniserve.controller.rollout.application import Application
 from miniserve.instance import home
 from miniserve.spec import HEAD_NODE
+from miniserve.wire.messages import PREVIEW_PATH
 
 # The status of a running application depends on its deployments, so that phase is not here.
 _STATUS_BY_PHASE: dict[Phase, str] = {
@@ -114,6 +115,7 @@ def _app_status(cluster: Cluster, app: Application) -> Json:
         "source": "declarative" if spec.config else "imperative",
         "deploys": [_deploy_status(deploy) for deploy in record.history],
         "deployments": {},
+        "canary": None,
     }
     with app.containment.guard_view("status"):
         status.update(_app_details(cluster, app))
@@ -130,12 +132,17 @@ def _app_details(cluster: Cluster, app: Application) -> Json:
         name: deployment_status(cluster, app, deployment)
         for name, deployment in app.deployments.items()
     }
+    for name, status in deployments.items():
+        status["canary"] = None
+        if name in app.canary_deployments:
+            status["canary"] = deployment_status(cluster, app, app.canary_deployments[name])
     unhealthy = [status for status in deployments.values() if status["status"] == "UNHEALTHY"]
     message = record.message
     for status in unhealthy:
         message = _append_line(message, f"{status['name']}: {status['message']}")
 
     details: Json = {"message": message, "deployments": deployments}
+    details["canary"] = _canary_status(app)
     if record.phase in _STATUS_BY_PHASE:
         details["status"] = _STATUS_BY_PHASE[record.phase]
     elif unhealthy:
@@ -147,6 +154,31 @@ def _app_details(cluster: Cluster, app: Application) -> Json:
     if record.spec.config is not None:
         details["deployed_app_config"] = redacted(record.spec.config.model_dump(mode="json"))
     return details
+
+
+def _canary_status(app: Application) -> Json | None:
+    canary = app.canary
+    if canary is None:
+        return None
+    state = canary.state
+    status: Json = {
+        "stage": state.stage,
+        "percent": round(100 * state.share, 6),
+        "steps": state.steps,
+        "step": state.step,
+        "step_duration_s": state.step_duration_s,
+        "next_step_in_s": None,
+        "stable_version": None,
+        "preview_path": None,
+    }
+    if app.record.stable is not None:
+        status["stable_version"] = app.record.stable.version
+    if state.stage == "serving" and canary.seconds_left is not None:
+        status["next_step_in_s"] = round(canary.seconds_left, 1)
+    route_prefix = app.record.spec.route_prefix
+    if state.stage == "preview" and route_prefix:
+        status["preview_path"] = PREVIEW_PATH + state.preview_secret + route_prefix
+    return status
 
 
 def _is_being_restored(app: Application) -> bool:

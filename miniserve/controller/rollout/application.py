@@ -8,10 +8,14 @@
    settled, since its new code may need theirs.
 3. It retires the deployments that are not in the spec, callers first.
 4. It ends the rollout when every deployment has settled and the routers have acked.
+
+While the spec runs as a canary, steps 2 and 4 wait, and `canary.py` is in charge.
 """
 
 from miniserve.controller.cluster import Cluster
-from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord
+from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord, Replica
+from miniserve.controller.rollout.canary import Canary
+from miniserve.controller.rollout.canary_side import CanarySide
 from miniserve.controller.rollout.containment import Containment
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.failure_checks import crash_fault, error_fault, stall_fault
@@ -19,6 +23,7 @@ from miniserve.controller.rollout.faults import Fault, headline
 from miniserve.controller.rollout.history import record_outcome
 from miniserve.controller.rollout.phases import AppEvent, next_phase
 from miniserve.spec import AppSpec, DeploymentSpec
+from miniserve.wire.messages import NO_CANARY, CanarySplit
 
 
 class Application:
@@ -30,12 +35,40 @@ class Application:
         self.deployments: dict[str, Deployment] = {}
         self.containment = Containment(cluster, self.name)
         self._cluster = cluster
+        self._canary_side = CanarySide(cluster, self.name)
+        self._canary: Canary | None = None
+        self._stable_generation = NO_GENERATION
+        """The generation at which a canary last returned the deployments to the stable spec."""
         self._rollout_began_at = cluster.now
         self._settled_seq: int | None = None
         """The number of the last route that had been sent when every deployment settled.
 
         None except while the rollout waits for the routers to ack that route.
         """
+
+    @property
+    def canary(self) -> Canary | None:
+        state = self.record.canary
+        if state is None:
+            self._canary = None
+        elif self._canary is None or self._canary.state is not state:
+            self._canary = Canary(self._cluster, self.record, self.deployments, self._canary_side)
+        return self._canary
+
+    @property
+    def canary_deployments(self) -> dict[str, Deployment]:
+        """By name. They remain for a while after their canary has been rolled back."""
+        return self._canary_side.deployments
+
+    @property
+    def all_deployments(self) -> list[Deployment]:
+        return [*self.deployments.values(), *self.canary_deployments.values()]
+
+    def side_of(self, replica: Replica) -> dict[str, Deployment]:
+        """The deployments among which the replica's owner is."""
+        if replica.is_canary:
+            return self.canary_deployments
+        return self.deployments
 
     @property
     def serving_spec(self) -> AppSpec | None:
@@ -45,13 +78,15 @@ class Application:
         """
         if self.record.phase == "deleting":
             return None
+        if self.record.canary is not None:
+            return self.record.stable
         if self._stable_in_update is not None and self._settled_seq is None:
             return self._stable_in_update
         return self.record.spec
 
     @property
     def is_deleted(self) -> bool:
-        return self.record.phase == "deleting" and not self.deployments
+        return self.record.phase == "deleting" and not self.all_deployments
 
     @property
     def is_replacing_replicas(self) -> bool:
@@ -63,6 +98,8 @@ class Application:
     @property
     def is_at_rest(self) -> bool:
         """True if no deadline is pending, so `reconcile` can be skipped until the next event."""
+        if self.canary_deployments:
+            return False
         deployments = self.deployments.values()
         if self.record.phase == "failed":
             return all(deployment.has_retired for deployment in deployments)
@@ -99,6 +136,13 @@ class Application:
         if not self._cluster.is_closing and self.record.phase != "deleting":
             self._end_rollback_window_if_over()
             self._check_for_failure()
+        canary = self.canary
+        if canary is not None and not self._cluster.is_closing:
+            if not canary.is_complete:
+                self._reconcile_with_canary(canary)
+                return
+            self._end_promotion()
+        self._canary_side.retire()
         wanted = self._wanted_deployments()
         for spec in wanted.values():
             self._roll_out(spec)
@@ -109,6 +153,8 @@ class Application:
             self._finish_rollout_if_settled()
 
     def add_deployment(self, record: DeploymentRecord) -> Deployment:
+        if record.canary_id != NO_CANARY:
+            return self._canary_side.add(record)
         deployment = Deployment(self._cluster, record)
         self.deployments[record.spec.name] = deployment
         return deployment
@@ -124,6 +170,8 @@ class Application:
         # Only an update waits for callees. A first deploy and a rollback start everything at once.
         is_update = self._stable_in_update is not None
         must_wait = is_update and not all(self._has_settled(callee) for callee in spec.callees)
+        if is_update and self.canary_deployments:
+            must_wait = True  # A canary that has ended still holds room that the update may need.
         deployment = self.deployments.get(spec.name)
         if deployment is None:
             if must_wait:
@@ -163,6 +211,11 @@ class Application:
             stable=_find_deployment(self._stable_in_update, name),
             previous_stable=_find_deployment(self.record.previous_stable, name),
         )
+        deployment.split = self._split_for(name)
+        deployment.count_limit = None
+        deployment.cpu_share = 1.0
+        if self.canary is not None:
+            self.canary.limit_stable(deployment)
         deployment.reconcile()
 
     def _has_adopted_spec(self, deployment: Deployment) -> bool:
@@ -194,7 +247,7 @@ class Application:
         """True if a rollback would want the deployment back, or if a replica may still call it."""
         if not self._cluster.is_closing and _find_deployment(self._stable_in_update, name):
             return True
-        for deployment in self.deployments.values():
+        for deployment in self.all_deployments:
             if any(name in replica.callees for replica in deployment.replicas):
                 return True
         return False
@@ -234,6 +287,80 @@ class Application:
         record.stable = record.spec
         record_outcome(record, "succeeded")
 
+    # The canary
+
+    def _reconcile_with_canary(self, canary: Canary) -> None:
+        """Keep the stable spec running, with the deployments that only the new spec has."""
+        record = self.record
+        stable = _by_name(record.stable)
+        added = [spec for spec in record.spec.deployments if spec.name not in stable]
+        for spec in stable.values():
+            self._keep_stable(spec)
+        self._stable_generation = record.generation
+        for spec in added:
+            deployment = self.deployments.get(spec.name)
+            if deployment is None:
+                self._create_deployment(spec, is_update=True)
+            elif deployment.is_retiring or not self._has_adopted_spec(deployment):
+                deployment.adopt(spec, record.generation, is_update=True)
+
+        # The canary's routes go out first, so that a router has them when it is told to use them.
+        canary.reconcile_side()
+        for name, deployment in list(self.deployments.items()):
+            if name in stable or record.spec.find(name):
+                self._reconcile_deployment(deployment)
+            else:
+                self._retire(deployment)
+        canary.advance()
+        if canary.is_complete:
+            self._cluster.is_dirty = True
+
+    def _keep_stable(self, spec: DeploymentSpec) -> None:
+        deployment = self.deployments.get(spec.name)
+        if deployment is None:
+            deployment = self._create_deployment(spec, is_update=False)
+        elif self._stable_generation == self.record.generation:
+            return
+        deployment.adopt(spec, NO_GENERATION, is_update=False)
+
+    def _end_promotion(self) -> None:
+        """Take over the canary's replicas. The rest of the rollout is an ordinary update."""
+        record = self.record
+        record.canary = None
+        self._cluster.store.put(record)
+        self._restart_rollout()
+        promoted = dict(self.canary_deployments)
+        self.canary_deployments.clear()
+        for name, spec in _by_name(record.spec).items():
+            if name in promoted:
+                self.deployments[name].take_over(promoted[name], spec, record.generation)
+                self._reconcile_deployment(self.deployments[name])
+        # Routers keep their links only if the new routes reach them before the old ones end.
+        for deployment in promoted.values():
+            self._canary_side.withdraw(deployment)
+
+    def _split_for(self, name: str) -> CanarySplit | None:
+        side = self._canary_side
+        if side.deployments and (self.canary is None or self.canary.has_leftovers):
+            # Requests that are still running in a canary that has ended finish there.
+            return CanarySplit(id=side.canary_id, share=0, has_replicas=name in side.deployments)
+        if self.canary is not None:
+            return self.canary.split_for(name)
+        return None
+
+    def _canary_fault(self, canary: Canary) -> Fault | None:
+        for deployment in canary.deployments:
+            if deployment.census.ready and canary.is_blocked(deployment):
+                continue  # It goes on with the replicas that fit.
+            fault = self._check_rollout(deployment)
+            if fault:
+                return fault.with_prefix(f"Deployment {deployment.spec.name}:")
+        if self.record.stable is not None:
+            fault = crash_fault(canary.deployments, self.record.stable)
+            if fault:
+                return fault
+        return canary.fault()
+
     # Failures
 
     def _end_rollback_window_if_over(self) -> None:
@@ -243,13 +370,18 @@ class Application:
 
     def _check_for_failure(self) -> None:
         record = self.record
+        if self.canary is not None:
+            fault = self._canary_fault(self.canary)
+            if fault:
+                self.give_up(fault)
+                return
         for deployment in self.deployments.values():
             if not self._has_adopted_spec(deployment):
                 continue
             if record.phase == "deploying":
                 fault = self._check_rollout(deployment)
                 if fault:
-                    self._give_up(fault.with_prefix(f"Deployment {deployment.spec.name}:"))
+                    self.give_up(fault.with_prefix(f"Deployment {deployment.spec.name}:"))
                     return
             if deployment.reconfiguring.error:
                 # Outside a deploy there is no spec to return to, so the replicas start afresh.
@@ -283,7 +415,7 @@ class Application:
             self._transition(AppEvent.ROLLBACK_STALLED, message)
             self.record.message += f"\nVersion {message}"
 
-    def _give_up(self, fault: Fault) -> None:
+    def give_up(self, fault: Fault) -> None:
         """End the deploy in progress: roll back an update, and fail a first deploy."""
         if self._stable_in_update is not None:
             self._roll_back(self._stable_in_update, fault)
@@ -300,6 +432,7 @@ class Application:
         record.spec = spec
         record.generation += 1
         record.stable = spec
+        record.canary = None
         if record.previous_stable and record.previous_stable.version == spec.version:
             record.previous_stable = None
         record_outcome(record, "rolled_back")
@@ -310,6 +443,7 @@ class Application:
         record.message = fault.text
         record.failure_summary = fault.summary
         record.stable = None
+        record.canary = None
         record.previous_stable = None
         record_outcome(record, "failed")
 
@@ -343,10 +477,11 @@ class Application:
         """Drop the deployments and stop their replicas. A normal drain could raise again."""
         cluster = self._cluster
         cluster.orphan_replicas(self.name)
-        for deployment in self.deployments.values():
+        for deployment in self.all_deployments:
             cluster.routers.withdraw(deployment.key, cluster.now)
             cluster.store.delete(deployment.record)
-        self.deployments = {}
+        self.deployments.clear()
+        self.canary_deployments.clear()
         self.containment.is_abandoned = True
         cluster.is_dirty = True
 
@@ -362,6 +497,12 @@ class Application:
         self._cluster.store.put(self.record)
         self._cluster.record_event("deploy", message, app=self.name)
         self._cluster.is_dirty = True
+
+
+def _by_name(spec: AppSpec | None) -> dict[str, DeploymentSpec]:
+    if spec is None:
+        return {}
+    return {deployment.name: deployment for deployment in spec.deployments}
 
 
 def _find_deployment(spec: AppSpec | None, name: str) -> DeploymentSpec | None:

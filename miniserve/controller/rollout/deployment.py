@@ -33,7 +33,7 @@ from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement
 from miniserve.policy.rollout import Census
 from miniserve.spec import DeploymentSpec, digest
-from miniserve.wire.messages import DeploymentLoad, ReplicaReport, Route
+from miniserve.wire.messages import CanarySplit, DeploymentLoad, ReplicaReport, Route
 
 # A replica that has not resumed within this time is taken to be exiting.
 _RESUME_TIMEOUT_S = 0.5
@@ -51,15 +51,22 @@ class Deployment:
             cluster.record_event, app=record.app, deployment=record.spec.name
         )
         self.record = record
-        self.key = (record.app, record.spec.name)
+        self.key = record.route_key
         self.revisions = Revisions(record.spec)
         self._route = RoutePublisher(cluster, self.revisions)
-        self.replicas = ReplicaSet(cluster, self.key, self.revisions, self._route)
+        self.replicas = ReplicaSet(cluster, record, self.revisions, self._route)
         self.target_control = TargetControl(cluster, record, self.replicas, self._record_event)
         self.pacer = Pacer(cluster, record, self.replicas, self._record_event)
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
         self.health = Health(cluster, self._record_event)
         self.traffic = Traffic(cluster.now)
+
+        # The application sets these three in each pass, for its canary.
+        self.split: CanarySplit | None = None
+        self.count_limit: int | None = None
+        """The most replicas that it should have, whatever its target."""
+        self.cpu_share = 1.0
+        """Its part of the cores that workers report, which count both sides together."""
 
         # What the last pass found.
         self.census = Census()
@@ -144,6 +151,14 @@ class Deployment:
         self._failure_reason = None
         self._has_stopped_serving = False
 
+    def take_over(self, canary: "Deployment", spec: DeploymentSpec, generation: int) -> None:
+        """End a promotion: follow the new spec, with the replicas that ran it as the canary."""
+        self.adopt(spec, generation, is_update=False)
+        self.target_control.raise_to(canary.record.target, "as the canary had")
+        self.record.crashes = canary.record.crashes
+        self.record.startup_s = canary.record.startup_s
+        self.replicas.take_over(canary.replicas)
+
     def retire(self, failure_reason: str | None = None) -> None:
         """Stop queueing new calls, serve those that are queued, and then stop every replica.
 
@@ -168,7 +183,7 @@ class Deployment:
     def autoscale(self, cpu: float) -> None:
         """Sample the traffic, and let the autoscaler act on it. `cpu` is the cores in use."""
         now = self._cluster.now
-        sample = self.traffic.sample(now, cpu)
+        sample = self.traffic.sample(now, cpu * self.cpu_share)
         span_s = self.traffic.extend_timeline(
             now, self.replicas.count("running"), self.record.target
         )
@@ -332,6 +347,8 @@ class Deployment:
     def _wanted_count(self) -> int:
         if self._has_stopped_serving:
             return 0
+        if self.count_limit is not None:
+            return min(self.record.target, self.count_limit)
         if self.record.needs_trial and not self.is_retiring:
             return max(self.record.target, 1)
         return self.record.target
@@ -411,5 +428,6 @@ class Deployment:
             max_queued_bytes=self._cluster.http_options.max_queued_bytes,
             unavailable=unavailable,
             is_closing=self.is_retiring,
+            canary=self.split,
         )
         self._route.publish(limits)

@@ -5,6 +5,7 @@ A change is stored before the controller acts on it, and storing can fail. So `a
 """
 
 from miniserve.controller.records import AppRecord, Deploy, DeployOutcome
+from miniserve.controller.rollout import canary_stages
 from miniserve.controller.rollout.phases import AppEvent, next_phase
 from miniserve.spec import AppSpec, DeployOptions
 
@@ -22,12 +23,14 @@ def after_deploy(present: AppRecord | None, spec: AppSpec, now: float) -> AppRec
             record = present.model_copy(update={"spec": spec, "message": ""})
         record.phase = next_phase(present.phase, AppEvent.DEPLOY)
         record.generation = present.generation + 1
+    canary_stages.apply_deploy(present, record, options, now)
     record.history = _history_with_deploy(record, options, now)
     return record
 
 
 def after_delete(present: AppRecord) -> AppRecord:
-    return present.model_copy(update={"phase": next_phase(present.phase, AppEvent.DELETE)})
+    phase = next_phase(present.phase, AppEvent.DELETE)
+    return present.model_copy(update={"phase": phase, "canary": None})
 
 
 def record_outcome(record: AppRecord, outcome: DeployOutcome) -> None:
@@ -68,6 +71,8 @@ def _continues_rollout(record: AppRecord, latest: Deploy) -> bool:
     spec = record.spec
     if latest.outcome != "deploying":
         return False
+    if record.canary is not None:
+        return record.canary.id != record.generation
     if record.stable and record.stable.version == spec.version:
         return False
     return latest.spec.version == spec.version and latest.spec.identity == spec.identity

@@ -16,7 +16,7 @@ from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.history import after_delete, after_deploy
 from miniserve.controller.rollout.restore import restore_application
 from miniserve.spec import AppSpec
-from miniserve.wire.messages import DeploymentKey
+from miniserve.wire.messages import DeploymentKey, Preview
 
 T = TypeVar("T")
 
@@ -32,16 +32,20 @@ class AppRegistry:
 
     def deployments(self) -> Iterator[Deployment]:
         for app in self.apps.values():
-            yield from app.deployments.values()
+            yield from app.all_deployments
 
     def find(self, key: DeploymentKey) -> Deployment | None:
         app_name, deployment_name = key
         if app_name not in self.apps:
             return None
-        return self.apps[app_name].deployments.get(deployment_name)
+        app = self.apps[app_name]
+        for deployment in app.canary_deployments.values():
+            if deployment.key == key:
+                return deployment
+        return app.deployments.get(deployment_name)
 
     def owner_of(self, replica: Replica) -> Deployment:
-        return self.apps[replica.app].deployments[replica.deployment]
+        return self.apps[replica.app].side_of(replica)[replica.deployment]
 
     # Running code under the guards
 
@@ -65,7 +69,7 @@ class AppRegistry:
         results: list[T] = []
         for app in self.apps.values():
             try:
-                results += map(function, app.deployments.values())
+                results += map(function, app.all_deployments)
             except Exception:
                 app.containment.note_exception()
         return results
@@ -126,6 +130,20 @@ class AppRegistry:
             if spec is not None and spec.route_prefix:
                 prefixes[spec.route_prefix] = (spec.name, spec.ingress)
         return prefixes
+
+    def previews(self) -> dict[str, Preview]:
+        """The versions that wait for their checks, by the secret in their paths."""
+        previews = {}
+        for app in self.apps.values():
+            spec = app.record.spec
+            canary = app.record.canary
+            if canary is not None and canary.stage == "preview" and spec.route_prefix:
+                previews[canary.preview_secret] = Preview(
+                    key=(spec.name, spec.ingress),
+                    route_prefix=spec.route_prefix,
+                    canary_id=canary.id,
+                )
+        return previews
 
 
 def _restore_applications(cluster: Cluster) -> dict[str, Application]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from miniserve.controller.cluster import Cluster
-from miniserve.controller.records import Replica, ReplicaState
+from miniserve.controller.records import DeploymentRecord, Replica, ReplicaState
 from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_state
 from miniserve.controller.rollout.revision import Revision, Revisions
 from miniserve.controller.rollout.route import RoutePublisher
@@ -17,7 +17,7 @@ from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
 from miniserve.wire import messages
-from miniserve.wire.messages import DeploymentKey, Message, ReplicaReport
+from miniserve.wire.messages import Message, ReplicaReport
 
 
 def replica_config(spec: DeploymentSpec) -> ReplicaConfig:
@@ -39,16 +39,21 @@ class ReplicaSet:
     """The replicas of one deployment, across all its revisions."""
 
     def __init__(
-        self, cluster: Cluster, key: DeploymentKey, revisions: Revisions, route: RoutePublisher
+        self,
+        cluster: Cluster,
+        record: DeploymentRecord,
+        revisions: Revisions,
+        route: RoutePublisher,
     ) -> None:
-        self.full_name = full_name(*key)
+        self.full_name = full_name(record.app, record.spec.name)
+        """A canary shares this name with the stable deployment, and so its limit for each node."""
         self.reserved_cpus = 0.0
         self.starts = 0
         """How many replicas this controller has started."""
         self.pending_configs: dict[str, PendingConfig] = {}
         """By the id of the replica."""
         self._cluster = cluster
-        self._key = key
+        self._record = record
         self._revisions = revisions
         self._route = route
 
@@ -127,15 +132,16 @@ class ReplicaSet:
 
     def create(self, revision: Revision, *, is_stand_in: bool = False) -> None:
         """Add an unplaced replica to a revision."""
-        app, deployment = self._key
+        deployment = self._record.spec.name
         replica = Replica(
             id=self._cluster.next_replica_id(deployment),
-            app=app,
+            app=self._record.app,
             deployment=deployment,
             version=revision.version,
             ready_order=self._cluster.next_sequence(),
             callees=revision.spec.callees,
             is_stand_in=is_stand_in,
+            is_canary=self._record.canary_id != messages.NO_CANARY,
         )
         self.add(replica)
 
@@ -147,6 +153,23 @@ class ReplicaSet:
             self._reserve(replica)
         if replica.state == "running":
             self._add_endpoint(replica)
+
+    def take_over(self, canary: "ReplicaSet") -> None:
+        """Make a canary's replicas this deployment's own. Their processes do not notice."""
+        for replica in self:
+            replica.can_resume = False  # It has the version or the user_config that is replaced.
+        for replica in list(canary):
+            canary._revisions.of(replica).remove(replica)
+            replica.is_canary = False
+            self._revisions.add_replica(replica)
+            if replica.node_id:
+                self._cluster.store.put(replica)
+            if replica.state == "running":
+                self._add_endpoint(replica)
+        self.reserved_cpus += canary.reserved_cpus
+        self.starts += canary.starts
+        self.pending_configs.update(canary.pending_configs)
+        self._route.on_replicas_changed()
 
     def start(self, replica: Replica) -> bool:
         """Place an unplaced replica, and tell the worker to start it. False if it fits nowhere."""
@@ -176,6 +199,7 @@ class ReplicaSet:
             config_id=replica.config_id,
             cpus=demand.get("CPU", 0),
             gpus=gpus,
+            canary_id=self._record.canary_id,
         )
         self._send(replica, command)
         return True

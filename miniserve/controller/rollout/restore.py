@@ -3,6 +3,7 @@
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.application import Application
+from miniserve.wire.messages import NO_CANARY
 
 
 def restore_application(
@@ -25,16 +26,17 @@ def restore_application(
         _retry_with_rollback_spec(app, deployments)
 
     for replica in replicas:
-        if replica.deployment in app.deployments:
+        if replica.deployment in app.side_of(replica):
             with app.containment.guard(can_roll_back=False):
-                app.deployments[replica.deployment].replicas.add(replica)
+                app.side_of(replica)[replica.deployment].replicas.add(replica)
     app.recover()
 
+    restored = {deployment.key for deployment in app.all_deployments}
     for deployment in deployments:
-        if deployment.spec.name not in app.deployments:
+        if deployment.route_key not in restored:
             cluster.store.delete(deployment)
     for replica in replicas:
-        if replica.deployment not in app.deployments:
+        if replica.deployment not in app.side_of(replica):
             cluster.store.delete(replica)  # When its node reports it, it is stopped as an orphan.
     return app
 
@@ -43,7 +45,7 @@ def _retry_with_rollback_spec(app: Application, deployments: list[DeploymentReco
     """Load again each deployment whose new spec raised, so that its old replicas keep serving."""
     for deployment in deployments:
         spec = app.record.spec.find(deployment.spec.name)
-        if spec is None or spec.name in app.deployments:
+        if spec is None or spec.name in app.deployments or deployment.canary_id != NO_CANARY:
             continue
         deployment.spec = spec
         deployment.generation = NO_GENERATION

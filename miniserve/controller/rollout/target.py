@@ -54,6 +54,12 @@ class TargetControl:
         if old_scaling is None or scaling.model_dump() != old_scaling.model_dump():
             self.autoscaler = Autoscaler(scaling)
 
+    def raise_to(self, count: int, reason: str) -> None:
+        """Raise an autoscaled target ahead of a load that is known to be coming."""
+        scaling = self._record.spec.config.scaling
+        if scaling is not None and count > self._record.target:
+            self._set(min(count, scaling.max_replicas), reason)
+
     def autoscale(self, sample: Sample) -> None:
         if self.autoscaler is None:
             return
