@@ -14,7 +14,7 @@ from miniserve.exceptions import MiniserveError
 
 
 class RequestContext(NamedTuple):
-    """The request that the running code serves. Its handle calls inherit its id and route prefix.
+    """The request that the running code serves. Its handle calls inherit its id, prefix and pins.
 
     For speed, `Exchange._run` builds this by position and without the defaults. Add each new field
     there too.
@@ -29,6 +29,11 @@ class RequestContext(NamedTuple):
     """The request's unfinished handle calls, which are cancelled when the request is.
 
     None outside a request, and in work that several requests share, such as a batch.
+    """
+    pins: dict[str, tuple[int, bool]] | None = None
+    """The request's side of each application's canary, which its handle calls share and add to.
+
+    See `Pin` in `wire/frames.py`. None outside a request.
     """
 
 

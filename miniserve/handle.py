@@ -248,6 +248,7 @@ class DeploymentHandle(Generic[_T]):
             payload,
             inputs,
         )
+        call.pins = context.pins
         call.begin((self.app_name, self.deployment_name), context.calls)
         if self._streams:
             return DeploymentResponseGenerator(call)

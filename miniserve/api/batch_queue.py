@@ -103,7 +103,7 @@ class _Batch:
     """Calls that run together, as one call of the user's function."""
 
     key: Hashable
-    """What the calls have in common: their model id, and which arguments they give."""
+    """What the calls have in common: their model id, their pins, and which arguments they give."""
     request: _context.RequestContext
     """The request context in which the user's function runs."""
     calls: list[Call] = field(default_factory=list)
@@ -207,8 +207,10 @@ class _Queue:
         """Put a call of this size in a waiting batch, or in a new one. Return that batch."""
         request = _context.request.get()
         max_size = self._batching.max_size
-        # A batch never mixes models, and its lists of arguments must all have the same length.
-        key = (request.model_id, len(call.args), frozenset(call.kwargs))
+        # A batch never mixes models or the sides of a canary, and its lists of arguments must all
+        # have the same length.
+        sides = frozenset(request.pins.items()) if request.pins else None
+        key = (request.model_id, sides, len(call.args), frozenset(call.kwargs))
 
         batch = self._filling.get(key)
         if batch is not None:
@@ -252,7 +254,9 @@ class _Queue:
     def _open_batch(self, key: Hashable, request: _context.RequestContext) -> _Batch:
         # This context has no `calls`, so one caller's cancellation spares the batch's handle calls.
         shared_request = _context.RequestContext(
-            route_prefix=request.route_prefix, model_id=request.model_id
+            route_prefix=request.route_prefix,
+            model_id=request.model_id,
+            pins=dict(request.pins or {}),
         )
         batch = _Batch(key, shared_request)
         batch.timer = self._loop.call_later(self._batching.wait_s, self._on_timeout, batch)

@@ -29,6 +29,7 @@ from miniserve.wire.frames import (
     END,
     KIND,
     METHOD,
+    PINS,
     WINDOW_BYTES,
 )
 from miniserve.wire.link import Frame, Link
@@ -204,8 +205,9 @@ class Exchange:
 
     async def _run(self, start: frames.Start, handler: Handler) -> None:
         self._has_begun = True
+        pins = start.meta.get(PINS, {})
         # Every field of RequestContext, in order. Unlike its constructor, this runs no Python code.
-        fields = (start.request_id, start.route_prefix, start.model_id, self._nested_calls)
+        fields = (start.request_id, start.route_prefix, start.model_id, self._nested_calls, pins)
         _context.request.set(tuple.__new__(_context.RequestContext, fields))
         began_at = monotonic()
         result = None

@@ -28,6 +28,7 @@ from miniserve.replica.slots import Slots
 from miniserve.replica.threads import DefaultExecutor
 from miniserve.replica.user import UserObject
 from miniserve.routing import current
+from miniserve.routing.canary import OwnSide
 from miniserve.routing.router import Router
 from miniserve.wire import event_loop
 from miniserve.wire.channel import Channel
@@ -71,6 +72,7 @@ class Replica:
 
     def __init__(self, command: StartReplica, settings: NodeSettings) -> None:
         self._id = command.replica_id
+        self._own_side = OwnSide(command.app, command.canary_id)
         self._settings = settings
         self._slots = Slots(command.config.max_ongoing_requests, settings.token)
         self._config = ConfigInForce(command, self._slots)
@@ -108,7 +110,12 @@ class Replica:
     def _connect_to_instance(self) -> None:
         """Set up what the user's code needs to call handles and the `serve` functions."""
         settings = self._settings
-        router = Router(settings.controller_address, settings.credentials, settings.node_id)
+        router = Router(
+            settings.controller_address,
+            settings.credentials,
+            settings.node_id,
+            own_side=self._own_side,
+        )
         current.use(router)
         self._tasks.start_soon(router.run)
         host, port = settings.join or (settings.admin_host, settings.admin_port)

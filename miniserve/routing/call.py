@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from miniserve.exceptions import MiniserveError
-from miniserve.wire.frames import NO_META, Meta
+from miniserve.wire.frames import NO_META, PINS, Meta, Pin
 from miniserve.wire.link import Frame, Link
 
 
@@ -32,6 +32,8 @@ class Call(ABC):
     Its keys must be strings, and msgpack must be able to encode its values. Otherwise the link
     closes, and all its calls fail.
     """
+    pins: dict[str, Pin] | None = None
+    """The call's side of each application's canary. The calls of one request share this dict."""
     size_bytes = 0
     """The memory that the call holds while it is queued."""
     status = 0
@@ -55,6 +57,10 @@ class Call(ABC):
     arrived_at = 0.0
     sent_at = 0.0
     """Zero until a replica holds the call. Both times are from `time.monotonic`."""
+    version = ""
+    """The version of the replica that the call was last sent to."""
+    is_preview = False
+    """True for a request to a preview path."""
     is_cancelled = False
 
     @abstractmethod
@@ -77,6 +83,22 @@ class Call(ABC):
         """Send a frame to the replica that holds the call. Does nothing if there is none."""
         if self.link is not None:
             self.link.send(frame)
+
+    def pin(self, app: str, pin: Pin) -> None:
+        """Keep this call, and the other calls of its request, on one side of a canary."""
+        if self.pins is None:
+            self.pins = {}
+        self.pins[app] = pin
+        self._put_pins_in_meta()
+
+    def unpin(self, app: str) -> None:
+        """Remove a pin from this call alone."""
+        assert self.pins is not None
+        self.pins = {name: pin for name, pin in self.pins.items() if name != app}
+        self._put_pins_in_meta()
+
+    def _put_pins_in_meta(self) -> None:
+        self.meta = {**self.meta, PINS: self.pins}
 
     def cancel(self) -> None:
         """Remove the call from its queue, or ask its replica to cancel it."""

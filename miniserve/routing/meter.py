@@ -86,6 +86,13 @@ class Meter:
         if self.in_flight > self._peak:
             self._peak = self.in_flight
 
+    def record_move(self, change: int, now: float) -> None:
+        """Record calls that came from another queue (positive) or went to one (negative)."""
+        self._area += self.in_flight * (now - self._changed_at)
+        self._changed_at = now
+        self.in_flight += change
+        self._peak = max(self._peak, self.in_flight)
+
     def record_end(self, call: Call, version: str | None, now: float) -> None:
         """Record a call that ended at a replica of `version`, or in the queue if that is None."""
         self._area += self.in_flight * (now - self._changed_at)

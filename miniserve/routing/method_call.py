@@ -172,9 +172,14 @@ class MethodCall(Call):
             if input_call._failure is not None:
                 self._set_done(input_call._failure, input_call.status)
                 return
+            if input_call.pins and input_call.pins is not self.pins:
+                # A result that was made in one version is passed to the same version.
+                self.pins = input_call.pins | (self.pins or {})
         self._router.queue(key).submit(self)
 
     def first_frame(self) -> Frame:
+        if self.pins:  # They may be inherited, or have been added by another call of the request.
+            self._put_pins_in_meta()
         inputs = []
         for position, input_call in self._inputs.items():
             inputs.append((position, payloads.forward(input_call.result)))

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from operator import attrgetter
 from time import monotonic
 
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
@@ -21,25 +22,28 @@ _CALL_OVERHEAD_BYTES = 2048
 # because its last frames may still be on their way.
 _LAST_FRAMES_GRACE_S = 0.5
 
+ConnectTo = Callable[["DeploymentQueue", Endpoint], ConnectionToReplica]
+
 
 class DeploymentQueue:
     """Sends each call to a replica that has room, and queues it, first in first out, if none has.
 
     A call enters through `submit`. It leaves through `release` if it ended at a replica, and
-    through `_end_unsent` if it did not.
+    through `_end_unsent` if it did not. It may also move to another queue: see `canary.py`.
     """
 
     def __init__(
-        self,
-        key: DeploymentKey,
-        report_timer: ReportTimer,
-        connect_to: Callable[["DeploymentQueue", Endpoint], ConnectionToReplica],
+        self, key: DeploymentKey, report_timer: ReportTimer, connect_to: ConnectTo
     ) -> None:
         self.key = key
         self.pool: Pool[ConnectionToReplica] = Pool()
+        self._name = key[1]
+        """The deployment's name, for errors."""
+        self._divert: Callable[[Call], bool] | None = None
+        """Set during a canary. It gets each new call first, and returns True if it has taken it."""
         self._report_timer = report_timer
         self._connect_to = connect_to
-        self._route = Route(key=key)
+        self.route = Route(key=key)
         self._replicas: dict[str, ConnectionToReplica] = {}
         """By replica id. Unlike the pool, this includes replicas that are draining."""
         self._call_ids = itertools.count(1)
@@ -52,6 +56,8 @@ class DeploymentQueue:
 
     def submit(self, call: Call) -> None:
         """Send the call, queue it, or fail it before returning."""
+        if self._divert is not None and self._divert(call):
+            return
         if not self._report_timer.is_ticking:
             self._report_timer.start_ticking()
         now = monotonic()
@@ -78,7 +84,7 @@ class DeploymentQueue:
     def fail_queued(self, error: MiniserveError) -> None:
         for call in list(self._queued.values()):
             self._dequeue(call)
-            self._fail(call, error)
+            self.fail_unsent(call, error)
 
     def close(self) -> None:
         """Fail every call, and disconnect from every replica."""
@@ -107,9 +113,13 @@ class DeploymentQueue:
 
     def update(self, route: Route) -> None:
         """Apply a new route: its replicas, and its limits."""
-        previous = self._route
-        self._route = route
-        self._connect_to_new_replicas(previous)
+        previous = self.route
+        self.route = route
+        self._apply_route(previous)
+
+    def _apply_route(self, previous: Route) -> None:
+        route = self.route
+        self._connect_to_new_replicas()
         serving = [self._replicas[endpoint.replica_id] for endpoint in route.replicas]
         self.pool.reset(serving, route.max_ongoing_requests)
         self._schedule_disconnects()
@@ -119,36 +129,65 @@ class DeploymentQueue:
         if previous.seq == 0 or route.unavailable:
             self._recheck_queued_calls()
 
-    def _connect_to_new_replicas(self, previous: Route) -> None:
-        previous_sockets = {endpoint.replica_id: endpoint.socket for endpoint in previous.replicas}
-        for endpoint in self._route.replicas:
+    def _connect_to_new_replicas(self) -> None:
+        for endpoint in self.route.replicas:
             replica_id = endpoint.replica_id
-            if replica_id in previous_sockets and previous_sockets[replica_id] != endpoint.socket:
+            if (
+                replica_id in self._replicas
+                and self._replicas[replica_id].socket != endpoint.socket
+            ):
                 self._replicas.pop(replica_id).close()  # A new instance has reused the id.
             if replica_id not in self._replicas:
                 self._replicas[replica_id] = self._connect_to(self, endpoint)
             self._replicas[replica_id].version = endpoint.version
+            self._replicas[replica_id].socket = endpoint.socket
 
     def _schedule_disconnects(self) -> None:
         loop = asyncio.get_running_loop()
-        for replica_id in self._replicas.keys() - self._ids_in_route():
+        for replica_id in self._replicas.keys() - _ids_in(self.route):
             delay_s = _LAST_FRAMES_GRACE_S if self._replicas[replica_id].calls else 0
             loop.call_later(delay_s, self._disconnect_unless_in_route, replica_id)
 
     def _disconnect_unless_in_route(self, replica_id: str) -> None:
-        if replica_id in self._replicas and replica_id not in self._ids_in_route():
+        if replica_id in self._replicas and replica_id not in _ids_in(self.route):
             self._replicas.pop(replica_id).close()
 
-    def _ids_in_route(self) -> set[str]:
-        serving = {endpoint.replica_id for endpoint in self._route.replicas}
-        return serving.union(self._route.draining)
-
     def _recheck_queued_calls(self) -> None:
-        calls = list(self._queued.values())
-        for call in calls:
-            self._dequeue(call)
-        for call in calls:
+        for call in self._dequeue_all():
             self._enqueue_or_fail(call)
+
+    # Moving to another queue of the same deployment. The two must share their call ids.
+
+    def move_calls(self, calls: list[Call], destination: "DeploymentQueue") -> None:
+        """Queue calls that have left this queue in another one, whatever its limits are."""
+        if not calls:
+            return
+        self._transfer(calls, destination)
+        for call in sorted([*destination._dequeue_all(), *calls], key=attrgetter("id")):
+            destination._enqueue(call)
+        destination.dispatch()
+        if destination.route.unavailable:
+            destination._recheck_queued_calls()
+
+    def move_replicas(self, route: Route, destination: "DeploymentQueue") -> None:
+        """Give `destination` the links and the calls of the replicas in its next `route`."""
+        moving_ids = (self._replicas.keys() & _ids_in(route)) - destination._replicas.keys()
+        if not moving_ids:
+            return
+        staying = [each for each in self.pool.candidates if each.replica_id not in moving_ids]
+        self.pool.reset(staying, self.pool.limit)
+        for replica_id in moving_ids:
+            replica = self._replicas.pop(replica_id)
+            replica.move_to(destination)
+            destination._replicas[replica_id] = replica
+            self._transfer(list(replica.calls.values()), destination)
+
+    def _transfer(self, calls: list[Call], destination: "DeploymentQueue") -> None:
+        now = monotonic()
+        self._meter.record_move(-len(calls), now)
+        destination._meter.record_move(len(calls), now)
+        for call in calls:
+            call.queue = destination
 
     # For ConnectionToReplica.
 
@@ -185,8 +224,12 @@ class DeploymentQueue:
         self.pool.add_in_flight(replica, -1)
         if call.is_cancelled:
             self._end_unsent(call)
-        elif self._route.unavailable:
-            self._fail(call, DeploymentUnavailableError(self._route.unavailable))
+        else:
+            self._queue_again(call)
+
+    def _queue_again(self, call: Call) -> None:
+        if self.route.unavailable:
+            self.fail_unsent(call, DeploymentUnavailableError(self.route.unavailable))
         else:
             self._enqueue_in_order(call)
 
@@ -196,6 +239,7 @@ class DeploymentQueue:
         link = replica.link
         call.link = link
         call.sent_at = now
+        call.version = replica.version
         replica.calls[call.id] = call
         self.pool.add_in_flight(replica, 1)
         # With no other call in flight, there is nothing to coalesce this frame with.
@@ -205,14 +249,14 @@ class DeploymentQueue:
         """Queue the call and return True, unless the route forbids it."""
         error = self._reason_not_to_queue()
         if error is not None:
-            self._fail(call, error)
+            self.fail_unsent(call, error)
             return False
         self._enqueue(call)
         return True
 
     def _reason_not_to_queue(self) -> MiniserveError | None:
-        route = self._route
-        _, name = self.key
+        route = self.route
+        name = self._name
         if route.unavailable:
             return DeploymentUnavailableError(route.unavailable)
         if route.is_closing:
@@ -244,12 +288,19 @@ class DeploymentQueue:
         del self._queued[call.id]
         self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
 
+    def _dequeue_all(self) -> list[Call]:
+        calls = list(self._queued.values())
+        self._queued.clear()
+        self._queued_bytes = 0
+        return calls
+
     def _dequeue_next(self) -> Call:
         _, call = self._queued.popitem(last=False)
         self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
         return call
 
-    def _fail(self, call: Call, error: MiniserveError) -> None:
+    def fail_unsent(self, call: Call, error: MiniserveError) -> None:
+        """Fail a call that is neither queued nor at a replica."""
         call.queue = None  # First, so that a `cancel` from within `fail` does nothing.
         call.fail(error)
         self._end_unsent(call)
@@ -257,3 +308,8 @@ class DeploymentQueue:
     def _end_unsent(self, call: Call) -> None:
         call.queue = None
         self._meter.record_end(call, None, monotonic())
+
+
+def _ids_in(route: Route) -> set[str]:
+    serving = {endpoint.replica_id for endpoint in route.replicas}
+    return serving.union(route.draining)

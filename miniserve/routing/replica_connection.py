@@ -73,6 +73,8 @@ class ConnectionToReplica(Candidate):
         super().__init__(is_local)
         self.replica_id = replica_id
         self.version = ""
+        self.socket = ""
+        """As in the replica's Endpoint. It tells apart two replicas that have had one id."""
         self.calls: dict[int, Call] = {}
         """The calls that the replica holds, by id, in the order in which they were sent."""
         self.link: Link
@@ -98,6 +100,10 @@ class ConnectionToReplica(Candidate):
         """Disconnect for good. The calls that the replica still holds will fail."""
         for task in self._tasks:
             task.cancel()
+
+    def move_to(self, queue: ConnectionOwner) -> None:
+        """Serve another queue from here on."""
+        self._queue = queue
 
     def _apply(self, event: RouterEvent) -> None:
         self._side.apply(event)

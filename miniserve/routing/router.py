@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 
 from miniserve.exceptions import DeploymentUnavailableError
+from miniserve.routing.canary import MainQueue, OwnSide
 from miniserve.routing.queue import DeploymentQueue
 from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
@@ -33,7 +34,10 @@ _CONTROLLER_TIMEOUT_S = 30
 
 
 class Router:
-    """Use it only on the event loop that created it. A proxy passes `on_prefixes`."""
+    """Use it only on the event loop that created it.
+
+    A proxy passes `on_prefixes`, and a replica passes `own_side`.
+    """
 
     def __init__(
         self,
@@ -41,31 +45,45 @@ class Router:
         credentials: Credentials,
         node_id: str,
         on_prefixes: Callable[[Prefixes], None] | None = None,
+        own_side: OwnSide | None = None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_stale = False
         """True if the router's instance has ended. Another may have started since."""
+        self.own_side = own_side
         self._controller_address = controller
         self._credentials = credentials
         self._node_id = node_id
         self._on_prefixes = on_prefixes
         self._is_proxy = on_prefixes is not None
+        self._main_queues: dict[DeploymentKey, MainQueue] = {}
         self._queues: dict[DeploymentKey, DeploymentQueue] = {}
+        """The main queues, and those of canaries."""
         self._has_queue = asyncio.Event()
         self._controller: Channel | None = None
         self._acked_seq = 0
         self._report_timer = ReportTimer(self._send_report)
 
-    def queue(self, key: DeploymentKey) -> DeploymentQueue:
+    @property
+    def is_connected(self) -> bool:
+        """True while the router has a channel to the controller."""
+        return self._controller is not None
+
+    def queue(self, key: DeploymentKey) -> MainQueue:
         """Return the deployment's queue. The first use subscribes to the deployment's routes."""
-        queue = self._queues.get(key)
+        queue = self._main_queues.get(key)
         if queue is None:
-            queue = DeploymentQueue(key, self._report_timer, self._connect_to_replica)
-            self._queues[key] = queue
-            self._has_queue.set()
-            if self._controller is not None:
-                self._controller.send(Subscribe(key=key))
+            queue = MainQueue(key, self._report_timer, self._connect_to_replica, self)
+            self._main_queues[key] = queue
+            self.subscribe(queue)
         return queue
+
+    def subscribe(self, queue: DeploymentQueue) -> None:
+        """Keep a new queue up to date with the routes of its key, and report its load."""
+        self._queues[queue.key] = queue
+        self._has_queue.set()
+        if self._controller is not None:
+            self._controller.send(Subscribe(key=queue.key))
 
     async def run(self) -> None:
         """Stay connected to the controller until cancelled, and then fail every call."""
@@ -132,7 +150,8 @@ class Router:
 
     def _handle_message(self, channel: Channel, message: Message) -> None:
         if isinstance(message, Route):
-            self.queue(message.key).update(message)
+            queue = self._queues.get(message.key) or self.queue(message.key)
+            queue.update(message)
         elif isinstance(message, Prefixes) and self._on_prefixes is not None:
             self._on_prefixes(message)
         else:

@@ -67,6 +67,12 @@ Meta = Mapping[str, Any]
 
 NO_META: Meta = {}
 
+Pin = tuple[int, bool]
+"""A call's side of a canary: the canary's id or NO_CANARY, and whether it is part of a preview."""
+
+PINS = "pins"
+"""The key in `Meta` of a dict that has a Pin for each application, by its name."""
+
 
 class FrameError(MiniserveError):
     """The other side of a link sent a frame that this side cannot act on."""
