@@ -10,10 +10,12 @@ import json
 import logging
 import os
 import time
+from urllib.parse import unquote_to_bytes
 
 import orjson
 
 from miniserve.routing.call import Call
+from miniserve.wire.messages import PREVIEW_PATH
 
 _FLUSH_DELAY_S = 0.1
 """Lines are collected for this long and written together. A crash loses those that wait."""
@@ -43,9 +45,13 @@ class AccessLog:
         if call.sent_at:
             duration_s = round(now - call.sent_at, 6)
             wait_s = call.sent_at - arrived
+            version = call.version or None
         else:
             duration_s = None
             wait_s = now - arrived
+            version = None
+        if app_name is None:  # A preview that was submitted has its ordinary path already.
+            path_and_query = _without_secret(path_and_query)
         entry = {
             "timestamp": round(time.time() - (now - arrived), 6),
             "duration_s": duration_s,
@@ -56,6 +62,7 @@ class AccessLog:
             "status": call.status,
             "request_id": request_id.decode("latin-1"),
             "app": app_name,
+            "version": version,
         }
         line = orjson.dumps(entry)
         if not line.isascii():
@@ -86,3 +93,11 @@ class AccessLog:
             if written < len(data):
                 file.truncate(file.tell() - written)  # Half a line would spoil the next one.
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _without_secret(path_and_query: bytes) -> bytes:
+    """Cut off a preview path before its secret. Any other path is returned whole."""
+    preview_path = PREVIEW_PATH.encode()
+    if unquote_to_bytes(path_and_query).startswith(preview_path):
+        return preview_path
+    return path_and_query

@@ -68,6 +68,8 @@ class Request(Call, Generic[ClientSideT]):
     _refusal: RequestRefusedError | None = None
     _timeout_s: float | None = None
     _outlives_client = False
+    _preview_path = ""
+    """Part of the application's root path, so that its redirects stay in the preview."""
     _received_bytes = 0
     """The size so far of a streamed request body."""
     _credit_owed = 0
@@ -119,6 +121,7 @@ class Request(Call, Generic[ClientSideT]):
         self.link = None
         self.arrived_at = 0.0
         self.sent_at = 0.0
+        self.version = ""
         self.size_bytes = 0
         self.status = 0
 
@@ -231,7 +234,12 @@ class Request(Call, Generic[ClientSideT]):
         self._has_more_after_first = not self._has_body_ended
         self._prefix = prefix
         self.size_bytes = len(body) + len(self.path_and_query)
-        prefix.queue.submit(self)
+        if prefix.preview is None:
+            prefix.queue.submit(self)
+        else:
+            self.path_and_query = prefix.preview.ordinary_path(self.path_and_query)
+            self._preview_path = prefix.preview.path
+            prefix.queue.submit_preview(self, prefix.preview.canary_id)
 
     def _answer_builtin(self, path: bytes) -> None:
         proxy = self._proxy
@@ -266,7 +274,7 @@ class Request(Call, Generic[ClientSideT]):
             self.request_id.decode("latin-1"),
             self.model_id,
             self._prefix.route_prefix,
-            self._proxy.options.root_path,
+            self._proxy.options.root_path + self._preview_path,
             self.method,
             self.path_and_query,
             self.http_version,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from miniserve.instance.settings import NodeSettings
 from miniserve.proxy.access_log import AccessLog
 from miniserve.proxy.forwarded import Networks
-from miniserve.proxy.prefixes import PrefixEntry, PrefixTable
+from miniserve.proxy.prefixes import PrefixEntry, PrefixTable, PreviewAccess
 from miniserve.routing.router import Router
-from miniserve.wire.messages import Prefixes
+from miniserve.wire.messages import PREVIEW_PATH, Prefixes
 
 
 class ProxyState:
@@ -41,13 +41,21 @@ class ProxyState:
         self.options = message.http_options
         self.is_closing = message.is_closing
         self.trusted_networks = tuple(map(ipaddress.ip_network, self.options.trusted_proxies))
-        self.prefixes = PrefixTable(
-            PrefixEntry(route_prefix, self.router.queue(key))
-            for route_prefix, key in message.prefixes.items()
-        )
+        self.prefixes = self._make_table(message)
         if is_first:
             for callback in self.on_first_prefixes:
                 callback()
+
+    def _make_table(self, message: Prefixes) -> PrefixTable:
+        entries = []
+        for route_prefix, key in message.prefixes.items():
+            entries.append(PrefixEntry(route_prefix, self.router.queue(key)))
+        previews = []
+        for secret, preview in message.previews.items():
+            access = PreviewAccess(PREVIEW_PATH + secret, preview.canary_id)
+            queue = self.router.queue(preview.key)
+            previews.append(PrefixEntry(preview.route_prefix, queue, access))
+        return PrefixTable(entries, previews)
 
 
 def _request_ids() -> Iterator[bytes]:
