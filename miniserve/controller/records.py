@@ -4,7 +4,7 @@ A field may be added with a default. Any other change to these records, or to th
 needs a new FORMAT and a migration in `store.py`.
 """
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -181,6 +181,8 @@ class CanaryRecord(Record):
     check_timeout_s: float | None = None
     """None if it has no check."""
     preview_secret: str = ""
+    stable_counts: dict[str, dict[str, Any]] = {}
+    """The count options that a scale has set for the stable side. A rollback undoes them."""
     full_counts: dict[str, int] = {}
     """During the promotion, the replicas that each autoscaled deployment needs for all requests."""
 

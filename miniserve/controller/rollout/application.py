@@ -16,6 +16,7 @@ from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import NO_GENERATION, AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.canary import Canary
 from miniserve.controller.rollout.canary_side import CanarySide
+from miniserve.controller.rollout.canary_stages import scaled_stable
 from miniserve.controller.rollout.containment import Containment
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.failure_checks import crash_fault, error_fault, stall_fault
@@ -295,7 +296,7 @@ class Application:
         stable = _by_name(record.stable)
         added = [spec for spec in record.spec.deployments if spec.name not in stable]
         for spec in stable.values():
-            self._keep_stable(spec)
+            self._keep_stable(scaled_stable(spec, canary.state))
         self._stable_generation = record.generation
         for spec in added:
             deployment = self.deployments.get(spec.name)

@@ -21,6 +21,7 @@ another deploy. `canary.py` carries the stages out.
 """
 
 import secrets
+from typing import Any
 
 from miniserve.controller.records import AppRecord, CanaryRecord, CanaryStage
 from miniserve.exceptions import ConfigError
@@ -57,6 +58,14 @@ def changed_deployments(stable: AppSpec | None, spec: AppSpec) -> list[Deploymen
     return changed
 
 
+def scaled_stable(spec: DeploymentSpec, canary: CanaryRecord) -> DeploymentSpec:
+    """A stable deployment's spec, with the count that a scale during the canary gave it."""
+    if spec.name not in canary.stable_counts:
+        return spec
+    options = spec.config.model_dump(exclude=_COUNT_OPTIONS) | canary.stable_counts[spec.name]
+    return spec.model_copy(update={"config": spec.config.parse(options)})
+
+
 def apply_deploy(
     present: AppRecord | None, record: AppRecord, options: DeployOptions, now: float
 ) -> None:
@@ -66,9 +75,10 @@ def apply_deploy(
         record.canary = _new_canary(record, options, now)
     elif present and present.canary and _behaves_alike(present.spec, record.spec):
         # A scale. Both sides must be able to carry the load, so it applies to both.
-        record.canary = present.canary.model_copy(update={"full_counts": {}})
-        if record.stable is not None:
-            record.stable = _with_changed_counts(record.stable, present.spec, record.spec)
+        counts = present.canary.stable_counts | _changed_counts(present.spec, record.spec)
+        record.canary = present.canary.model_copy(
+            update={"stable_counts": counts, "full_counts": {}}
+        )
     else:
         record.canary = None
 
@@ -102,18 +112,15 @@ def _behaves_alike(first: AppSpec, second: AppSpec) -> bool:
     return first.version == second.version and not changed_deployments(first, second)
 
 
-def _with_changed_counts(stable: AppSpec, before: AppSpec, after: AppSpec) -> AppSpec:
-    """The stable spec, with each replica count that differs between `before` and `after`."""
-    deployments = []
-    for deployment in stable.deployments:
-        old = before.find(deployment.name)
-        new = after.find(deployment.name)
-        if old is not None and new is not None and _counts(old) != _counts(new):
-            options = deployment.config.model_dump(exclude=_COUNT_OPTIONS) | _counts(new)
-            deployment = deployment.model_copy(update={"config": deployment.config.parse(options)})
-        deployments.append(deployment)
-    return stable.model_copy(update={"deployments": deployments})
+def _changed_counts(before: AppSpec, after: AppSpec) -> dict[str, dict[str, Any]]:
+    """The count options of each deployment whose count differs between the two specs."""
+    counts = {}
+    for new in after.deployments:
+        old = before.find(new.name)
+        if old is not None and _counts(old) != _counts(new):
+            counts[new.name] = _counts(new)
+    return counts
 
 
-def _counts(deployment: DeploymentSpec) -> dict[str, object]:
+def _counts(deployment: DeploymentSpec) -> dict[str, Any]:
     return deployment.config.model_dump(include=_COUNT_OPTIONS)
