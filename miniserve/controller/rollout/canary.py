@@ -171,7 +171,7 @@ class Canary:
         elif state.stage == "starting" and state.check_timeout_s is not None:
             self._enter("preview", "is ready for its check")
         elif state.stage == "starting":
-            self._enter("serving", "is ready")
+            self._enter("serving", "is ready as a canary")
         elif state.stage == "serving" and state.share != self._step_share:
             state.share = self._step_share
             state.since = self._cluster.now

@@ -57,8 +57,9 @@ class TargetControl:
     def raise_to(self, count: int, reason: str) -> None:
         """Raise an autoscaled target ahead of a load that is known to be coming."""
         scaling = self._record.spec.config.scaling
-        if scaling is not None and count > self._record.target:
+        if scaling is not None and self._record.target < min(count, scaling.max_replicas):
             self._set(min(count, scaling.max_replicas), reason)
+            self.autoscaler = Autoscaler(scaling)  # A quiet one would never lower the target again.
 
     def autoscale(self, sample: Sample) -> None:
         if self.autoscaler is None:
