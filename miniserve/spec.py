@@ -63,9 +63,13 @@ from miniserve.config import (
     LoggingConfig,
     options_that_restart,
 )
+from miniserve.exceptions import ConfigError
 
 HEAD_NODE = "head"
 """The id of the node that runs the controller."""
+
+MAX_MESSAGE_LENGTH = 500
+"""The limit for a deploy's message. The status carries that of every deploy in the history."""
 
 _DIGEST_LENGTH = 10
 
@@ -165,7 +169,7 @@ class DeployOptions(Record):
     """If set, the new version first serves only its preview, and a check has this long to pass."""
     watches_errors: bool = True
     """False if the deploy is never rolled back for its errors or its latency."""
-    message: str = ""
+    message: str = Field(default="", max_length=MAX_MESSAGE_LENGTH)
     """The user's own description of the deploy."""
     git_commit: str = ""
 
@@ -249,6 +253,16 @@ class ReplicaConfig(Record):
         others = _fields_to_hash(self, _ALWAYS_HASHED_OF_CONFIG)
         others.pop("user_config", None)
         return f"{user_hash}:{digest(others)}"
+
+
+def check_message(message: object, subject: str) -> None:
+    """Raise ConfigError if a deploy cannot have this message. `subject` names the argument."""
+    if not isinstance(message, str):
+        raise ConfigError(f"{subject} should be text, got {type(message).__name__}.")
+    if len(message) > MAX_MESSAGE_LENGTH:
+        raise ConfigError(
+            f"{subject} should have at most {MAX_MESSAGE_LENGTH} characters, got {len(message)}."
+        )
 
 
 def user_config_hash(config_id: str) -> str:

@@ -9,17 +9,21 @@ import logging
 import os
 import sys
 import sysconfig
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from miniserve.app import archive, graph, pickling
+from miniserve.app import archive, git, graph, pickling
 from miniserve.app.deployment import Application, Deployment
-from miniserve.config import ApplicationConfig, LoggingConfig
+from miniserve.config import ApplicationConfig, CanaryConfig, LoggingConfig
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
-from miniserve.spec import AppSpec, Source
+from miniserve.spec import AppSpec, DeployOptions, Source, check_message
 
 log = logging.getLogger("miniserve")
+
+Canary = float | Sequence[float] | CanaryConfig | dict[str, Any]
+"""A percentage, the percentages of several steps, or the options under `canary` in a config."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class RunTarget:
     name: str = "default"
     route_prefix: str | None = "/"
     logging_config: LoggingConfig | dict[str, Any] | None = None
+    canary: Canary | None = field(default=None, kw_only=True)
+    message: str = field(default="", kw_only=True)
 
 
 class Description(NamedTuple):
@@ -66,6 +72,9 @@ def describe(run_target: RunTarget) -> Description:
     spec = graph.describe(deployments, config.name, source)
     spec.route_prefix = config.route_prefix
     spec.logging_config = config.logging_config
+    spec.deploy_options = DeployOptions(canary=config.canary, message=run_target.message)
+    if folder is not None:
+        spec.deploy_options.git_commit = git.commit_of(folder)
     for deployment, deployment_spec in zip(deployments, spec.deployments, strict=True):
         data, has_code = _pickle(deployment)
         blobs.append(data)
@@ -82,13 +91,23 @@ def _validate(run_target: RunTarget) -> ApplicationConfig:
     if not isinstance(app, Application):
         hint = f": write {app.name}.bind()" if isinstance(app, Deployment) else ""
         raise TypeError(f"serve.run takes a bound application, not {app!r}{hint}.")
+    check_message(run_target.message, "serve.run: message")
     options = {
         "name": run_target.name,
         "route_prefix": run_target.route_prefix,
         "logging_config": run_target.logging_config,
+        "canary": _canary_options(run_target.canary),
         "import_path": "",
     }
     return ApplicationConfig.parse(options, "serve.run")
+
+
+def _canary_options(canary: Canary | None) -> CanaryConfig | dict[str, Any] | None:
+    if canary is None or isinstance(canary, CanaryConfig | dict):
+        return canary
+    if isinstance(canary, list | tuple | range):
+        return {"steps": list(canary)}
+    return {"steps": [canary]}
 
 
 def _pickle(deployment: graph.BoundDeployment) -> tuple[bytes, bool]:

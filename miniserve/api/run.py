@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 
 from miniserve import _context
 from miniserve._unsupported import refuse_keywords
-from miniserve.api.describe import RunTarget, describe
+from miniserve.api.describe import Canary, RunTarget, describe
 from miniserve.app.deployment import Application
 from miniserve.config import HTTPOptions, LoggingConfig, ProxyLocation, ServeConfig
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
-from miniserve.instance.client import Client, NotFoundError, UnreachableError
+from miniserve.instance.client import Client, Json, NotFoundError, UnreachableError
 from miniserve.instance.launch import WorkerProcess
-from miniserve.instance.waiting import wait_for_deploy
+from miniserve.instance.waiting import describe_canary, wait_for_deploy
 from miniserve.routing import current
 from miniserve.spec import AppSpec
 
@@ -76,6 +76,9 @@ def run(
     name: str = "default",
     route_prefix: str | None = "/",
     logging_config: LoggingConfig | dict[str, Any] | None = None,
+    *,
+    canary: Canary | None = None,
+    message: str = "",
     **others: Any,
 ) -> DeploymentHandle[T]:
     """Deploy an application, wait until it is running, and return a handle to its ingress.
@@ -87,11 +90,18 @@ def run(
     can reach the application. If no instance is running, one is started that ends with this
     process. With `blocking=True`, the call returns only after Ctrl-C or when the instance stops.
 
+    With `canary=10`, an update gets 10% of the requests until `miniserve promote`, and the call
+    returns once it has that share. `canary=[5, 25]` takes timed steps, and the call returns after
+    the last. A dict has the options of `canary` in a config file. `message` is kept in the history.
+
     Raises ConfigError if an option is invalid, TypeError if a deployment or one of its arguments
     cannot be pickled, and DeployFailedError if the application does not start.
     """
     refuse_keywords("run", others)
-    (handle,) = run_many([RunTarget(target, name, route_prefix, logging_config)], blocking)
+    run_target = RunTarget(
+        target, name, route_prefix, logging_config, canary=canary, message=message
+    )
+    (handle,) = run_many([run_target], blocking)
     return handle
 
 
@@ -113,6 +123,10 @@ def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[Deplo
     _refuse_repeated_names(specs)
     if client is None:
         client = _launch()
+    if any(target.canary is not None for target in targets):
+        client.require_deploy_options("a canary")
+    if any(target.message for target in targets) and not client.knows_deploy_options():
+        log.warning("The instance runs an earlier release of miniserve, which keeps no message.")
 
     for description in descriptions:
         for blob in description.blobs:
@@ -121,7 +135,9 @@ def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[Deplo
     result = client.send("POST", "run", body, began_at=began_at)
     for warning in result["warnings"]:
         log.warning("%s", warning)
-    wait_for_deploy(client, result)
+    status = wait_for_deploy(client, result)
+    for spec in specs:
+        _log_outcome(status["applications"][spec.name])
 
     if blocking:
         with contextlib.suppress(KeyboardInterrupt):
@@ -171,6 +187,13 @@ def shutdown() -> None:
 def owns_running_instance() -> bool:
     """True if this process has launched an instance, and that instance is still running."""
     return _own_worker is not None and _own_worker.is_running
+
+
+def _log_outcome(app: Json) -> None:
+    for warning in app.get("warnings", []):
+        log.warning("%s: %s", app["name"], warning)
+    if app.get("canary"):
+        log.warning("%s: %s", app["name"], describe_canary(app))
 
 
 def _launch(**settings: Any) -> Client:

@@ -2,7 +2,8 @@
 
 Each subcommand is a function in the module of the same name, and typer reads its flags from the
 signature. `inputs/` reads what the user typed, and `output/` writes what is printed.
-`foreground.py` has the signal handling of the commands that run until Ctrl-C.
+`foreground.py` has the signal handling of the commands that run until Ctrl-C, and
+`checks.py` runs the command of `deploy --check`.
 
 A command imports only what it needs, often inside its function, so that it starts quickly.
 The exit code is 0 for success, 1 for failure, and 2 for bad usage or a bad config.
@@ -20,7 +21,7 @@ from miniserve.instance.terminal import escape_controls
 # The commands, by the panel in which `--help` lists them.
 _COMMANDS = {
     "Serve": ("run", "start", "worker", "shutdown"),
-    "Change": ("deploy", "scale", "restart", "rollback", "delete"),
+    "Change": ("deploy", "promote", "scale", "restart", "rollback", "delete"),
     "Look": ("status", "events", "logs", "dashboard"),
     "Write files": ("build", "config", "manifests"),
     "Measure": ("load", "simulate"),

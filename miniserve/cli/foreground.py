@@ -1,4 +1,4 @@
-"""Signal handling for `run`, `start` and `worker`, which stay in the foreground until Ctrl-C."""
+"""Signal handling for the commands that clean up after Ctrl-C, such as `run` and `start`."""
 
 import contextlib
 import signal

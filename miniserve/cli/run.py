@@ -22,10 +22,12 @@ from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import MAX_RECORDS, Client, Json, UnreachableError
 from miniserve.instance.events import LONG_POLL_S, EventFeed
 from miniserve.instance.launch import WorkerProcess
-from miniserve.instance.waiting import wait_for_deploy, wait_for_status
+from miniserve.instance.waiting import describe_canary, wait_for_deploy, wait_for_status
 
 # The logs route cannot wait for a line, so the logs of a joined instance are polled.
 _LOG_INTERVAL_S = 0.2
+# A saved file should serve at once, and keep serving while its author looks at its errors.
+_RELOAD_OPTIONS: Json = {"canary": None, "watches_errors": False}
 
 
 @with_instance_flags
@@ -132,7 +134,7 @@ class _Runner:
         """With `read_again`, the target is read and deployed again whenever a file is saved."""
         if read_again:
             self._serve_each_save(read_again, SaveWatcher(submission))
-        self._deploy(submission)
+        self._deploy(submission, options={})
         while True:
             self._show_activity(_LOG_INTERVAL_S if self._has_joined else LONG_POLL_S)
 
@@ -152,7 +154,7 @@ class _Runner:
 
         while True:
             try:
-                self._deploy(read(), on_status=raise_if_saved)
+                self._deploy(read(), _RELOAD_OPTIONS, on_status=raise_if_saved)
             except _SavedAgain:
                 continue
             except UnreachableError:
@@ -170,9 +172,12 @@ class _Runner:
             say_on_stderr("Nothing is serving. Save a file to try again.")
 
     def _deploy(
-        self, submission: Submission, on_status: Callable[[Json], None] = lambda status: None
+        self,
+        submission: Submission,
+        options: Json,
+        on_status: Callable[[Json], None] = lambda status: None,
     ) -> None:
-        result = submission.deploy(self._client)
+        result = submission.deploy(self._client, options)
         dropped_apps = set(self._app_names) - set(submission.app_names)
         self._app_names = submission.app_names
         self._delete(dropped_apps - self._preexisting_apps)
@@ -184,6 +189,9 @@ class _Runner:
 
         self._events.skip_to(result["last_event"])
         status = wait_for_deploy(self._client, result, self._show_event, on_status)
+        for name in self._app_names:
+            if status["applications"][name].get("canary"):
+                say(f"{name}: {describe_canary(status['applications'][name])}")
         if self._announced_names != self._app_names:
             self._announced_names = self._app_names
             self._announce(status)

@@ -6,9 +6,9 @@ from typer import Argument, Option
 
 from miniserve.cli.inputs import flags
 from miniserve.cli.inputs.names import find_deployment
-from miniserve.cli.output.progress import show_rollout
+from miniserve.cli.output.progress import follow_rollout, show_changes
 from miniserve.exceptions import ConfigError
-from miniserve.instance.client import Client
+from miniserve.instance.client import Client, Json
 
 
 def scale(
@@ -39,4 +39,27 @@ def scale(
         num_replicas=count, min_replicas=min_replicas, max_replicas=max_replicas
     )
     result = client.scale(app, deployment, counts)
-    show_rollout(client, result, no_wait=no_wait)
+    show_changes(result)
+    if not no_wait:
+        follow_rollout(client, result, is_far_enough=_is_scaled_during_canary)
+
+
+def _is_scaled_during_canary(app: Json) -> bool:
+    """True if both versions have their counts. The canary itself may go on for much longer."""
+    canary = app.get("canary")
+    if canary is None or canary["stage"] not in ("preview", "serving"):
+        return False
+    if canary["stage"] == "serving" and canary["percent"] == 0:
+        return False
+    deployments = list(app["deployments"].values())
+    canary_sides = [deployment["canary"] for deployment in deployments if deployment["canary"]]
+    return all(_has_its_count(deployment) for deployment in deployments + canary_sides)
+
+
+def _has_its_count(deployment: Json) -> bool:
+    """A deployment that is unhealthy may never have it, so it is not waited for."""
+    if deployment["status"] == "UNHEALTHY":
+        return True
+    running = [replica for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
+    count: int = deployment["target_num_replicas"]
+    return len(running) == count

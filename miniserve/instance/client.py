@@ -24,6 +24,8 @@ ELAPSED_HEADER = "miniserve-elapsed-s"
 """How long ago a deploy began, so that changes made during its upload count as later ones."""
 CONFIG_PATH_HEADER = "miniserve-config-path"
 """The `path` of a ConfigError as JSON, by which the command finds the line in a config file."""
+DEPLOY_OPTIONS_FEATURE = "deploy_options"
+"""Listed under `features` in the status of a head that knows canaries, checks and messages."""
 MAX_RECORDS = 10_000
 """The most events or log lines that one request can ask for."""
 BUILD_TIMEOUT_S = 3700
@@ -117,6 +119,18 @@ class Client:
         status: Json = self.get("applications/")
         return status
 
+    def knows_deploy_options(self) -> bool:
+        """False for a head of an earlier release, which has no canaries, checks or messages."""
+        return DEPLOY_OPTIONS_FEATURE in self.status().get("features", [])
+
+    def require_deploy_options(self, wanted: str) -> None:
+        """Raise MiniserveError for a head of an earlier release. `wanted` names what it lacks."""
+        if not self.knows_deploy_options():
+            raise MiniserveError(
+                f"the instance at {self.url} runs an earlier release of miniserve, which cannot "
+                f"do {wanted}. Nothing has changed. Upgrade its head first."
+            )
+
     def upload(self, data: bytes) -> str:
         """Store a blob on the head, and return its name."""
         name: str = self.send("POST", "blobs", data, BUILD_TIMEOUT_S)["name"]
@@ -130,6 +144,16 @@ class Client:
 
     def rollback(self, app: str, deploy_number: int | None) -> DeployResult:
         return self._change(app, "rollback", {"to": deploy_number})
+
+    def promote(self, app: str) -> DeployResult:
+        self.require_deploy_options("a canary")
+        return self._change(app, "promote", {})
+
+    def pass_check(self, app: str, deploy_number: int | None) -> None:
+        self._change(app, "check/pass", {"deploy": deploy_number})
+
+    def fail_check(self, app: str, deploy_number: int | None, reason: str) -> None:
+        self._change(app, "check/fail", {"deploy": deploy_number, "reason": reason})
 
     def _change(self, app: str, action: str, body: Json) -> DeployResult:
         result: DeployResult = self.send("POST", f"applications/{_quote_name(app)}/{action}", body)

@@ -1,9 +1,9 @@
-"""The admin API's answer to a deploy, scale, restart or rollback.
+"""The admin API's answer to a request that changes an application, such as a deploy or a scale.
 
 The controller sends it once the change is stored, which is before the rollout has ended.
 """
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 Action = Literal["add", "remove", "restart", "update"]
 """What happens to a deployment. An update is made in place, and restarts nothing."""
@@ -25,6 +25,8 @@ class AppResult(TypedDict):
     changes: list[DeploymentChange]
     deploy: int | None
     """The number of the deploy that is rolling out. None if there is none, or in a dry run."""
+    continues_canary: NotRequired[bool]
+    """Present if nothing changed, and the same spec is being tried as a canary."""
 
 
 class DeployResult(TypedDict):

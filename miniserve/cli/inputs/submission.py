@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from miniserve.app import archive
+from miniserve.app import archive, git
 from miniserve.cli.inputs import flags
+from miniserve.cli.output.console import warn
 from miniserve.exceptions import ConfigError
 from miniserve.instance.client import BUILD_TIMEOUT_S, Client, Json
 from miniserve.instance.deploy_result import DeployResult
@@ -33,19 +34,35 @@ class Submission:
     def app_names(self) -> list[str]:
         return [app.get("name", "default") for app in self.config["applications"]]
 
-    def deploy(self, client: Client, *, prune: bool = False, dry_run: bool = False) -> DeployResult:
-        result: DeployResult = self._submit(client, "deploy", prune=prune, dry_run=dry_run)
+    def deploy(
+        self, client: Client, options: Json, *, prune: bool = False, dry_run: bool = False
+    ) -> DeployResult:
+        """`options` is the field of that name in the request, without the git commits."""
+        began_at = time.monotonic()
+        if "check_timeout_s" in options:
+            client.require_deploy_options("a check")
+        if options.get("canary") or any(app.get("canary") for app in self.config["applications"]):
+            client.require_deploy_options("a canary")
+
+        sources = self._upload_code(client)
+        body: Json = {"sources": sources, "prune": prune, "dry_run": dry_run}
+        if client.knows_deploy_options():
+            body["options"] = options | {"git_commits": _git_commits(sources)}
+        elif "message" in options:
+            warn("the instance runs an earlier release of miniserve, which keeps no --message.")
+        result: DeployResult = self._submit(client, "deploy", body, began_at)
         return result
 
     def build(self, client: Client) -> Json:
         """Return the config with the options that the code sets. Nothing is deployed."""
-        config: Json = self._submit(client, "build")
+        began_at = time.monotonic()
+        body = {"sources": self._upload_code(client)}
+        config: Json = self._submit(client, "build", body, began_at)
         return config
 
-    def _submit(self, client: Client, path: str, **options: bool) -> Any:
-        began_at = time.monotonic()
+    def _submit(self, client: Client, path: str, fields: Json, began_at: float) -> Any:
+        body = {"config": self.config, **fields}
         try:
-            body = {"config": self.config, "sources": self._upload_code(client), **options}
             return client.send("POST", path, body, BUILD_TIMEOUT_S, began_at)
         except ConfigError as error:
             raise self._explain(error) from None
@@ -59,7 +76,8 @@ class Submission:
             try:
                 source = archive.capture(app, self.folders + sys_path, client.upload)
             except ConfigError as error:
-                raise ConfigError(str(error), ["applications", index, "runtime_env"]) from None
+                located = ConfigError(str(error), ["applications", index, "runtime_env"])
+                raise self._explain(located) from None
             sources[self.app_names[index]] = source | {"sys_path": sys_path}
         return sources
 
@@ -79,6 +97,15 @@ class Submission:
                 except ConfigError as error_without_position:
                     return error_without_position
         return error
+
+
+def _git_commits(sources: dict[str, Json]) -> dict[str, str]:
+    """An installed package has no archive, and its `folder` says nothing about its code."""
+    return {
+        name: git.commit_of(source["folder"])
+        for name, source in sources.items()
+        if "archive" in source
+    }
 
 
 def read_submission(

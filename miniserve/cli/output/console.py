@@ -45,7 +45,12 @@ def app_url(client: Client, status: Json, app_name: str) -> str | None:
     route_prefix: str | None = status["applications"][app_name]["route_prefix"]
     if route_prefix is None or status["proxy_location"] == "Disabled":
         return None
+    return proxy_url(client, status) + route_prefix
+
+
+def proxy_url(client: Client, status: Json) -> str:
+    """Return the URL, without a path, at which this machine reaches the head's proxy."""
     http_options = status["http_options"]
     host = http_options["host"] if client.is_local else client.host
     uses_tls = bool(http_options["ssl_certfile"])
-    return url_of(host, http_options["port"], uses_tls) + route_prefix
+    return url_of(host, http_options["port"], uses_tls)

@@ -14,16 +14,18 @@ from miniserve.config.base import Options
 from miniserve.controller.admin import spec_edits
 from miniserve.controller.admin.body import read_body
 from miniserve.controller.admin.builds import Builds
+from miniserve.controller.admin.deploy_options import RequestedOptions
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.routing import API, route
 from miniserve.controller.admin.specs import config_entry
 from miniserve.controller.admin.status import instance_status
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
-from miniserve.exceptions import ConfigError
+from miniserve.controller.records import AppRecord
+from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance.client import ELAPSED_HEADER, Json
 from miniserve.instance.deploy_result import DeployResult
-from miniserve.spec import AppSpec, DeploymentSpec, Source
+from miniserve.spec import MAX_MESSAGE_LENGTH, AppSpec, DeploymentSpec, Source
 
 # An archive is larger than its files, since it is not compressed and has a header for each.
 _MAX_BLOB_BYTES = 2 * MAX_WORKING_DIR_BYTES
@@ -39,6 +41,7 @@ class Deploy(Options):
     sources: dict[str, Source] = Field({}, description="Uploaded code, by application.")
     prune: bool = False
     dry_run: bool = False
+    options: RequestedOptions = RequestedOptions.parse({})
 
 
 class Run(Options):
@@ -57,6 +60,14 @@ class Restart(Options):
 
 class Rollback(Options):
     to: Int | None = Field(None, description="The number of a deploy in the history.")
+
+
+class PassCheck(Options):
+    deploy: Int = Field(description="The number of the deploy whose preview was checked.")
+
+
+class FailCheck(PassCheck):
+    reason: str = Field("its check failed.", min_length=1, max_length=MAX_MESSAGE_LENGTH)
 
 
 class ApplicationRoutes:
@@ -90,7 +101,7 @@ class ApplicationRoutes:
 
         The response comes once the change is stored, before it is running.
         """
-        await self._deploys.deploy(body, sources={}, prune=True)
+        await self._deploys.deploy(body, sources={}, options=RequestedOptions.parse({}), prune=True)
         return Response()
 
     @route("DELETE", API + "/applications/")
@@ -119,6 +130,7 @@ class ApplicationRoutes:
         return await self._deploys.deploy(
             ServeConfig.parse(body.config),
             body.sources,
+            body.options,
             prune=body.prune,
             dry_run=body.dry_run,
             elapsed_s=_elapsed_s(request),
@@ -172,15 +184,41 @@ class ApplicationRoutes:
     @route("POST", _APP + "/restart")
     async def restart(self, app: str, body: Restart) -> DeployResult:
         """Replace the replicas with new ones of the same code, as a rolling update."""
-        return await self._deploys.edit(
-            "restart", app, lambda record: spec_edits.restarted(record.spec, body.deployment)
-        )
+
+        def restarted(record: AppRecord) -> AppSpec:
+            if record.canary is not None:
+                raise MiniserveError(
+                    f"application {app} cannot restart while it has a canary. End that first, "
+                    f"with `miniserve promote {app}` or `miniserve rollback {app}`."
+                )
+            return spec_edits.restarted(record.spec, body.deployment)
+
+        return await self._deploys.edit("restart", app, restarted)
 
     @route("POST", _APP + "/rollback")
     async def rollback(self, app: str, body: Rollback) -> DeployResult:
         """Return to an earlier deploy: by default, the last good one of another version."""
         return await self._deploys.edit(
             "rollback", app, lambda record: spec_edits.rolled_back(record, body.to)
+        )
+
+    @route("POST", _APP + "/promote")
+    async def promote(self, app: str) -> DeployResult:
+        """Give the application's canary all the requests, and retire the version before it."""
+        return await self._deploys.decide(app, lambda: self._controller.promote(app))
+
+    @route("POST", _APP + "/check/pass")
+    async def pass_check(self, app: str, body: PassCheck) -> DeployResult:
+        """Let a deploy that serves only its preview go on."""
+        return await self._deploys.decide(
+            app, lambda: self._controller.pass_check(app, body.deploy)
+        )
+
+    @route("POST", _APP + "/check/fail")
+    async def fail_check(self, app: str, body: FailCheck) -> DeployResult:
+        """Roll back a deploy that waits for its check. A first deploy fails instead."""
+        return await self._deploys.decide(
+            app, lambda: self._controller.abort(app, body.deploy, body.reason)
         )
 
     @route("DELETE", _APP)

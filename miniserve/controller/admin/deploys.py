@@ -11,6 +11,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from miniserve.config import HTTPOptions, ServeConfig, options_that_restart
 from miniserve.controller.admin.builds import Builds
 from miniserve.controller.admin.change_order import Change, ChangeOrder, PendingChange
+from miniserve.controller.admin.deploy_options import (
+    RequestedOptions,
+    ignored_canary_warnings,
+    refuse_checks_without_http,
+)
 from miniserve.controller.admin.spec_diff import diff_specs
 from miniserve.controller.admin.specs import batch_size_warnings, check_route_prefixes, finalize
 from miniserve.controller.core import Controller
@@ -35,6 +40,7 @@ class Deploys:
         self,
         config: ServeConfig,
         sources: dict[str, Source],
+        options: RequestedOptions,
         *,
         prune: bool,
         dry_run: bool = False,
@@ -60,6 +66,8 @@ class Deploys:
             pending.raise_if_overtaken()
             if is_client_gone and await is_client_gone():
                 raise MiniserveError("the client left during the build, so nothing was deployed.")
+            for spec in built.specs:
+                spec.deploy_options = options.for_app(spec)
 
             def store() -> DeployResult:
                 result = self._store_deploy(built.specs, pending, dry_run=dry_run)
@@ -91,6 +99,18 @@ class Deploys:
                 raise MiniserveError(f"application {app_name} is being deleted.")
             result = self._store_specs([next_spec(record)], removed=[], dry_run=False)
             self._order.record(change)
+            return result
+
+        return await self._mailbox.ask(store)
+
+    async def decide(self, app_name: str, decision: Callable[[], None]) -> DeployResult:
+        """Carry out a decision about an application's canary or check. It stores no new spec."""
+
+        def store() -> DeployResult:
+            deploy = self._controller.app(app_name).record.history[-1]
+            app_result = AppResult(version=deploy.spec.version, changes=[], deploy=deploy.number)
+            result = self._result({app_name: app_result}, removed=[])
+            decision()
             return result
 
         return await self._mailbox.ask(store)
@@ -168,19 +188,19 @@ class Deploys:
             )
             for spec in specs
         }
-        result = DeployResult(
-            applications=app_results,
-            removed=removed,
-            http_options=[],
-            warnings=[],
-            last_event=self._last_event_id(),
-        )
+        result = self._result(app_results, removed)
+        changed = [spec for spec in specs if app_results[spec.name]["changes"]]
+        unchanged = [spec for spec in specs if not app_results[spec.name]["changes"]]
+        refuse_checks_without_http(changed, self._cluster.settings.proxy_location)
+        for spec in unchanged:
+            if apps[spec.name].record.canary is not None:
+                app_results[spec.name]["continues_canary"] = True
         if dry_run:
             return result
 
-        changed = [spec for spec in specs if app_results[spec.name]["changes"]]
-        unchanged = [spec for spec in specs if not app_results[spec.name]["changes"]]
         self._controller.apply(changed, removed)
+        for spec in changed:
+            result["warnings"] += ignored_canary_warnings(spec, apps[spec.name].record)
         for spec in unchanged:
             apps[spec.name].confirm(spec)
         # An unchanged application may be in the middle of an earlier deploy of the same spec.
@@ -190,6 +210,16 @@ class Deploys:
             if record.phase == "deploying":
                 app_result["deploy"] = record.history[-1].number
         return result
+
+    def _result(self, app_results: dict[str, AppResult], removed: list[str]) -> DeployResult:
+        """Begin the answer to a change. Call this before the change records any event."""
+        return DeployResult(
+            applications=app_results,
+            removed=removed,
+            http_options=[],
+            warnings=[],
+            last_event=self._last_event_id(),
+        )
 
     def _current_spec(self, app_name: str) -> AppSpec | None:
         """Return the spec to compare a deploy with. A failed or deleted application has none."""

@@ -17,6 +17,7 @@ from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import Deploy, Phase
 from miniserve.controller.rollout.application import Application
 from miniserve.instance import home
+from miniserve.instance.client import DEPLOY_OPTIONS_FEATURE
 from miniserve.spec import HEAD_NODE
 from miniserve.wire.messages import PREVIEW_PATH
 
@@ -39,6 +40,7 @@ def instance_status(controller: Controller) -> Json:
     http_options.update(settings.http_options.model_dump(include=_LISTENING_OPTIONS))
     return {
         "version": __version__,
+        "features": [DEPLOY_OPTIONS_FEATURE],
         "address": home.address(admin_host, settings.admin_port),
         "controller_info": {"pid": os.getpid(), "node_id": HEAD_NODE},
         "proxy_location": settings.proxy_location.value,
