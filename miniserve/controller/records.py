@@ -114,15 +114,26 @@ class Replica(Stored):
     is_canary: bool = False
     """True if it belongs to the canary's deployment of that name."""
 
-    # These two are not stored.
+    # These are not stored.
     dropped_in_seq: int | None = Field(default=None, exclude=True)
     """The `seq` of the first route that left it out."""
     can_resume: bool = Field(default=False, exclude=True)
     """True if this controller stopped it while it was running, so the stop can be taken back."""
+    last_traceback: str = Field(default="", exclude=True)
+    """The latest exception of one of its handlers."""
 
     @property
     def key(self) -> str:
         return self.id
+
+
+class CallChunk(Record):
+    """Some consecutive calls of one version. See `rollout/recent_calls.py`."""
+
+    requests: int = 0
+    errors: int = 0
+    success_times: list[int] = []
+    """A histogram of the service times of the calls that succeeded."""
 
 
 class DeploymentRecord(Stored):
@@ -147,6 +158,8 @@ class DeploymentRecord(Stored):
     """A moving average of the time that a replica takes to become ready."""
     stop_first_from: int | None = None
     """The most replicas that have served since an update found no room for an extra one."""
+    baseline: list[CallChunk] = []
+    """The last calls of the stable version, which an update is compared with."""
     canary_id: int = NO_CANARY
     """The canary that this deployment runs, beside the application's own of the same name."""
 
@@ -199,6 +212,19 @@ class Deploy(Record):
     options: DeployOptions = DeployOptions()
 
 
+class WatchRecord(Record):
+    """An update that is being judged by its requests. See `rollout/watch.py`."""
+
+    old: AppSpec
+    """The spec that it is compared with, and would be rolled back to."""
+    behaviour: str
+    """A hash of the update's versions and user_configs. Scaling does not change it."""
+    is_judged: bool = True
+    """False if the deploy has turned verdicts off. The watch then only renews the baselines."""
+    until: float | None = None
+    """When the watch ends. None until the rollout has finished."""
+
+
 class AppRecord(Stored):
     """An application's spec and phase, the specs that it can return to, and its history."""
 
@@ -221,6 +247,9 @@ class AppRecord(Stored):
     """Set while `spec` runs as a canary beside `stable`."""
     watch_until: float = 0
     """When the rollback window ends."""
+    watch: WatchRecord | None = None
+    warnings: dict[str, str] = {}
+    """What the watch has noticed about the last update, by topic."""
     message: str = ""
     """What went wrong with the last deploy, in full."""
     failure_summary: str = ""

@@ -29,6 +29,7 @@ class RouterReports:
                 continue
             with self._registry.guard(deployment.record.app):
                 deployment.handle_load(router, load, report.span_s)
+                self._registry.apps[deployment.record.app].watch.handle_load(deployment, load)
                 if may_scale and load.queued and deployment.record.target == 0:
                     deployment.autoscale(cpu=0)  # A cold start should not wait for the next tick.
                     cluster.is_dirty = True

@@ -32,6 +32,7 @@ class UserTelemetry:
         replica = node.replicas.get(error.replica_id)
         if replica is None:
             return
+        replica.last_traceback = error.traceback
         origin = {"time": self._cluster.now, "app": replica.app, "deployment": replica.deployment}
         self.errors.append(origin | error.model_dump())
 

@@ -109,6 +109,8 @@ def _app_status(cluster: Cluster, app: Application) -> Json:
         "can_serve": _can_app_serve(app),
         "version": spec.version,
         "watched_for_s": _rollback_window_left_s(cluster, app),
+        "is_watched": _is_watched(app),
+        "warnings": list(record.warnings.values()),
         "route_prefix": spec.route_prefix,
         "ingress": spec.ingress,
         "docs_path": spec.docs_path,
@@ -197,6 +199,16 @@ def _can_app_serve(app: Application) -> bool:
     if app.record.phase == "deleting" or not app.deployments:
         return False
     return all(can_serve(deployment) for deployment in app.deployments.values())
+
+
+def _is_watched(app: Application) -> bool:
+    """True while crashes, errors or latency can still roll the last update back."""
+    record = app.record
+    if record.phase not in ("deploying", "running"):
+        return False
+    if record.watch is not None and record.watch.is_judged:
+        return True
+    return record.previous_stable is not None
 
 
 def _rollback_window_left_s(cluster: Cluster, app: Application) -> float:

@@ -19,10 +19,16 @@ from miniserve.controller.rollout.canary_side import CanarySide
 from miniserve.controller.rollout.canary_stages import scaled_stable
 from miniserve.controller.rollout.containment import Containment
 from miniserve.controller.rollout.deployment import Deployment
-from miniserve.controller.rollout.failure_checks import crash_fault, error_fault, stall_fault
+from miniserve.controller.rollout.failure_checks import (
+    crash_fault,
+    error_fault,
+    stall_fault,
+    window_end_after_crashes,
+)
 from miniserve.controller.rollout.faults import Fault, headline
 from miniserve.controller.rollout.history import record_outcome
 from miniserve.controller.rollout.phases import AppEvent, next_phase
+from miniserve.controller.rollout.watch import Watch
 from miniserve.spec import AppSpec, DeploymentSpec
 from miniserve.wire.messages import NO_CANARY, CanarySplit
 
@@ -35,6 +41,7 @@ class Application:
         self.name = record.spec.name
         self.deployments: dict[str, Deployment] = {}
         self.containment = Containment(cluster, self.name)
+        self.watch = Watch(cluster, self)
         self._cluster = cluster
         self._canary_side = CanarySide(cluster, self.name)
         self._canary: Canary | None = None
@@ -104,7 +111,7 @@ class Application:
         deployments = self.deployments.values()
         if self.record.phase == "failed":
             return all(deployment.has_retired for deployment in deployments)
-        if self.record.phase != "running" or self.record.previous_stable:
+        if self.record.phase != "running" or self.record.previous_stable or self.record.watch:
             return False
         return all(deployment.is_at_rest for deployment in deployments)
 
@@ -137,6 +144,7 @@ class Application:
         if not self._cluster.is_closing and self.record.phase != "deleting":
             self._end_rollback_window_if_over()
             self._check_for_failure()
+            self._check_requests()
         canary = self.canary
         if canary is not None and not self._cluster.is_closing:
             if not canary.is_complete:
@@ -365,9 +373,16 @@ class Application:
     # Failures
 
     def _end_rollback_window_if_over(self) -> None:
-        if self.record.previous_stable and self._cluster.now > self.record.watch_until:
-            self.record.previous_stable = None
-            self._cluster.store.put(self.record)
+        record = self.record
+        if record.previous_stable is None:
+            return
+        until = window_end_after_crashes(self.deployments.values(), record.watch_until)
+        if until > record.watch_until:
+            record.watch_until = until
+            self._cluster.store.put(record)
+        if self._cluster.now > record.watch_until:
+            record.previous_stable = None
+            self._cluster.store.put(record)
 
     def _check_for_failure(self) -> None:
         record = self.record
@@ -397,6 +412,11 @@ class Application:
             if fault:
                 self._roll_back(rollback_target, fault)
                 return
+
+    def _check_requests(self) -> None:
+        verdict = self.watch.check()
+        if verdict:
+            self._roll_back(verdict.rollback_target, verdict.fault)
 
     def _check_rollout(self, deployment: Deployment) -> Fault | None:
         """Return why the deployment cannot reach its spec. A stall also condemns hung replicas."""

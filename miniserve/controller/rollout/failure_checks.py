@@ -3,7 +3,7 @@
 `Application._check_for_failure` calls them at the start of each pass, so a new check needs a call
 there. `error_fault` and `stall_fault` look at one deployment while its spec is being rolled out.
 `crash_fault` compares the application with a spec that it could return to, so it also applies after
-the rollout, until the rollback window ends.
+the rollout, until the rollback window ends. `watch.py` adds the checks of errors and latency.
 """
 
 from collections.abc import Iterable
@@ -60,3 +60,19 @@ def crash_fault(deployments: Iterable[Deployment], rollback_target: AppSpec) -> 
         f"Deployment {last.spec.name}: {crashes} new replicas died or turned unhealthy. The last:",
         last.health.error,
     )
+
+
+def window_end_after_crashes(deployments: Iterable[Deployment], until: float) -> float:
+    """The end of a rollback window, given that a crash inside it begins it again.
+
+    The replacement gets a whole window after its start. Otherwise a lone replica that turns
+    unhealthy after half of the window would never fail a second time within it.
+    """
+    extended = until
+    for deployment in deployments:
+        crashed_at = deployment.health.crashed_at
+        is_first_crash = 0 < deployment.record.crashes < _CRASHES_THAT_FAIL
+        if is_first_crash and crashed_at is not None and crashed_at <= until:
+            ready_at = crashed_at + (deployment.record.startup_s or 0)
+            extended = max(extended, ready_at + deployment.spec.config.rollback_window_s)
+    return extended

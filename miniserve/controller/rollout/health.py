@@ -25,6 +25,8 @@ class Health:
         """How many starts in a row have failed."""
         self.error = ""
         """Why the last replica failed to start or crashed."""
+        self.crashed_at: float | None = None
+        """When a replica last crashed."""
         self.is_recovering = False
         """True from a crash until the wanted number of replicas is ready again."""
         self.retry_at = 0.0
@@ -48,6 +50,7 @@ class Health:
 
     def on_crash(self, replica: Replica, crash: Crash, error: str, target: int) -> None:
         self.error = error
+        self.crashed_at = self._cluster.now
         self.is_recovering = True
         if self._cluster.now - replica.since < _EARLY_CRASH_S:
             self._early_crashes += 1
