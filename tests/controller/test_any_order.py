@@ -33,6 +33,7 @@ apps = st.sampled_from(["app", "app", "other"])
 picks = st.integers(0, 11)
 rooms = st.sampled_from([{"CPU": 2}, {"CPU": 4}, {"CPU": 3, "GPU": 2}])
 codes = st.sampled_from(["good", "good 2", "good 3", "raises", "hangs"])
+good_codes = st.sampled_from(["good 2", "good 3"])
 counts = st.sampled_from(
     [{"num_replicas": count} for count in (3, 1, 2, 5)] + [{"autoscaling_config": ELASTIC}]
 )
@@ -101,6 +102,20 @@ class AnyOrder(RuleBasedStateMachine):
     def reconfigure_canary(self, app, config, how, then):
         with contextlib.suppress(ConfigError):
             self.change(app, then, how, config=config)
+
+    @rule(code=good_codes, is_chain=st.booleans(), how=canaries, then=aftermaths)
+    def begin_promotion(self, code, is_chain, how, then):
+        """Chance alone seldom gets this far, so the rules that follow would miss a promotion."""
+        front = "good" if is_chain else None
+        self.change("app", (0, 0), code="good", config=None, front=front)
+        self.world.run(4)
+        with contextlib.suppress(ConfigError):
+            self.change("app", (0, 0), how, code=code, front=front and code)
+        for _ in range(2):
+            if self.world.canary() and self.world.canary().stage != "promoting":
+                self.world.run(2)
+                self.have_canaries_ended()
+        self.go_on(then)
 
     @precondition(lambda self: self.apps_with_canary())
     @rule(pick=picks, is_good=st.sampled_from([True, True, False]), then=aftermaths)
