@@ -172,6 +172,8 @@ class DeployOptions(Record):
     message: str = Field(default="", max_length=MAX_MESSAGE_LENGTH)
     """The user's own description of the deploy."""
     git_commit: str = ""
+    returns_to: int | None = None
+    """For a rollback by hand, the number of the deploy whose spec it deploys again."""
 
 
 class AppSpec(Record):

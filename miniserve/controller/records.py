@@ -210,6 +210,8 @@ class Deploy(Record):
     message: str = ""
     """What went wrong, if anything did."""
     options: DeployOptions = DeployOptions()
+    rolled_back_by: int | None = None
+    """The number of the rollback by hand that left this deploy. `outcome` stays as it was."""
 
 
 class WatchRecord(Record):

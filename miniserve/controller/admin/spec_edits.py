@@ -6,9 +6,9 @@ from typing import Any
 from miniserve.config import ApplicationConfig, DeploymentConfig
 from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.core import UnknownNameError
-from miniserve.controller.records import AppRecord
+from miniserve.controller.records import AppRecord, Deploy
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.spec import AppSpec, DeploymentSpec
+from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions
 
 
 def scaled(spec: AppSpec, name: str, counts: Mapping[str, int]) -> AppSpec:
@@ -67,20 +67,53 @@ def restarted(spec: AppSpec, name: str | None) -> AppSpec:
 
 
 def rolled_back(record: AppRecord, number: int | None) -> AppSpec:
-    """Return the spec of the deploy `number`.
+    """Return the spec of the deploy `number`, or else of the deploy before, as a rollback."""
+    deploy = _deploy_before(record) if number is None else _find_deploy(record, number)
+    # The user has judged the present version. Fewer errors must not bring it back.
+    options = DeployOptions(
+        returns_to=deploy.number, git_commit=deploy.options.git_commit, watches_errors=False
+    )
+    return deploy.spec.model_copy(update={"deploy_options": options})
 
-    Without a number, that is the last successful deploy whose code or user_config differs.
+
+def _deploy_before(record: AppRecord) -> Deploy:
+    """The last successful deploy whose code or user_config differs, and was not left by hand.
+
+    After a rollback, the search goes on from the deploy that it returned to. So with deploys 1 to
+    4, a rollback to 2 and then a plain one lead to 1, and not to 3.
     """
-    name = record.spec.name
-    if number is None:
-        for deploy in reversed(record.history):
-            if deploy.outcome == "succeeded" and deploy.spec.identity != record.spec.identity:
-                return deploy.spec
-        raise MiniserveError(f"application {name} has no earlier version to return to.")
+    latest = record.history[-1]
+    unwanted_identities = set()
+    # A canary may differ only in options such as max_ongoing_requests, and a rollback ends it too.
+    if latest.outcome != "deploying" or latest.options.canary is None:
+        unwanted_identities.add(record.spec.identity)
 
+    highest_number = latest.number
     for deploy in reversed(record.history):
+        if deploy.rolled_back_by is not None:
+            unwanted_identities.add(deploy.spec.identity)
+        if deploy.number > highest_number:
+            continue
+        if deploy.outcome == "succeeded" and deploy.spec.identity not in unwanted_identities:
+            return deploy
+        if deploy.options.returns_to is not None and deploy.outcome != "rolled_back":
+            highest_number = deploy.options.returns_to
+
+    name = record.spec.name
+    message = f"application {name} has no earlier version to return to."
+    if any(deploy.rolled_back_by is not None for deploy in record.history):
+        message += (
+            " A version that was rolled back by hand is skipped. To return to one, take its number"
+            f" from `miniserve rollback {name} --history` and pass it with --to."
+        )
+    raise MiniserveError(message)
+
+
+def _find_deploy(record: AppRecord, number: int) -> Deploy:
+    for deploy in record.history:
         if deploy.number == number:
-            return deploy.spec
+            return deploy
+    name = record.spec.name
     numbers = ", ".join(str(deploy.number) for deploy in record.history)
     raise UnknownNameError(f"application {name} has no deploy {number}. There are: {numbers}.")
 

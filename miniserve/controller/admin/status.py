@@ -218,7 +218,12 @@ def _rollback_window_left_s(cluster: Cluster, app: Application) -> float:
 
 
 def _deploy_status(deploy: Deploy) -> Json:
-    return deploy.model_dump(exclude={"spec", "options"}) | {"version": deploy.spec.version}
+    return deploy.model_dump(exclude={"spec", "options"}) | {
+        "version": deploy.spec.version,
+        "description": deploy.options.message,
+        "git_commit": deploy.options.git_commit or None,
+        "returns_to": deploy.options.returns_to,
+    }
 
 
 def _append_line(text: str, line: str) -> str:

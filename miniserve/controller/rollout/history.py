@@ -25,6 +25,8 @@ def after_deploy(present: AppRecord | None, spec: AppSpec, now: float) -> AppRec
         record.generation = present.generation + 1
     canary_stages.apply_deploy(present, record, options, now)
     record.history = _history_with_deploy(record, options, now)
+    if present is not None and options.returns_to is not None:
+        _mark_rolled_back_by_hand(record.history, present)
     return record
 
 
@@ -46,6 +48,30 @@ def record_outcome(record: AppRecord, outcome: DeployOutcome) -> None:
         if deploy.outcome in ("deploying", "succeeded"):
             deploy.outcome = outcome
             deploy.message = record.message
+            if outcome == "rolled_back":
+                _unmark_restored(record, deploy)
+
+
+def _mark_rolled_back_by_hand(history: list[Deploy], present: AppRecord) -> None:
+    """Mark the deploys that `present` serves or rolls out, which the last of `history` leaves."""
+    rollback = history[-1]
+    left_identities = {spec.identity for spec in (present.spec, present.stable) if spec}
+    left_identities.discard(rollback.spec.identity)
+    interrupted = [deploy.number for deploy in present.history if deploy.outcome == "deploying"]
+    for index, deploy in reversed(list(enumerate(history[:-1]))):
+        if deploy.rolled_back_by is not None or deploy.outcome in ("rolled_back", "failed"):
+            continue
+        if deploy.number in interrupted or deploy.spec.identity in left_identities:
+            history[index] = deploy.model_copy(update={"rolled_back_by": rollback.number})
+        elif deploy.outcome == "succeeded":
+            return
+
+
+def _unmark_restored(record: AppRecord, undone: Deploy) -> None:
+    """If `undone` was a rollback by hand, the version that it tried to leave is serving again."""
+    for deploy in record.history:
+        if deploy.rolled_back_by == undone.number and deploy.spec.identity == record.spec.identity:
+            deploy.rolled_back_by = None
 
 
 def _history_with_deploy(record: AppRecord, options: DeployOptions, now: float) -> list[Deploy]:
