@@ -257,6 +257,8 @@ class AppRecord(Stored):
     failure_summary: str = ""
     """Why the application failed, in one line for its clients. Earlier releases store none."""
     history: list[Deploy] = []
+    held_prefixes: list[str] | None = None
+    """The route prefixes whose requests it gets. None until a pass of `rollout/prefixes.py`."""
 
     @property
     def key(self) -> str:

@@ -176,9 +176,8 @@ class Deploys:
     ) -> DeployResult:
         """Store the specs that differ from the current ones, and delete the `removed` apps."""
         apps = self._controller.apps
-        affected = {spec.name for spec in specs}.union(removed)
-        others = {name: app.record for name, app in apps.items() if name not in affected}
-        check_route_prefixes(specs, others)
+        staying = {name: app.record for name, app in apps.items() if name not in removed}
+        check_route_prefixes(specs, staying)
 
         app_results = {
             spec.name: AppResult(

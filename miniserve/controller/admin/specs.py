@@ -111,11 +111,24 @@ def batch_size_warnings(spec: AppSpec) -> list[str]:
     ]
 
 
-def check_route_prefixes(specs: Sequence[AppSpec], others: Mapping[str, AppRecord]) -> None:
-    """Refuse a route prefix that two of `specs` share, or that one of the `others` holds."""
+def check_route_prefixes(specs: Sequence[AppSpec], records: Mapping[str, AppRecord]) -> None:
+    """Refuse a route prefix that two of `specs` share, or that another application has.
+
+    `records` are those of all applications that the change does not delete.
+    """
+    names = {spec.name for spec in specs}
+    others = {name: record for name, record in records.items() if name not in names}
     owner_by_prefix = _route_prefix_owners(others)
+    # An application may keep a prefix that it has taken over from one that can still roll back.
+    for name in names & records.keys():
+        prefix = records[name].spec.route_prefix
+        if prefix and records[name].phase != "deleting":
+            owner_by_prefix.pop(prefix, None)
+
     for index, spec in enumerate(specs):
-        if not spec.route_prefix:
+        # A rollback is never refused for its prefix. See `rollout/prefixes.py`.
+        is_rollback = spec.deploy_options and spec.deploy_options.returns_to is not None
+        if not spec.route_prefix or is_rollback:
             continue
         owner = owner_by_prefix.setdefault(spec.route_prefix, spec.name)
         if owner == spec.name:

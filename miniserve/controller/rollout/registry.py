@@ -14,6 +14,7 @@ from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.history import after_delete, after_deploy
+from miniserve.controller.rollout.prefixes import assign_prefixes
 from miniserve.controller.rollout.restore import restore_application
 from miniserve.spec import AppSpec
 from miniserve.wire.messages import DeploymentKey, Preview
@@ -118,6 +119,8 @@ class AppRegistry:
             app.recover()
             with app.containment.guard():
                 app.reconcile()
+        assign_prefixes(self._cluster, list(self.apps.values()))
+        for app in list(self.apps.values()):
             if app.is_deleted:
                 del self.apps[app.name]
                 self._cluster.store.delete(app.record)
@@ -126,9 +129,12 @@ class AppRegistry:
     def route_prefixes(self) -> dict[str, DeploymentKey]:
         """The ingress that serves each route prefix."""
         prefixes = {}
-        for spec in self.map_apps(lambda app: app.serving_spec):
-            if spec is not None and spec.route_prefix:
-                prefixes[spec.route_prefix] = (spec.name, spec.ingress)
+        for app in self.apps.values():
+            spec = app.serving_spec
+            if spec is None:
+                continue
+            for prefix in app.record.held_prefixes or ():
+                prefixes[prefix] = (spec.name, spec.ingress)
         return prefixes
 
     def previews(self) -> dict[str, Preview]:
