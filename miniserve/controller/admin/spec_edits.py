@@ -82,13 +82,12 @@ def _deploy_before(record: AppRecord) -> Deploy:
     After a rollback, the search goes on from the deploy that it returned to. So with deploys 1 to
     4, a rollback to 2 and then a plain one lead to 1, and not to 3.
     """
-    latest = record.history[-1]
     unwanted_identities = set()
-    # A canary may differ only in options such as max_ongoing_requests, and a rollback ends it too.
-    if latest.outcome != "deploying" or latest.options.canary is None:
+    # A canary may have the stable code and user_config, and a rollback must only end it.
+    if record.canary is None:
         unwanted_identities.add(record.spec.identity)
 
-    highest_number = latest.number
+    highest_number = record.history[-1].number
     for deploy in reversed(record.history):
         if deploy.rolled_back_by is not None:
             unwanted_identities.add(deploy.spec.identity)

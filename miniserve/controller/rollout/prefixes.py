@@ -33,7 +33,7 @@ class _Assignment:
     def __init__(self, cluster: Cluster, apps: Sequence[Application]) -> None:
         self._cluster = cluster
         self._all_apps = apps
-        self._apps = [app for app in apps if app.serving_spec is not None]
+        self._apps = [app for app in apps if app.record.phase != "deleting"]
         self._holders: dict[str, Application] = {}
         for app in self._apps:
             for prefix in app.record.held_prefixes or ():
@@ -172,10 +172,12 @@ def _claim(app: Application) -> str | None:
 
 
 def _has_settled(app: Application) -> bool:
-    """True unless a deploy is still starting the application's replicas."""
+    """True unless a deploy is still starting replicas, or has a canary or a check."""
     record = app.record
     if record.phase != "deploying":
         return True
+    if record.canary is not None:
+        return False
     if record.stable is not None:
         return app.serving_spec is not record.stable
     deployments = [app.deployments.get(spec.name) for spec in record.spec.deployments]

@@ -75,10 +75,10 @@ def test_a_version_is_not_marked_if_the_rollback_that_left_it_failed():
     assert code_of(rolled_back(record_of(world), None)) == "b"
 
 
-def test_a_rollback_ends_a_canary_that_changes_only_an_option():
+def test_a_rollback_ends_a_canary_of_the_same_code():
     world = play("a b")
     options = DeployOptions(canary=CanaryConfig.parse({"steps": [10]}))
-    changed = deployment(code="b", max_ongoing_requests=9)
+    changed = deployment(code="b").with_version(restarts=1)
     world.controller.apply([AppSpec(name="app", deployments=[changed], deploy_options=options)])
     world.controller.apply([rolled_back(record_of(world), None)])
     assert record_of(world).spec.deployments == [deployment(code="b")]

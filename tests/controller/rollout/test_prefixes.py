@@ -7,7 +7,7 @@ import pytest
 from miniserve.controller.admin.spec_edits import rolled_back
 from miniserve.controller.admin.specs import check_route_prefixes
 from miniserve.exceptions import ConfigError
-from miniserve.spec import AppSpec
+from miniserve.spec import AppSpec, DeployOptions
 from tests.support.harness import wait_until
 from tests.support.world import World, deployment
 
@@ -95,6 +95,19 @@ def test_a_prefix_stays_with_its_holder_until_the_new_application_is_ready():
     world.apply(app_spec("a", "/y"), app_spec("b", "/x", "hangs"))
     world.run_until(lambda: world.phase("a") == "running")
     assert world.served() == {"/x": "a", "/y": "a"}
+
+
+def test_a_prefix_stays_with_its_holder_while_the_new_application_is_checked():
+    world = PrefixWorld(a="/x")
+    world.needed = {"/x"}
+    checked = app_spec("b", "/x")
+    checked.deploy_options = DeployOptions(check_timeout_s=60)
+    world.apply(app_spec("a", "/y"), checked)
+    world.run_until(lambda: world.record("b").canary.stage == "preview")
+    world.run(2)
+    assert world.served() == {"/x": "a", "/y": "a"}
+    world.controller.pass_check("b", 1)
+    world.assert_ends_with(a="/y", b="/x")
 
 
 def test_the_prefix_of_a_deleted_application_passes_on_at_once():
