@@ -1,5 +1,6 @@
 """Waits for a change to take effect, by polling the instance's status and events."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ def is_canary_holding(app: Json) -> bool:
     canary = app.get("canary")  # A head of an earlier release sends none.
     if canary is None or canary["stage"] != "serving":
         return False
-    return canary["step_duration_s"] is None and canary["percent"] > 0
+    has_its_share = math.isclose(canary["percent"], canary["steps"][canary["step"]], abs_tol=1e-6)
+    return canary["step_duration_s"] is None and has_its_share
 
 
 def is_watched(app: Json) -> bool:

@@ -134,6 +134,8 @@ class Application:
     def confirm(self, spec: AppSpec) -> None:
         """Note a deploy that changes nothing, although its config may be written differently."""
         self.record.spec.config = spec.config
+        if self.canary and spec.deploy_options and spec.deploy_options.canary:
+            self.canary.change_steps(spec.deploy_options.canary)
         if self.record.phase == "running":
             self.record.message = ""
         self._cluster.store.put(self.record)

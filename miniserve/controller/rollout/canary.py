@@ -13,6 +13,7 @@ A promotion keeps that promise to its end, because the two versions never share 
 
 from collections.abc import Mapping
 
+from miniserve.config import CanaryConfig
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import AppRecord, CanaryRecord, CanaryStage
 from miniserve.controller.rollout.canary_side import CanarySide
@@ -96,6 +97,19 @@ class Canary:
             self._enter("serving", "passed its check")
         else:
             self._enter("promoting", "passed its check, and is taking over")
+
+    def change_steps(self, config: CanaryConfig) -> None:
+        """Follow other steps, from their first, when the same spec is deployed again."""
+        state = self.state
+        is_same = (state.steps, state.step_duration_s) == (config.steps, config.duration_s)
+        if is_same or state.stage == "promoting" or not self._specs:
+            return
+        state.steps = config.steps
+        state.step_duration_s = config.duration_s
+        state.step = 0
+        if state.stage == "serving":
+            state.since = self._cluster.now
+        self._save()
 
     def promote(self) -> None:
         self._enter("promoting", "is promoted")

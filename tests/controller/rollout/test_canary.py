@@ -3,6 +3,7 @@
 import pytest
 
 from miniserve.exceptions import ConfigError, MiniserveError
+from miniserve.spec import DeployOptions
 from miniserve.wire.messages import canary_key
 from tests.support.world import World, deployment
 
@@ -150,6 +151,17 @@ def test_a_scale_applies_to_both_versions_and_the_canary_goes_on():
     assert len(world.router.members(MODEL)) == 11
     assert len(world.router.members(canary_key(MODEL))) == 2
     assert (share(world), latest(world).number) == (0.1, number)
+
+
+def test_the_same_spec_with_another_share_moves_the_canary_to_it():
+    world = serving(deployment())
+    hold(world, deployment(code="good 2"))
+    replicas = world.router.members(canary_key(MODEL))
+    app = world.controller.apps["app"]
+    options = DeployOptions.model_validate({"canary": {"steps": [50]}})
+    app.confirm(app.record.spec.model_copy(update={"deploy_options": options}))
+    world.run(2)
+    assert (share(world), world.router.members(canary_key(MODEL))) == (0.5, replicas)
 
 
 def test_another_canary_replaces_the_first():
