@@ -24,8 +24,9 @@ import secrets
 from typing import Any
 
 from miniserve.controller.records import AppRecord, CanaryRecord, CanaryStage
+from miniserve.controller.rollout.changes import behaviour_of, has_changed
 from miniserve.exceptions import ConfigError
-from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, digest
+from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions
 
 NEXT_STAGES: dict[CanaryStage, tuple[CanaryStage, ...]] = {
     "starting": ("preview", "serving"),
@@ -53,7 +54,7 @@ def changed_deployments(stable: AppSpec | None, spec: AppSpec) -> list[Deploymen
         return changed
     for new in spec.deployments:
         old = stable.find(new.name)
-        if old is not None and _behaviour(old) != _behaviour(new):
+        if old is not None and has_changed(old, new):
             changed.append(new)
     return changed
 
@@ -73,7 +74,7 @@ def apply_deploy(
     asks_for_canary = options.canary is not None or options.check_timeout_s is not None
     if asks_for_canary:
         record.canary = _new_canary(record, options, now)
-    elif present and present.canary and _behaves_alike(present.spec, record.spec):
+    elif present and present.canary and behaviour_of(present.spec) == behaviour_of(record.spec):
         # A scale. Both sides must be able to carry the load, so it applies to both.
         counts = present.canary.stable_counts | _changed_counts(present.spec, record.spec)
         record.canary = present.canary.model_copy(
@@ -102,14 +103,6 @@ def _new_canary(record: AppRecord, options: DeployOptions, now: float) -> Canary
     elif not canary.steps:
         return None
     return canary
-
-
-def _behaviour(deployment: DeploymentSpec) -> str:
-    return digest(deployment.version, deployment.config.user_config)
-
-
-def _behaves_alike(first: AppSpec, second: AppSpec) -> bool:
-    return first.version == second.version and not changed_deployments(first, second)
 
 
 def _changed_counts(before: AppSpec, after: AppSpec) -> dict[str, dict[str, Any]]:

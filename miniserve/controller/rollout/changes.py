@@ -15,7 +15,7 @@ def affected_by_update(old_app: AppSpec, new_app: AppSpec) -> set[str]:
     """The deployments that change, and those that call them, directly or not."""
     affected: set[str] = set()
     for new in new_app.deployments:  # Callees come first.
-        if _has_changed(old_app.find(new.name), new) or not affected.isdisjoint(new.callees):
+        if has_changed(old_app.find(new.name), new) or not affected.isdisjoint(new.callees):
             affected.add(new.name)
     return affected
 
@@ -29,10 +29,10 @@ def reached_by_rollout(
         deployment = deployments.get(new.name)
         if deployment is None:
             continue
-        is_adopted = not _has_changed(deployment.spec, new)
+        is_adopted = not has_changed(deployment.spec, new)
         is_in_force = is_adopted and is_serving(deployment, new.version)
-        has_changed = _has_changed(old_app.find(new.name), new)
-        if (has_changed and is_in_force) or not reached.isdisjoint(new.callees):
+        is_changed = has_changed(old_app.find(new.name), new)
+        if (is_changed and is_in_force) or not reached.isdisjoint(new.callees):
             reached.add(new.name)
     return reached
 
@@ -42,7 +42,8 @@ def is_serving(deployment: Deployment, version: str) -> bool:
     return revision is not None and revision.count("running") > 0
 
 
-def _has_changed(old: DeploymentSpec | None, new: DeploymentSpec) -> bool:
+def has_changed(old: DeploymentSpec | None, new: DeploymentSpec) -> bool:
     if old is None or old.version != new.version:
         return True
-    return bool(old.config.user_config != new.config.user_config)
+    # As JSON, in which 1 and true differ.
+    return digest(old.config.user_config) != digest(new.config.user_config)
