@@ -42,7 +42,7 @@ def record_outcome(record: AppRecord, outcome: DeployOutcome) -> None:
     new code and a later change of its replica count are both marked `rolled_back`.
     """
     for deploy in reversed(record.history):
-        is_undone = outcome == "rolled_back" and deploy.spec.version != record.spec.version
+        is_undone = outcome == "rolled_back" and not _behaves_alike(deploy.spec, record.spec)
         if deploy.outcome != "deploying" and not is_undone:
             return
         if deploy.outcome in ("deploying", "succeeded"):
@@ -72,6 +72,10 @@ def _unmark_restored(record: AppRecord, undone: Deploy) -> None:
     for deploy in record.history:
         if deploy.rolled_back_by == undone.number and deploy.spec.identity == record.spec.identity:
             deploy.rolled_back_by = None
+
+
+def _behaves_alike(first: AppSpec, second: AppSpec) -> bool:
+    return first.version == second.version and first.identity == second.identity
 
 
 def _history_with_deploy(record: AppRecord, options: DeployOptions, now: float) -> list[Deploy]:
