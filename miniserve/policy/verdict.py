@@ -14,6 +14,7 @@ There are two tests, and each gets half of the risk:
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 FALSE_ROLLBACK_RISK = 0.01
@@ -109,6 +110,7 @@ def is_clearly_worse(new: Tally, history: Tally, risk: float) -> bool:
     return evidence.is_conclusive(risk / 2)
 
 
+@lru_cache  # The controller asks at every pass, and a history seldom changes.
 def tolerated_rate(history: Tally, risk: float) -> float:
     """An upper confidence bound (Chernoff's) on the true error rate, plus a margin."""
     if history.errors >= history.requests:

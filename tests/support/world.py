@@ -5,6 +5,7 @@ when told to, so any order of events can be played. The promises are checked at 
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from functools import partial
 
@@ -82,6 +83,19 @@ class World:
         self.controller.apply([spec])
         self.step()
         return spec
+
+    def report_calls(self, key, version, requests, errors=0, service_s=0.01):
+        """Have the router report calls that ended at replicas of one version."""
+        bucket = bisect_left(messages.LATENCY_BUCKETS, service_s)
+        part = messages.RevisionLoad(
+            version=version,
+            requests=requests,
+            errors=errors,
+            service_times=[0] * bucket + [requests],
+            other_times=[0] * bucket + [errors],
+        )
+        load = messages.DeploymentLoad(key=key, peak=1, revisions=[part])
+        self.router.send(messages.RouterReport(acked=self.router.acked, span_s=1, loads=[load]))
 
     def restart_controller(self):
         self.store._changed.clear()  # What was not committed died with the process.
