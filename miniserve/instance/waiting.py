@@ -162,7 +162,9 @@ def _verdict(app: Json | None, deploy_number: int | None) -> _Rollout:
     if app is None or deploy_number is None or rollout.failure or not rollout.has_ended:
         return rollout
     versions_since = {
-        deploy["version"] for deploy in app["deploys"] if deploy["number"] >= deploy_number
+        deploy["version"]
+        for deploy in app["deploys"]
+        if deploy["number"] >= deploy_number and deploy["outcome"] in ("deploying", "succeeded")
     }
     if len(versions_since) > 1:
         return _Rollout(has_ended=True, failure=_REPLACED)
@@ -179,6 +181,8 @@ def _rollout(app: Json | None, deploy_number: int | None, is_far_enough: AppCond
 
     history = {deploy["number"]: deploy for deploy in app["deploys"]}
     deploy = history.get(deploy_number)
+    if deploy is not None and deploy.get("rolled_back_by"):
+        return _Rollout(has_ended=True, failure="it was rolled back by hand.")
     if deploy is None or deploy["outcome"] == "superseded":
         return _Rollout(has_ended=True, failure=_REPLACED)
     if is_deploying and deploy is app["deploys"][-1]:

@@ -29,7 +29,7 @@ def show_changes(result: DeployResult, *, is_dry_run: bool = False) -> None:
     will = "would" if is_dry_run else "will"
     for name, app in result["applications"].items():
         if app.get("continues_canary"):
-            say(f"{name}: nothing changed, so the canary of version {app['version']} goes on.")
+            say(f"{name}: version {app['version']} is already deployed, and its canary goes on.")
         elif not app["changes"]:
             say(
                 f"{name}: nothing changed, so it stays at version {app['version']}. For changed "
@@ -119,7 +119,9 @@ class _ProgressPrinter:
             if app is None:
                 continue
             for deployment in app["deployments"].values():
-                newest = deployment.get("canary") or deployment
+                newest = deployment
+                if app.get("canary") and deployment["canary"]:
+                    newest = deployment["canary"]
                 if newest["status"] == "UPDATING":
                     self._show(f"{app_name}/{deployment['name']}", newest)
 
@@ -152,8 +154,8 @@ def _show_outcome(client: Client, status: Json, name: str) -> None:
 
 
 def _rollback_causes(app: Json) -> str:
-    # A head of an earlier release does not have the option, and does not look at errors.
     configs = [deployment["deployment_config"] for deployment in app["deployments"].values()]
-    if any(config.get("rollback_on_errors") for config in configs):
+    # A head of an earlier release sends no `watches_errors`, and does not look at errors.
+    if app.get("watches_errors") and any(config["rollback_on_errors"] for config in configs):
         return "it fails clearly more requests than the old version, or two of its replicas fail"
     return "two of its replicas fail"

@@ -110,6 +110,7 @@ def _app_status(cluster: Cluster, app: Application) -> Json:
         "version": spec.version,
         "watched_for_s": _rollback_window_left_s(cluster, app),
         "is_watched": _is_watched(app),
+        "watches_errors": record.watch is not None and record.watch.is_judged,
         "warnings": list(record.warnings.values()),
         "route_prefix": spec.route_prefix,
         "ingress": spec.ingress,
