@@ -35,9 +35,15 @@ class Submission:
         return [app.get("name", "default") for app in self.config["applications"]]
 
     def deploy(
-        self, client: Client, options: Json, *, prune: bool = False, dry_run: bool = False
+        self,
+        client: Client,
+        options: Json | None = None,
+        *,
+        prune: bool = False,
+        dry_run: bool = False,
     ) -> DeployResult:
         """`options` is the field of that name in the request, without the git commits."""
+        options = options or {}
         began_at = time.monotonic()
         if "check_timeout_s" in options:
             client.require_deploy_options("a check")
