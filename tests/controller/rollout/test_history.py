@@ -83,3 +83,19 @@ def test_a_rollback_ends_a_canary_of_the_same_code():
     world.controller.apply([rolled_back(record_of(world), None)])
     assert record_of(world).spec.deployments == [deployment(code="b")]
     assert marks(world) == {3: 4}
+
+
+def test_the_history_shows_each_outcome_commit_and_message_as_plain_text(shared):
+    source = "@serve.deployment\ndef say():\n    return {!r}\n\napp = say.bind()"
+    shared.deploy(source.format("one"))
+    shared.deploy(source.format("two"), "--message", "[red]new\x1b[2J\nranker")
+    shared.cli("rollback")
+    assert shared.admin("/api/serve/applications/default/rollback", "POST", {}).status == 409
+
+    first, second, third = shared.cli("rollback", "--history").stdout.splitlines()
+    assert first.endswith("succeeded")
+    assert second.endswith(r"rolled back by hand  [red]new\x1b[2J ranker")
+    assert third.endswith("(rollback to 1)")
+    left = shared.app()["deploys"][1]
+    assert (left["outcome"], left["message"]) == ("succeeded", "")
+    assert left["description"] == "[red]new\x1b[2J\nranker"
