@@ -2,8 +2,9 @@
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.rollout.registry import AppRegistry
+from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.routers import ConnectedRouter
-from miniserve.wire.messages import DeploymentLoad, RouterReport
+from miniserve.wire.messages import DeploymentLoad, RouterReport, ordinary_key
 
 
 class RouterReports:
@@ -23,6 +24,8 @@ class RouterReports:
         busy_keys = {load.key for load in report.loads}
         empty_loads = [DeploymentLoad(key=key) for key in router.busy_keys - busy_keys]
         router.busy_keys = busy_keys
+        for load in report.loads:
+            self._add_to_totals(load)
         for load in report.loads + empty_loads:
             deployment = self._registry.find(load.key)
             if deployment is None:
@@ -33,6 +36,16 @@ class RouterReports:
                 if may_scale and load.queued and deployment.record.target == 0:
                     deployment.autoscale(cpu=0)  # A cold start should not wait for the next tick.
                     cluster.is_dirty = True
+
+    def _add_to_totals(self, load: DeploymentLoad) -> None:
+        """A canary's last calls may be reported after it has ended, and they count too."""
+        deployment = self._registry.find(ordinary_key(load.key))
+        if deployment is None:
+            return
+        app = self._registry.apps[deployment.record.app]
+        with self._registry.guard(app.name):
+            ids = {part.version: app_version(app.record, part.version) for part in load.revisions}
+            deployment.totals.add(load, ids)
 
     def on_disconnect(self, router: ConnectedRouter) -> None:
         self._cluster.routers.leave(router)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from miniserve.controller.call_stats import CallStats
-from miniserve.controller.histogram import Histogram
 from miniserve.controller.routers import SILENCE_S, ConnectedRouter
 from miniserve.policy.autoscaling.signals import Sample
 from miniserve.wire.messages import DeploymentLoad
@@ -72,7 +71,6 @@ class Traffic:
     def __init__(self, now: float) -> None:
         self.calls = CallStats()
         """Every call that has ended. Its duration includes the wait in a router's queue."""
-        self.queue_waits = Histogram()
         self.timeline: deque[Point] = deque(maxlen=TIMELINE_S)
         self._loads: dict[ConnectedRouter, _RouterLoad] = {}
         """Only for routers that are busy with the deployment."""
@@ -125,7 +123,6 @@ class Traffic:
         self._completed += report.completed
         self._service_s += report.service_s
         self.calls.add(report.statuses, report.latencies, report.latency_s)
-        self.queue_waits.add(report.waits, report.wait_s)
 
     def forget(self, router: ConnectedRouter) -> None:
         """Stop counting a router's calls as in flight."""

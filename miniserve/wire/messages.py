@@ -22,6 +22,12 @@ def canary_key(key: DeploymentKey) -> DeploymentKey:
     return app, f"{deployment}#canary"
 
 
+def ordinary_key(key: DeploymentKey) -> DeploymentKey:
+    """The reverse of `canary_key`. Any other key is returned as it is."""
+    app, deployment = key
+    return app, deployment.removesuffix("#canary")
+
+
 FAILED_CONFIG = "failed:"
 """The `config_id` of a replica whose `reconfigure` raised."""
 

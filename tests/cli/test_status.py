@@ -84,7 +84,7 @@ def test_status_shows_replicas_load_and_the_reason(shop):
         shop.open_gate("hold")
         wait_until(lambda: shop.deployment("Front", "shop")["recent"]["rps"])
         flowing = shop.cli("status").stdout
-    version = shop.deployment("Front", "shop")["version"]
+    version = shop.app("shop")["version"]
     assert re.search(rf"^shop  RUNNING  version \w+  {shop.url}/$", busy, re.MULTILINE)
     assert re.search(r"DEPLOYMENT +STATUS +READY +RUNNING +QUEUED +REQ/S +ERR/S +P50 +P99", busy)
     assert re.search(

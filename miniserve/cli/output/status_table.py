@@ -1,4 +1,7 @@
-"""Renders the status for people: a table for each application, then a table of the nodes."""
+"""Renders the status for people: a table for each application, then a table of the nodes.
+
+A head of an earlier release sends none of the fields that are read with `get`.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,6 +9,7 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from miniserve.cli.output.canary_note import describe_canary
 from miniserve.cli.output.console import app_url
 from miniserve.instance.client import Client, Json
 from miniserve.instance.terminal import escape_controls
@@ -22,6 +26,7 @@ _APP_HEADINGS = [
     "P50",
     "P99",
 ]
+_VERSION_HEADINGS = ["VERSION", "READY", "RUNNING", "REQ/S", "ERR/S", "P50", "P99"]
 _NODE_HEADINGS = ["NODE", "STATUS", "REPLICAS", "RESERVED"]
 # Any other status means that a change is in progress, and is yellow.
 _COLOUR_BY_STATUS = {
@@ -59,7 +64,11 @@ def render_status(client: Client, status: Json) -> StatusPage:
     for name, app in status["applications"].items():
         lines.append(_app_title(name, app, app_url(client, status, name)))
         lines += _notes(app["message"], _INDENT, "yellow")
-        lines += _deployment_table(list(app["deployments"].values()))
+        for warning in app.get("warnings", []):
+            lines += _notes(f"warning: {warning}", _INDENT, "yellow")
+        if app.get("canary"):
+            lines += _notes(describe_canary(name, app), _INDENT, "cyan")
+        lines += _deployment_table(app)
         lines.append(Text())
     if not lines:
         lines += [Text("No applications. Add one with `miniserve deploy MODULE:APP`."), Text()]
@@ -80,53 +89,121 @@ def _app_title(name: str, app: Json, url: str | None) -> Text:
     return Text("  ").join(parts)
 
 
-def _deployment_table(deployments: list[Json]) -> list[Text]:
-    """Return a row for each deployment, with an explanation below it."""
+def _deployment_table(app: Json) -> list[Text]:
+    """Return a row for each deployment, with its versions and an explanation below it."""
+    deployments = list(app["deployments"].values())
     cells = [_deployment_row(deployment) for deployment in deployments]
     heading, *rows = _table(_APP_HEADINGS, cells, text_columns=2)
     lines = [Text(_INDENT) + heading]
     for row, deployment in zip(rows, deployments, strict=True):
         lines.append(Text(_INDENT) + row)
+        lines += [Text(2 * _INDENT) + line for line in _version_table(app, deployment)]
         lines += _notes(_explanation(deployment), 2 * _INDENT, "dim")
     return lines
 
 
+def _sides(deployment: Json) -> list[Json]:
+    """The deployment, and its canary if it has one."""
+    if deployment.get("canary"):
+        return [deployment, deployment["canary"]]
+    return [deployment]
+
+
 def _deployment_row(deployment: Json) -> list[Text]:
-    recent = deployment["recent"]
-    ready = [replica for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
-    queued = Text(f"{deployment['queued']:,}")
-    if deployment["queued"]:
-        queued.stylize("yellow")
-    error_rate = Text(f"{recent['error_rps']:,.1f}")
-    if recent["error_rps"]:
-        error_rate.stylize("red")
+    """The figures of the deployment and its canary together."""
+    sides = _sides(deployment)
+    ready = sum(_count_ready(side["replicas"]) for side in sides)
+    queued = sum(side["queued"] for side in sides)
+    latency = deployment["recent"]
+    if len(sides) > 1:  # Two percentiles cannot be added. The table of versions has both.
+        latency = {"p50_s": None, "p99_s": None}
     return [
         _escaped(deployment["name"], "bold"),
         _coloured_status(deployment["status"]),
-        Text(f"{len(ready)}/{deployment['target_num_replicas']}"),
-        Text(f"{deployment['running']:,}"),
-        queued,
-        Text(f"{recent['rps']:,.1f}"),
-        error_rate,
-        Text(_format_duration(recent["p50_s"])),
-        Text(_format_duration(recent["p99_s"])),
+        Text(f"{ready}/{deployment['target_num_replicas']}"),
+        Text(f"{sum(side['running'] for side in sides):,}"),
+        Text(f"{queued:,}", "yellow" if queued else ""),
+        Text(f"{sum(side['recent']['rps'] for side in sides):,.1f}"),
+        _error_rate(sum(side["recent"]["error_rps"] for side in sides)),
+        Text(_format_duration(latency["p50_s"])),
+        Text(_format_duration(latency["p99_s"])),
     ]
+
+
+def _version_table(app: Json, deployment: Json) -> list[Text]:
+    """Return the old and the new version side by side, or nothing if there is only one."""
+    rows_by_role: dict[str, list[list[Text]]] = {"old": [], "new": []}
+    for side in _sides(deployment):
+        for revision in side.get("revisions", []):
+            if revision["is_current"] or revision["num_replicas"]:
+                role = _role(app, deployment, side, revision)
+                rows_by_role[role].append(_version_row(role, side, revision))
+    rows = rows_by_role["old"] + rows_by_role["new"]
+    if len(rows) < 2:
+        return []
+    return _table(_VERSION_HEADINGS, rows, text_columns=1)
+
+
+def _role(app: Json, deployment: Json, side: Json, revision: Json) -> str:
+    if deployment.get("canary"):
+        return "old" if side is deployment else "new"
+    latest = app["deploys"][-1]
+    if latest["outcome"] == "rolled_back" or latest.get("returns_to"):
+        return "old" if revision["is_current"] else "new"
+    return "new" if revision["is_current"] else "old"
+
+
+def _version_row(role: str, side: Json, revision: Json) -> list[Text]:
+    recent = revision["recent"]
+    replicas = [one for one in side["replicas"] if _version_id(one) == _version_id(revision)]
+    return [
+        _escaped(f"{role} {_version_id(revision)}"),
+        Text(str(_count_ready(replicas))),
+        Text(f"{revision['running']:,}"),
+        Text(f"{recent['rps']:,.1f}"),
+        _error_rate(recent["error_rps"]),
+        Text(_format_duration(recent["service_p50_s"])),
+        Text(_format_duration(recent["service_p99_s"])),
+    ]
+
+
+def _version_id(item: Json) -> str:
+    """The application's version of a deployment, a revision or a replica."""
+    return item.get("app_version", item["version"]) or "old code"
+
+
+def _count_ready(replicas: list[Json]) -> int:
+    return sum(1 for replica in replicas if replica["state"] == "RUNNING")
+
+
+def _error_rate(error_rps: float) -> Text:
+    return Text(f"{error_rps:,.1f}", "red" if error_rps else "")
 
 
 def _explanation(deployment: Json) -> str:
     """Return lines that say which replicas there are, and why there are that many."""
     groups = Counter(
-        f"{replica['state'].lower()} on {replica['version'] or 'old code'}"
-        for replica in deployment["replicas"]
+        f"{replica['state'].lower()} on {_version_id(replica)}"
+        for side in _sides(deployment)
+        for replica in side["replicas"]
     )
     replicas = ", ".join(f"{count} {group}" for group, count in groups.items())
     lines = [f"replicas: {replicas or 'none'}", f"why: {deployment['why']}"]
     # A failure is left out here, since the application's message has its cause.
     if deployment["status"] in ("UPDATING", "UPSCALING", "DOWNSCALING"):
-        lines.append(f"now: {deployment['message']}")
+        lines.append(f"now: {_message(deployment)}")
     elif deployment["scalings"]:
         lines.append(f"last change: {deployment['scalings'][-1]['message']}")
+    canary = deployment.get("canary")
+    if canary and canary["status"] != "HEALTHY":
+        lines.append(f"canary: {_message(canary)}")
     return "\n".join(lines)
+
+
+def _message(deployment: Json) -> str:
+    """In the JSON, the message names the deployment's version."""
+    message: str = deployment["message"]
+    return message.replace(deployment["version"], _version_id(deployment))
 
 
 def _node_row(name: str, node: Json) -> list[Text]:

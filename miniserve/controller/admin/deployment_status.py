@@ -11,6 +11,7 @@ from miniserve.controller.records import Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.revision import Revision
+from miniserve.controller.rollout.version_ids import app_version
 
 ShownReplicaState = Literal["STARTING", "RUNNING", "RECOVERING", "STOPPING"]
 
@@ -29,6 +30,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
     target = deployment.record.target
     autoscaler = deployment.target_control.autoscaler
     replicas = sorted(deployment.replicas, key=lambda replica: replica.ready_order)
+    ids = {one.version: app_version(app.record, one.version) for one in deployment.revisions}
     return {
         "name": deployment.spec.name,
         "status": condition.status,
@@ -37,6 +39,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
         "progress": condition.progress,
         "can_serve": can_serve(deployment),
         "version": deployment.spec.version,
+        "app_version": ids[deployment.spec.version],
         "target_num_replicas": target,
         "running": deployment.traffic.running,
         "queued": deployment.traffic.queued,
@@ -47,8 +50,13 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
             for event in deployment.target_control.changes
         ],
         "deployment_config": redacted(_config_in_force(deployment)),
-        "revisions": [_revision_status(deployment, revision) for revision in deployment.revisions],
-        "replicas": [_replica_status(cluster, replica) for replica in replicas],
+        "revisions": [
+            _revision_status(deployment, revision, ids[revision.version])
+            for revision in deployment.revisions
+        ],
+        "replicas": [
+            _replica_status(cluster, replica, ids[replica.version]) for replica in replicas
+        ],
     }
 
 
@@ -83,10 +91,11 @@ def _config_in_force(deployment: Deployment) -> Json:
     return config
 
 
-def _revision_status(deployment: Deployment, revision: Revision) -> Json:
+def _revision_status(deployment: Deployment, revision: Revision, version_id: str | None) -> Json:
     recent = revision.calls.recent()
     return {
         "version": revision.version,
+        "app_version": version_id,
         "is_current": revision is deployment.revisions.current,
         "num_replicas": len(revision.replicas),
         "running": deployment.traffic.running_on(revision.version),
@@ -101,11 +110,12 @@ def _revision_status(deployment: Deployment, revision: Revision) -> Json:
     }
 
 
-def _replica_status(cluster: Cluster, replica: Replica) -> Json:
+def _replica_status(cluster: Cluster, replica: Replica, version_id: str | None) -> Json:
     status: Json = {
         "replica_id": replica.id,
         "state": shown_replica_state(cluster, replica),
         "version": replica.version,
+        "app_version": version_id,
         "node_id": None,
         "node_ip": None,
         "pid": replica.pid,

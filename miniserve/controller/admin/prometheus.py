@@ -14,11 +14,15 @@ from starlette.responses import Response
 
 from miniserve.controller.admin.deployment_status import ShownReplicaState, shown_replica_state
 from miniserve.controller.admin.routing import route
+from miniserve.controller.call_stats import CallStats
 from miniserve.controller.core import Controller
 from miniserve.controller.histogram import Histogram
+from miniserve.controller.records import AppRecord, Replica
 from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.telemetry import MetricFamily
-from miniserve.wire.messages import LATENCY_BUCKETS
+from miniserve.controller.totals import Totals
+from miniserve.wire.messages import LATENCY_BUCKETS, NO_CANARY
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -44,6 +48,10 @@ _OWN_METRICS: dict[str, tuple[MetricType, str]] = {
     "replicas": ("gauge", "Replicas, by state."),
     "target_replicas": ("gauge", "How many replicas are wanted."),
     "replica_starts": ("counter", "Replicas that were started, whether or not they came up."),
+    "version_requests": ("counter", "Calls that have ended at a replica, by version."),
+    "version_errors": ("counter", "Calls that ended at a replica with 5xx or 408, by version."),
+    "version_service_seconds": ("histogram", "A call's time at a replica, by version."),
+    "version_replicas": ("gauge", "Replicas that are serving, by version."),
     "nodes": ("gauge", "Nodes that are connected."),
     "metric_clashes": ("gauge", "Replicas whose metric is left out, as its name has another type."),
 }
@@ -93,24 +101,29 @@ class Prometheus:
         return list(families.values())
 
     def _samples(self, deployment: Deployment) -> Iterator[_Sample]:
-        labels = {"application": deployment.record.app, "deployment": deployment.spec.name}
-        traffic = deployment.traffic
+        """The figures of one of an application's own deployments, with its canary's included."""
+        app = self._controller.apps[deployment.record.app]
+        labels = {"application": app.name, "deployment": deployment.spec.name}
+        totals = deployment.totals
         # A series that first appears above zero hides that rise from rate(), so 200 starts at zero.
-        statuses = {"200": 0, **traffic.calls.statuses}
+        statuses = {"200": 0, **totals.calls.statuses}
         for status, count in statuses.items():
             yield _Sample("requests", "_total", labels | {"status": status}, count)
-        yield _Sample("errors", "_total", labels, traffic.calls.errors)
-        yield from _histogram_samples("request_duration_seconds", labels, traffic.calls.durations)
-        yield from _histogram_samples("queue_wait_seconds", labels, traffic.queue_waits)
-        yield _Sample("requests_running", "", labels, traffic.running)
-        yield _Sample("requests_queued", "", labels, traffic.queued)
+        yield _Sample("errors", "_total", labels, totals.calls.errors)
+        yield from _histogram_samples("request_duration_seconds", labels, totals.calls.durations)
+        yield from _histogram_samples("queue_wait_seconds", labels, totals.queue_waits)
 
-        replicas = deployment.replicas
+        sides = [side for side in app.all_deployments if side.spec.name == deployment.spec.name]
+        yield _Sample("requests_running", "", labels, sum(side.traffic.running for side in sides))
+        yield _Sample("requests_queued", "", labels, sum(side.traffic.queued for side in sides))
+        replicas = [replica for side in sides for replica in side.replicas]
         states = Counter(shown_replica_state(self._cluster, replica) for replica in replicas)
         for state in get_args(ShownReplicaState):
             yield _Sample("replicas", "", labels | {"state": state}, states[state])
-        yield _Sample("target_replicas", "", labels, deployment.record.target)
-        yield _Sample("replica_starts", "_total", labels, replicas.starts)
+        yield _Sample("target_replicas", "", labels, sum(_target(side) for side in sides))
+        starts = sum(side.replicas.starts for side in sides)
+        yield _Sample("replica_starts", "_total", labels, starts)
+        yield from _version_samples(app.record, labels, totals, replicas)
 
     def _user_families(self) -> list[MetricFamily]:
         """The users' metrics, oldest replica first, since the first to use a name sets its type."""
@@ -128,6 +141,36 @@ class Prometheus:
             if replica_id not in started_at:
                 families += [family for family in reported if family["type"] != "gauge"]
         return families
+
+
+def _target(deployment: Deployment) -> int:
+    """A promotion lowers the stable side's count, and leaves its stored target as it is."""
+    if deployment.is_retiring and deployment.record.canary_id != NO_CANARY:
+        return 0
+    if deployment.count_limit is None:
+        return deployment.record.target
+    return min(deployment.record.target, deployment.count_limit)
+
+
+def _version_samples(
+    record: AppRecord, labels: dict[str, str], totals: Totals, replicas: list[Replica]
+) -> Iterator[_Sample]:
+    """A version's series appear with its first replica, so that they start at zero."""
+    # Replicas are counted first, since each id costs a hash.
+    running_by_revision = Counter(one.version for one in replicas if one.state == "running")
+    running: Counter[str] = Counter()
+    for revision_version in {replica.version for replica in replicas}:
+        version = app_version(record, revision_version)
+        if version is not None:
+            running[version] += running_by_revision[revision_version]
+
+    for version in sorted({*totals.by_version, *running}):
+        version_labels = labels | {"version": version}
+        calls = totals.by_version.get(version) or CallStats()
+        yield _Sample("version_requests", "_total", version_labels, calls.statuses.total())
+        yield _Sample("version_errors", "_total", version_labels, calls.errors)
+        yield from _histogram_samples("version_service_seconds", version_labels, calls.durations)
+        yield _Sample("version_replicas", "", version_labels, running[version])
 
 
 def _histogram_samples(

@@ -43,7 +43,7 @@ class Application:
         self.containment = Containment(cluster, self.name)
         self.watch = Watch(cluster, self)
         self._cluster = cluster
-        self._canary_side = CanarySide(cluster, self.name)
+        self._canary_side = CanarySide(cluster, self.name, self.deployments)
         self._canary: Canary | None = None
         self._stable_generation = NO_GENERATION
         """The generation at which a canary last returned the deployments to the stable spec."""

@@ -4,6 +4,8 @@ Each deployment that the canary changes has a second `Deployment` object here, w
 replicas, autoscaler and route. A deployment that the canary does not change is shared.
 """
 
+from collections.abc import Mapping
+
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import DeploymentRecord
 from miniserve.controller.rollout.deployment import Deployment
@@ -14,10 +16,12 @@ from miniserve.wire.messages import NO_CANARY
 class CanarySide:
     """Creates, sizes and removes the canary's deployments. They all belong to one canary."""
 
-    def __init__(self, cluster: Cluster, app_name: str) -> None:
+    def __init__(self, cluster: Cluster, app_name: str, own: Mapping[str, Deployment]) -> None:
+        """`own` holds the application's own deployments."""
         self.deployments: dict[str, Deployment] = {}
         self._cluster = cluster
         self._app_name = app_name
+        self._own = own
 
     @property
     def canary_id(self) -> int:
@@ -59,6 +63,8 @@ class CanarySide:
             if deployment.has_retired:
                 del self.deployments[name]
                 self.withdraw(deployment)
+                if name in self._own:  # The count is a metric, and must not fall.
+                    self._own[name].replicas.starts += deployment.replicas.starts
 
     def calls(self, name: str) -> bool:
         """True if a replica of the canary may call the deployment of this name."""

@@ -29,6 +29,7 @@ from miniserve.controller.rollout.revision import Revisions
 from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.controller.rollout.target import TargetControl
 from miniserve.controller.routers import ConnectedRouter
+from miniserve.controller.totals import Totals
 from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement
 from miniserve.policy.rollout import Census
@@ -60,6 +61,8 @@ class Deployment:
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
         self.health = Health(cluster, self._record_event)
         self.traffic = Traffic(cluster.now)
+        self.totals = Totals()
+        """Empty for a canary, whose calls count in the application's own deployment."""
 
         # The application sets these three in each pass, for its canary.
         self.split: CanarySplit | None = None

@@ -175,3 +175,15 @@ def test_it_says_when_it_loses_the_controller_and_recovers(page, served):
         os.kill(controller, signal.SIGKILL)
     page.wait_for("#connection", "Live")
     assert not page.each("#lost")
+
+
+def test_it_shows_a_canary_beside_the_stable_version(page, served):
+    served.deploy(APP)
+    old = served.app()["version"]
+    served.deploy(APP.replace("0.2", "0.1"), "--canary", 25)
+    new = served.app()["version"]
+    page.wait_for("#update", f"Canary of version {new}: serving, 25% of requests Model, old {old}")
+    assert f"Model, new {new}" in page.text("#update")
+    titles = " ".join(page.each("#nodes .chip", "one.title"))
+    assert old in titles and new in titles
+    served.cli("rollback")

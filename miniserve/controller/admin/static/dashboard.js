@@ -114,8 +114,17 @@ function deploymentsOf(app) {
   return Object.values(app.deployments);
 }
 
+/** The deployment, and its canary if it has one. */
+function sidesOf(deployment) {
+  return deployment.canary ? [deployment, deployment.canary] : [deployment];
+}
+
+function replicasOf(deployment) {
+  return sidesOf(deployment).flatMap((side) => side.replicas);
+}
+
 function countReady(deployment) {
-  return deployment.replicas.filter((replica) => replica.state === "RUNNING").length;
+  return replicasOf(deployment).filter((replica) => replica.state === "RUNNING").length;
 }
 
 // Building elements.
@@ -240,7 +249,7 @@ function deploymentButton(app, deployment, isSelected) {
 }
 
 function showNodes(nodes, apps) {
-  const replicas = apps.flatMap(deploymentsOf).flatMap((deployment) => deployment.replicas);
+  const replicas = apps.flatMap(deploymentsOf).flatMap(replicasOf);
   replicas.sort((a, b) => a.replica_id.localeCompare(b.replica_id, "en", { numeric: true }));
   const replicasByNode = Map.groupBy(replicas, (replica) => replica.node_id);
 
@@ -273,7 +282,8 @@ function replicaChips(replicas) {
   const chips = replicas.map((replica) => {
     const chip = html(`span.chip.${colourOf(replica.state)}`, replica.replica_id);
     const pid = replica.pid ?? "unknown";
-    chip.title = `${formatStatus(replica.state)}, version ${replica.version}, pid ${pid}`;
+    const version = replica.app_version ?? "unknown";
+    chip.title = `${formatStatus(replica.state)}, version ${version}, pid ${pid}`;
     return chip;
   });
   return html("div.row.wrap", chips);
@@ -291,16 +301,20 @@ function showTitle(app, deployment) {
 }
 
 function showFigures(deployment) {
-  const { recent, queued } = deployment;
+  const total = (figure) => sidesOf(deployment).reduce((sum, side) => sum + figure(side), 0);
+  const queued = total((side) => side.queued);
+  const errorRate = total((side) => side.recent.error_rps);
+  // Two percentiles cannot be added, so during a canary these are the old version's.
+  const latency = deployment.canary ? "Old version" : "Latency";
   show(
     "figures",
     keyFigure("Replicas ready", `${countReady(deployment)} / ${deployment.target_num_replicas}`),
-    keyFigure("Running", formatNumber(deployment.running)),
+    keyFigure("Running", formatNumber(total((side) => side.running))),
     keyFigure("Queued", formatNumber(queued), queued > 0 && "busy"),
-    keyFigure("Requests / s", formatNumber(recent.rps)),
-    keyFigure("Errors / s", formatNumber(recent.error_rps), recent.error_rps > 0 && "bad"),
-    keyFigure("Latency p50", formatDuration(recent.p50_s)),
-    keyFigure("Latency p99", formatDuration(recent.p99_s)),
+    keyFigure("Requests / s", formatNumber(total((side) => side.recent.rps))),
+    keyFigure("Errors / s", formatNumber(errorRate), errorRate > 0 && "bad"),
+    keyFigure(`${latency} p50`, formatDuration(deployment.recent.p50_s)),
+    keyFigure(`${latency} p99`, formatDuration(deployment.recent.p99_s)),
   );
 }
 
@@ -312,7 +326,7 @@ function keyFigure(label, text, colour) {
 
 /** Show the application's message. One of several lines is folded below its first line. */
 function showNotice(app) {
-  const [firstLine, ...otherLines] = app.message.split("\n");
+  const [firstLine, ...otherLines] = [app.message, ...app.warnings].join("\n").trim().split("\n");
   const colour = colourOf(app.status) === "bad" ? "bad" : "busy";
   if (!firstLine) {
     show("notice");
@@ -325,12 +339,33 @@ function showNotice(app) {
 }
 
 function showRollout(app) {
+  if (app.canary) {
+    show("update", canaryCard(app));
+    return;
+  }
   const updating = deploymentsOf(app).filter((deployment) => deployment.status === "UPDATING");
   if (updating.length === 0) {
     show("update");
     return;
   }
   show("update", html("div.card", html("h3", rolloutTitle(app)), updating.map(rolloutProgress)));
+}
+
+function canaryCard(app) {
+  const { stage, percent } = app.canary;
+  const title = `Canary of version ${app.version}: ${stage}, ${formatNumber(percent)}% of requests`;
+  const sides = deploymentsOf(app)
+    .filter((deployment) => deployment.canary)
+    .flatMap((deployment) => [sideFigures("old", deployment), sideFigures("new", deployment.canary)]);
+  const share = bar({ share: percent / 100, colour: "violet" });
+  const remark = html("p.muted.small", "The charts leave out the canary's replicas and requests.");
+  return html("div.card", html("h3", title), share, sides, remark);
+}
+
+function sideFigures(role, { name, app_version, recent }) {
+  const rates = `${formatNumber(recent.rps)} requests / s, ${formatNumber(recent.error_rps)} errors / s`;
+  const latency = `p50 ${formatDuration(recent.p50_s)}`;
+  return html("p.small", `${name}, ${role} ${app_version}: ${rates}, ${latency}`);
 }
 
 function rolloutTitle(app) {
