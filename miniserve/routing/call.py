@@ -58,7 +58,7 @@ class Call(ABC):
     sent_at = 0.0
     """Zero until a replica holds the call. Both times are from `time.monotonic`."""
     version = ""
-    """The version of the replica that the call was last sent to."""
+    """The `app_version` of the replica that the call was last sent to."""
     is_preview = False
     """True for a request to a preview path."""
     is_cancelled = False

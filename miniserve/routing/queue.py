@@ -140,6 +140,8 @@ class DeploymentQueue:
             if replica_id not in self._replicas:
                 self._replicas[replica_id] = self._connect_to(self, endpoint)
             self._replicas[replica_id].version = endpoint.version
+            app_version = self.route.app_versions.get(endpoint.version)
+            self._replicas[replica_id].app_version = app_version or endpoint.version
             self._replicas[replica_id].socket = endpoint.socket
 
     def _schedule_disconnects(self) -> None:
@@ -239,7 +241,7 @@ class DeploymentQueue:
         link = replica.link
         call.link = link
         call.sent_at = now
-        call.version = replica.version
+        call.version = replica.app_version
         replica.calls[call.id] = call
         self.pool.add_in_flight(replica, 1)
         # With no other call in flight, there is nothing to coalesce this frame with.

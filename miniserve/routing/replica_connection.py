@@ -73,6 +73,8 @@ class ConnectionToReplica(Candidate):
         super().__init__(is_local)
         self.replica_id = replica_id
         self.version = ""
+        self.app_version = ""
+        """The id that people see. If the controller names none, it is `version`."""
         self.socket = ""
         """As in the replica's Endpoint. It tells apart two replicas that have had one id."""
         self.calls: dict[int, Call] = {}

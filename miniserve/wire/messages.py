@@ -358,6 +358,8 @@ class Route(Message):
     """If true, queued calls are still served, but no more calls may be queued."""
     canary: CanarySplit | None = None
     """Set in the route of each deployment of an application that has a canary."""
+    app_versions: dict[str, str | None] = {}
+    """The application's version for each `Endpoint.version`. An older controller sends none."""
 
 
 class Preview(Record):

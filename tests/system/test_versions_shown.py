@@ -1,5 +1,6 @@
 """The status table and the metrics name one version id, and compare versions during an update."""
 
+import json
 import re
 
 import pytest
@@ -81,6 +82,20 @@ def test_a_canary_is_counted_by_version_and_stays_in_the_totals(instance, ending
     assert value(instance, "requests_total") == 60
     assert value(instance, "request_duration_seconds_count") == 60
     assert value(instance, "replica_starts_total") == 2
+
+
+def test_the_access_log_has_the_id_of_the_version_that_answered(instance):
+    instance.open_gate("one")
+    instance.open_gate("two")
+    log = instance.folder / "access.jsonl"
+    ids = {"one": deploy(instance.start("--access-log", log), "one")}
+    ids["two"] = deploy(instance, "two", "--canary", 50)
+    answers = [instance.get().text for _ in range(30)]
+    instance.cli("promote")
+    answers.append(instance.get().text)
+    wait_until(lambda: log.exists() and log.read_text().count("\n") == len(answers))
+    logged = [json.loads(line)["version"] for line in log.read_text().splitlines()]
+    assert logged == [ids[answer] for answer in answers]
 
 
 def test_only_the_most_recently_used_versions_keep_their_series():

@@ -28,6 +28,7 @@ from miniserve.controller.rollout.failure_checks import (
 from miniserve.controller.rollout.faults import Fault, headline
 from miniserve.controller.rollout.history import record_outcome
 from miniserve.controller.rollout.phases import AppEvent, next_phase
+from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.rollout.watch import Watch
 from miniserve.spec import AppSpec, DeploymentSpec
 from miniserve.wire.messages import NO_CANARY, CanarySplit
@@ -43,7 +44,7 @@ class Application:
         self.containment = Containment(cluster, self.name)
         self.watch = Watch(cluster, self)
         self._cluster = cluster
-        self._canary_side = CanarySide(cluster, self.name, self.deployments)
+        self._canary_side = CanarySide(cluster, self.name, self.deployments, self._app_version)
         self._canary: Canary | None = None
         self._stable_generation = NO_GENERATION
         """The generation at which a canary last returned the deployments to the stable spec."""
@@ -166,7 +167,7 @@ class Application:
     def add_deployment(self, record: DeploymentRecord) -> Deployment:
         if record.canary_id != NO_CANARY:
             return self._canary_side.add(record)
-        deployment = Deployment(self._cluster, record)
+        deployment = Deployment(self._cluster, record, self._app_version)
         self.deployments[record.spec.name] = deployment
         return deployment
 
@@ -509,6 +510,9 @@ class Application:
         cluster.is_dirty = True
 
     # Bookkeeping
+
+    def _app_version(self, deployment_version: str) -> str | None:
+        return app_version(self.record, deployment_version)
 
     def _restart_rollout(self) -> None:
         self._rollout_began_at = self._cluster.now

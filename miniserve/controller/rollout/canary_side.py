@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import DeploymentRecord
 from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.version_ids import FindAppVersion
 from miniserve.spec import DeploymentSpec
 from miniserve.wire.messages import NO_CANARY
 
@@ -16,12 +17,19 @@ from miniserve.wire.messages import NO_CANARY
 class CanarySide:
     """Creates, sizes and removes the canary's deployments. They all belong to one canary."""
 
-    def __init__(self, cluster: Cluster, app_name: str, own: Mapping[str, Deployment]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        app_name: str,
+        own: Mapping[str, Deployment],
+        app_version: FindAppVersion,
+    ) -> None:
         """`own` holds the application's own deployments."""
         self.deployments: dict[str, Deployment] = {}
         self._cluster = cluster
         self._app_name = app_name
         self._own = own
+        self._app_version = app_version
 
     @property
     def canary_id(self) -> int:
@@ -31,7 +39,7 @@ class CanarySide:
         return NO_CANARY
 
     def add(self, record: DeploymentRecord) -> Deployment:
-        deployment = Deployment(self._cluster, record)
+        deployment = Deployment(self._cluster, record, self._app_version)
         self.deployments[record.spec.name] = deployment
         return deployment
 

@@ -28,6 +28,7 @@ from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.rollout.revision import Revisions
 from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.controller.rollout.target import TargetControl
+from miniserve.controller.rollout.version_ids import FindAppVersion
 from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.totals import Totals
 from miniserve.controller.traffic import Traffic
@@ -46,8 +47,11 @@ _DEADLINE_GRACE_S = 1
 class Deployment:
     """A deployment's record and its revisions, and the pass that makes them agree."""
 
-    def __init__(self, cluster: Cluster, record: DeploymentRecord) -> None:
+    def __init__(
+        self, cluster: Cluster, record: DeploymentRecord, app_version: FindAppVersion
+    ) -> None:
         self._cluster = cluster
+        self._app_version = app_version
         self._record_event: RecordEvent = partial(
             cluster.record_event, app=record.app, deployment=record.spec.name
         )
@@ -432,5 +436,10 @@ class Deployment:
             unavailable=unavailable,
             is_closing=self.is_retiring,
             canary=self.split,
+            app_versions={
+                revision.version: self._app_version(revision.version)
+                for revision in self.revisions
+                if revision.replicas
+            },
         )
         self._route.publish(limits)

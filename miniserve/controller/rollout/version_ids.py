@@ -4,7 +4,12 @@ The controller tells replicas apart by their deployment's version, which is anot
 metrics and the access log show the application's version in its place.
 """
 
+from collections.abc import Callable
+
 from miniserve.controller.records import AppRecord
+
+FindAppVersion = Callable[[str], str | None]
+"""`app_version`, for the present record of one application."""
 
 
 def app_version(record: AppRecord, deployment_version: str) -> str | None:
