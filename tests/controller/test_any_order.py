@@ -160,6 +160,33 @@ class AnyOrder(RuleBasedStateMachine):
         self.world.router.in_flight[app, "Model"] = in_flight
         self.go_on(then)
 
+    @rule(app=apps, does_newest_fail=st.booleans(), then=aftermaths)
+    def serve_requests(self, app, does_newest_fail, then):
+        """Every running version reports requests. Those of the newest may all have failed."""
+        if app in self.world.controller.apps:
+            self.report_requests(self.world.controller.apps[app], does_newest_fail)
+        self.go_on(then)
+
+    def report_requests(self, app, does_newest_fail):
+        newest = {spec.version for spec in app.record.spec.deployments}
+        for side in app.all_deployments:
+            for revision in side.revisions:
+                if revision.count("running"):
+                    errors = 50 if does_newest_fail and revision.version in newest else 0
+                    self.world.report_calls(side.key, revision.version, 50, errors)
+
+    @rule(code=good_codes, how=st.none() | canaries, then=aftermaths)
+    def deploy_a_version_that_fails_its_requests(self, code, how, then):
+        self.change("app", (0, 0), code="good", config=None)
+        self.world.run(4)
+        self.report_requests(self.world.controller.apps["app"], does_newest_fail=False)
+        self.world.run(1)
+        with contextlib.suppress(ConfigError):
+            self.change("app", (0, 0), how, code=code)
+        self.world.run(2)
+        self.report_requests(self.world.controller.apps["app"], does_newest_fail=True)
+        self.go_on(then)
+
     @precondition(lambda self: self.world.processes())
     @rule(pick=picks, is_sick=st.booleans(), then=aftermaths)
     def hurt_replica(self, pick, is_sick, then):
