@@ -174,6 +174,21 @@ async def test_a_batch_keeps_its_model_id_and_owns_no_callers_calls():
     assert results == [("a", None, [1, 3]), ("b", None, [2]), ("a", None, [1, 3])]
 
 
+async def test_a_batch_has_one_side_of_a_canary_and_passes_it_on():
+    @batch
+    async def function(items):
+        return [(_context.request.get().pins, items)] * len(items)
+
+    async def call(pins, item):
+        _context.request.set(_context.RequestContext(pins=dict(pins)))
+        return await function(item)
+
+    old = {"app": (0, False)}
+    new = {"app": (7, False)}
+    results = await outcomes(call(old, 1), call(new, 2), call(old, 3))
+    assert results == [(old, [1, 3]), (new, [2]), (old, [1, 3])]
+
+
 async def test_each_stream_ends_or_fails_by_itself():
     @batch
     async def count(limits):

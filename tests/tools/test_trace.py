@@ -129,6 +129,12 @@ def test_an_access_log_is_a_trace(read, caplog):
     assert "matched no application" in caplog.text
 
 
+def test_an_access_log_may_have_lines_with_and_without_a_version(read):
+    line = {"timestamp": 1, "duration_s": 2, "app": "shop"}
+    lines = [line, line | {"version": "ab12"}, line | {"version": None}]
+    assert read("".join(json.dumps(each) + "\n" for each in lines)) == Trace([0] * 3, [2] * 3)
+
+
 def test_a_log_that_ends_within_a_character_loses_only_its_last_line(read):
     assert read('{"timestamp": 1}\n{"timestamp": 2, "app": "é'.encode()[:-1]) == Trace([0])
 
