@@ -167,7 +167,7 @@ class Application:
     def add_deployment(self, record: DeploymentRecord) -> Deployment:
         if record.canary_id != NO_CANARY:
             return self._canary_side.add(record)
-        deployment = Deployment(self._cluster, record, self._app_version)
+        deployment = Deployment(self._cluster, record, app_version=self._app_version)
         self.deployments[record.spec.name] = deployment
         return deployment
 

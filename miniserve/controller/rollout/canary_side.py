@@ -39,7 +39,7 @@ class CanarySide:
         return NO_CANARY
 
     def add(self, record: DeploymentRecord) -> Deployment:
-        deployment = Deployment(self._cluster, record, self._app_version)
+        deployment = Deployment(self._cluster, record, app_version=self._app_version)
         self.deployments[record.spec.name] = deployment
         return deployment
 

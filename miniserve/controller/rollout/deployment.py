@@ -48,7 +48,7 @@ class Deployment:
     """A deployment's record and its revisions, and the pass that makes them agree."""
 
     def __init__(
-        self, cluster: Cluster, record: DeploymentRecord, app_version: FindAppVersion
+        self, cluster: Cluster, record: DeploymentRecord, *, app_version: FindAppVersion
     ) -> None:
         self._cluster = cluster
         self._app_version = app_version
