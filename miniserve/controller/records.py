@@ -264,6 +264,13 @@ class AppRecord(Stored):
     def key(self) -> str:
         return self.spec.name
 
+    @property
+    def stable_in_update(self) -> AppSpec | None:
+        """The spec that the update in progress would return to. None if there is no such update."""
+        if self.phase == "deploying":
+            return self.stable
+        return None
+
 
 class Event(Stored):
     """One line of `miniserve events`."""
