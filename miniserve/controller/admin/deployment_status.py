@@ -12,6 +12,7 @@ from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.revision import Revision
 from miniserve.controller.rollout.version_ids import app_version
+from miniserve.wire.messages import NO_CANARY
 
 ShownReplicaState = Literal["STARTING", "RUNNING", "RECOVERING", "STOPPING"]
 
@@ -166,7 +167,7 @@ def _is_rolling_out(app: Application, deployment: Deployment) -> bool:
 
 
 def _waits_for_callees(app: Application, deployment: Deployment) -> bool:
-    if app.record.canary is not None:
+    if app.record.canary is not None or deployment.record.canary_id != NO_CANARY:
         return False
     wanted_versions = {spec.version for spec in app.record.spec.deployments}
     return deployment.spec.version not in wanted_versions
