@@ -6,6 +6,7 @@ A change is stored before the controller acts on it, and storing can fail. So `a
 
 from miniserve.controller.records import AppRecord, Deploy, DeployOutcome
 from miniserve.controller.rollout import canary_stages
+from miniserve.controller.rollout.changes import behaviour_of
 from miniserve.controller.rollout.phases import AppEvent, next_phase
 from miniserve.spec import AppSpec, DeployOptions
 
@@ -41,8 +42,9 @@ def record_outcome(record: AppRecord, outcome: DeployOutcome) -> None:
     A rollback undoes every deploy since the version that it returns to. For example, a deploy of
     new code and a later change of its replica count are both marked `rolled_back`.
     """
+    stable_behaviour = behaviour_of(record.spec)
     for deploy in reversed(record.history):
-        is_undone = outcome == "rolled_back" and not _behaves_alike(deploy.spec, record.spec)
+        is_undone = outcome == "rolled_back" and behaviour_of(deploy.spec) != stable_behaviour
         if deploy.outcome != "deploying" and not is_undone:
             return
         if deploy.outcome in ("deploying", "succeeded"):
@@ -72,10 +74,6 @@ def _unmark_restored(record: AppRecord, undone: Deploy) -> None:
     for deploy in record.history:
         if deploy.rolled_back_by == undone.number and deploy.spec.identity == record.spec.identity:
             deploy.rolled_back_by = None
-
-
-def _behaves_alike(first: AppSpec, second: AppSpec) -> bool:
-    return first.version == second.version and first.identity == second.identity
 
 
 def _history_with_deploy(record: AppRecord, options: DeployOptions, now: float) -> list[Deploy]:
