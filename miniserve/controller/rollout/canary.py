@@ -257,9 +257,12 @@ class Canary:
         counts = []
         for spec in self._specs:
             deployment = self._side.deployments[spec.name]
-            # One that has no room to grow gets that room when the stable replicas have drained.
-            if not (deployment.census.ready and self.is_blocked(deployment)):
-                counts.append((deployment.census.ready, self._full_count(spec)))
+            full = self._full_count(spec)
+            ready = deployment.census.ready
+            if ready and self.is_blocked(deployment):
+                # Only stopping stable replicas can make room, so the share runs one replica ahead.
+                ready = max(ready, policy.promotion_count(full, self.state.share, step=1))
+            counts.append((ready, full))
         share = policy.promoted_share(self.state.share, counts)
         if share != self.state.share:
             self.state.share = share

@@ -212,3 +212,22 @@ def test_promote_without_a_canary_and_a_canary_with_a_new_ingress_are_refused():
     with pytest.raises(ConfigError, match="Model would become Front"):
         world.deploy(*chain("good 2"), canary=HOLD)
     assert world.phase() == "running"
+
+
+@pytest.mark.parametrize("new_cpus", [1, 2])
+def test_a_promotion_with_little_room_keeps_replicas_for_each_sides_share(new_cpus):
+    world = serving(deployment(num_replicas=10, **ONE_CPU), cpus=10 + new_cpus)
+    count = 10 // new_cpus
+    new = deployment(code="good 2", num_replicas=count, ray_actor_options={"num_cpus": new_cpus})
+    world.deploy(new, check_timeout_s=60)
+    world.run_until(lambda: world.canary().stage == "preview")
+    world.controller.pass_check("app", 2)
+
+    def has_ended():
+        sides = world.controller.deployments()
+        assert sum(side.replicas.count("running") for side in sides) >= count - 1
+        return world.canary() is None
+
+    world.run_until(has_ended)
+    world.settle()
+    assert latest(world).outcome == "succeeded"
