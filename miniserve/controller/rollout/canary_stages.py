@@ -74,6 +74,8 @@ def apply_deploy(
     asks_for_canary = options.canary is not None or options.check_timeout_s is not None
     if asks_for_canary:
         record.canary = _new_canary(record, options, now)
+    elif options.returns_to is not None:
+        record.canary = None
     elif present and present.canary and behaviour_of(present.spec) == behaviour_of(record.spec):
         # A scale. Both sides must be able to carry the load, so it applies to both.
         counts = present.canary.stable_counts | _changed_counts(present.spec, record.spec)

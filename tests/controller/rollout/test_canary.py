@@ -2,6 +2,7 @@
 
 import pytest
 
+from miniserve.controller.admin.spec_edits import rolled_back
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.spec import DeployOptions
 from miniserve.wire.messages import canary_key
@@ -231,3 +232,13 @@ def test_a_promotion_with_little_room_keeps_replicas_for_each_sides_share(new_cp
     world.run_until(has_ended)
     world.settle()
     assert latest(world).outcome == "succeeded"
+
+
+def test_a_rollback_ends_the_check_of_a_deploy_that_changes_only_a_count():
+    world = serving(deployment())
+    world.deploy(deployment(num_replicas=2), check_timeout_s=60)
+    world.run_until(lambda: world.canary().stage == "preview")
+    world.controller.apply([rolled_back(world.controller.apps["app"].record, None)])
+    assert world.canary() is None
+    world.settle()
+    assert len(world.router.members(MODEL)) == 1
