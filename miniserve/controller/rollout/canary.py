@@ -120,13 +120,24 @@ class Canary:
         """A fault if the check has not reported in time, or if the canary has no room to run."""
         if self.state.stage == "preview" and self.seconds_left == 0:
             return Fault(f"its check did not finish within {self.state.check_timeout_s:g} s.")
-        for deployment in self.deployments:
+        for deployment in self.deployments + self._added_on_trial():
             if self.is_blocked(deployment) and not deployment.replicas.count("running"):
                 return Fault(
                     f"there is no room for a replica of {deployment.spec.name} beside the stable "
                     f"ones: {deployment.shortage}. Add room, or deploy without a canary or a check."
                 )
         return None
+
+    def _added_on_trial(self) -> list[Deployment]:
+        """The deployments that only the new spec has, until their first replica is ready."""
+        if self._record.stable is None:
+            return []
+        return [
+            deployment
+            for deployment in self._stable.values()
+            if deployment.record.generation == self._record.generation
+            and deployment.record.needs_trial
+        ]
 
     def is_blocked(self, deployment: Deployment) -> bool:
         """True if a replica fits nowhere, and no exit or new node is about to make room for it."""

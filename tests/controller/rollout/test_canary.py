@@ -242,3 +242,11 @@ def test_a_rollback_ends_the_check_of_a_deploy_that_changes_only_a_count():
     assert world.canary() is None
     world.settle()
     assert len(world.router.members(MODEL)) == 1
+
+
+def test_with_no_room_for_an_added_deployment_the_deploy_says_so():
+    world = serving(deployment("Front", **ONE_CPU), cpus=1)
+    front = deployment("Front", "good 2", ["Model"], **ONE_CPU)
+    world.deploy(deployment(**ONE_CPU), front, canary=HOLD)
+    world.run(2)
+    assert "no room for a replica of Model" in latest(world).message
