@@ -62,10 +62,11 @@ class Canary:
     @property
     def share_in_force(self) -> float:
         """The share for the routers. No request is drawn to wait for a replica that has crashed."""
+        if len(self.deployments) < len(self._specs):
+            return 0
         if self.state.stage == "promoting":
             return self.state.share
-        has_all = len(self.deployments) == len(self._specs)
-        if has_all and all(deployment.replicas.count("running") for deployment in self.deployments):
+        if all(deployment.replicas.count("running") for deployment in self.deployments):
             return self.state.share
         return 0
 

@@ -6,6 +6,7 @@ from miniserve.controller.admin.spec_edits import rolled_back
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.spec import DeployOptions
 from miniserve.wire.messages import canary_key
+from tests.support.fake_peers import Worker
 from tests.support.world import World, deployment
 
 MODEL = ("app", "Model")
@@ -250,3 +251,29 @@ def test_with_no_room_for_an_added_deployment_the_deploy_says_so():
     world.deploy(deployment(**ONE_CPU), front, canary=HOLD)
     world.run(2)
     assert "no room for a replica of Model" in latest(world).message
+
+
+def shut_down_and_start(world):
+    resources = world.workers["head"].resources
+    world.controller.close()
+    world.run_until(lambda: world.controller.is_finished)
+    world.workers = {"head": Worker("head", resources)}
+    world.restart_controller()
+
+
+def test_after_a_shutdown_a_promotion_resumes_only_with_all_of_its_deployments():
+    world = serving(*chain("good", 4))
+    hold(world, *chain("good 2", 4))
+    world.controller.promote("app")
+    world.run_until(lambda: share(world) > 0.1)
+    shut_down_and_start(world)
+
+    def has_ended():
+        split = world.find("Front").split
+        # Otherwise the stable Front would be taken for a shared one, and call the new Model.
+        assert split is None or split.has_replicas or not split.share
+        return world.canary() is None
+
+    world.run_until(has_ended)
+    world.settle()
+    assert latest(world).outcome == "succeeded"
