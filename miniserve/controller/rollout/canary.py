@@ -192,6 +192,8 @@ class Canary:
         state = self.state
         if state.stage == "promoting":
             self._raise_share()
+        elif state.stage == "serving" and state.share and not self.share_in_force:
+            state.since = self._cluster.now  # The step begins again when requests can reach it.
         elif self.has_leftovers or not self._is_ready():
             return
         elif state.stage == "starting" and state.check_timeout_s is not None:

@@ -277,3 +277,19 @@ def test_after_a_shutdown_a_promotion_resumes_only_with_all_of_its_deployments()
     world.run_until(has_ended)
     world.settle()
     assert latest(world).outcome == "succeeded"
+
+
+def test_a_slow_start_after_a_shutdown_does_not_use_up_a_timed_step():
+    world = serving(deployment())
+    world.deploy(deployment(code="good 2"), canary={"steps": [10], "step_duration_s": 5})
+    world.run_until(lambda: share(world) == 0.1)
+    shut_down_and_start(world)
+    for _ in range(8):  # Messages pass, but no replica becomes ready.
+        world.wait(1)
+        for peer in world.peers:
+            world.exchange(peer)
+        world.step()
+    world.run(3)
+    assert (world.canary().stage, share(world)) == ("serving", 0.1)
+    world.settle()
+    assert latest(world).outcome == "succeeded"
