@@ -258,7 +258,11 @@ class Canary:
         counts = self.state.full_counts
         if spec.name not in counts:
             # Noted once, since the autoscalers change both targets as the share moves.
-            count = max(1, scaling.min_replicas, self._stable[spec.name].record.target)
+            stable = self._stable[spec.name]
+            stable_count = stable.record.target
+            if stable.shortage:  # The rest of its target fits nowhere, and serves nothing.
+                stable_count = stable.census.ready + stable.census.starting
+            count = max(1, scaling.min_replicas, stable_count)
             if spec.name in self._side.deployments:
                 count = max(count, self._side.deployments[spec.name].record.target)
             counts[spec.name] = min(count, scaling.max_replicas)

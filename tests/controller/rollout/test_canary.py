@@ -293,3 +293,16 @@ def test_a_slow_start_after_a_shutdown_does_not_use_up_a_timed_step():
     assert (world.canary().stage, share(world)) == ("serving", 0.1)
     world.settle()
     assert latest(world).outcome == "succeeded"
+
+
+def test_a_promotion_follows_the_replicas_of_an_autoscaler_that_is_out_of_room():
+    scaling = {"min_replicas": 1, "max_replicas": 20, "upscale_delay_s": 0}
+    world = serving(deployment(autoscaling_config=scaling, **ONE_CPU), cpus=5)
+    hold(world, deployment(code="good 2", autoscaling_config=scaling, **ONE_CPU))
+    world.router.in_flight[MODEL] = 100
+    world.run_until(lambda: world.find().record.target == 20)
+    world.run(2)
+    world.controller.promote("app")
+    world.run_until(lambda: share(world) > 0.1)
+    assert share(world) == 0.25
+    world.run_until(lambda: latest(world).outcome == "succeeded")
