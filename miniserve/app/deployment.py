@@ -36,6 +36,7 @@ class DeploymentOptions(TypedDict, total=False):
     autoscaling_config: AutoscalingConfig | dict[str, Any] | None
     max_ongoing_requests: int
     max_queued_requests: int
+    max_wait_s: float | None
     user_config: Any
     ray_actor_options: dict[str, Any] | None
     max_replicas_per_node: int | None

@@ -116,6 +116,12 @@ class DeploymentConfig(Options):
         "The calls that may be queued at each caller. With -1, only max_queued_bytes applies.",
         ge=-1,
     )
+    max_wait_s: Float | None = option(
+        None,
+        "How long a call may wait in the queue before it is refused. If unset, calls are refused "
+        "only while clients give up waiting.",
+        gt=0,
+    )
     user_config: Json = option(None, "Passed to `reconfigure`, at the start and on each change.")
     ray_actor_options: ActorOptions | None = option(None, "What a replica reserves.", restarts=True)
     max_replicas_per_node: Int | None = option(

@@ -22,6 +22,8 @@ from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLo
 _TIMED_OUT = 408
 _CLIENT_LEFT = 499
 _REFUSED = 503
+# A call that was given up at a replica is abandoned if it spent this share of its time queued.
+_LONG_WAIT_SHARE = 0.25
 
 
 class _ServedCalls:
@@ -69,6 +71,8 @@ class Meter:
         self._area = 0.0
         self._peak = self.in_flight
         self._arrivals = 0
+        self._shed = 0
+        self._abandoned = 0
         # Only for calls that waited or were never sent. `end_span` adds the others.
         self._latencies: list[float] = []
         self._waits: list[float] = []
@@ -93,6 +97,10 @@ class Meter:
         self.in_flight += change
         self._peak = max(self._peak, self.in_flight)
 
+    def record_shed(self) -> None:
+        """Count a call that the queue has refused. It must also pass through `record_end`."""
+        self._shed += 1
+
     def record_end(self, call: Call, version: str | None, now: float) -> None:
         """Record a call that ended at a replica of `version`, or in the queue if that is None."""
         self._area += self.in_flight * (now - self._changed_at)
@@ -102,6 +110,8 @@ class Meter:
         status = call.status
         if version is None:
             self._unserved_statuses.append(status)
+            if status in (_TIMED_OUT, _CLIENT_LEFT):
+                self._abandoned += 1
             if status != _REFUSED:
                 self._latencies.append(latency_s)
                 self._waits.append(latency_s)
@@ -115,6 +125,9 @@ class Meter:
             return
         else:
             served.record_other_status(call, now)
+            has_waited_long = call.sent_at - call.arrived_at > _LONG_WAIT_SHARE * latency_s
+            if status in (_TIMED_OUT, _CLIENT_LEFT) and has_waited_long:
+                self._abandoned += 1
         if call.sent_at == call.arrived_at:
             served.unqueued_times.append(latency_s)
         else:
@@ -152,6 +165,8 @@ class Meter:
             queued=queued,
             arrivals=self._arrivals,
             completed=statuses.total() - len(self._unserved_statuses),
+            shed=self._shed,
+            abandoned=self._abandoned,
             service_s=self._passed_on_refusal_s + sum(revision.service_s for revision in revisions),
             oldest_s=oldest_s,
             statuses=statuses,

@@ -305,6 +305,8 @@ class DeploymentQueue:
         """Fail a call that is neither queued nor at a replica."""
         call.queue = None  # First, so that a `cancel` from within `fail` does nothing.
         call.fail(error)
+        if isinstance(error, BackPressureError):
+            self._meter.record_shed()
         self._end_unsent(call)
 
     def _end_unsent(self, call: Call) -> None:

@@ -278,6 +278,14 @@ class DeploymentLoad(Record):
     arrivals: int = 0
     completed: int = 0
     """Calls that ended at a replica, with any status."""
+    shed: int = 0
+    """Calls that the queue refused, because it was full or they would have waited too long."""
+    abandoned: int = 0
+    """Calls that timed out or lost their client, in the queue or after a long wait in it.
+
+    Those that had reached a replica are also among `completed`. An older router counts neither
+    these nor `shed`.
+    """
     service_s: float = 0
     """The total time that the completed calls spent at replicas."""
     oldest_s: float = 0
@@ -352,6 +360,8 @@ class Route(Message):
     max_queued_requests: int = -1
     """The bound on each router's queue, or -1 for none."""
     max_queued_bytes: int = HTTPOptions().max_queued_bytes
+    max_wait_s: float | None = None
+    """How long a call may wait in a router's queue, or None for no stated limit."""
     unavailable: str | None = None
     """If set, a call that would have to wait fails at once, with this reason."""
     is_closing: bool = False

@@ -45,6 +45,7 @@ async def test_a_report_counts_each_call_under_the_version_that_served_it(monkey
     assert (old.version, old.running, old.statuses) == ("old", 1, {})
     assert len(new.service_times) == len(LATENCY_BUCKETS) + 1 and sum(new.service_times) == 2
     assert (first.statuses, first.completed, first.running) == ({"500": 2, "503": 1}, 2, 1)
+    assert (first.shed, first.abandoned, second.shed) == (1, 0, 0)
     assert sum(first.latencies) == sum(first.waits) == 2
     assert first.service_s == new.service_s == pytest.approx(first.latency_s - first.wait_s)
     assert [(each.version, each.statuses) for each in second.revisions] == [("old", {"200": 1})]

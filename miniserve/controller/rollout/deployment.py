@@ -433,6 +433,7 @@ class Deployment:
             max_ongoing_requests=self.spec.max_ongoing_requests,
             max_queued_requests=self.spec.config.max_queued_requests,
             max_queued_bytes=self._cluster.http_options.max_queued_bytes,
+            max_wait_s=self.spec.config.max_wait_s,
             unavailable=unavailable,
             is_closing=self.is_retiring,
             canary=self.split,
