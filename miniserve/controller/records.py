@@ -19,6 +19,7 @@ Phase = Literal["deploying", "rolling_back", "running", "failed", "deleting"]
 DeployOutcome = Literal["deploying", "succeeded", "rolled_back", "failed", "superseded"]
 CanaryStage = Literal["starting", "preview", "serving", "promoting"]
 """Explained in `rollout/canary_stages.py`."""
+SicknessCause = Literal["stuck", "memory", "ejected"]
 EventKind = Literal["scale", "deploy", "health", "node"]
 
 NO_GENERATION = 0
@@ -81,6 +82,19 @@ class NodeRecord(Stored):
         return self.id
 
 
+class Sickness(Record):
+    """Why a running replica is being replaced. See `rollout/sick.py`."""
+
+    cause: SicknessCause
+    reason: str
+    """A sentence for people."""
+
+    @property
+    def can_serve(self) -> bool:
+        """True if the replica answers calls as well as before."""
+        return self.cause == "memory"
+
+
 class Replica(Stored):
     """One replica. It is stored from the moment that it is placed on a node."""
 
@@ -111,6 +125,7 @@ class Replica(Stored):
     """True if it replaces a lost replica of the stable revision during an update."""
     is_condemned: bool = False
     """True if it must be replaced whatever its version, because `reconfigure` hung or raised."""
+    sickness: Sickness | None = None
     is_canary: bool = False
     """True if it belongs to the canary's deployment of that name."""
 
@@ -121,6 +136,11 @@ class Replica(Stored):
     """True if this controller stopped it while it was running, so the stop can be taken back."""
     last_traceback: str = Field(default="", exclude=True)
     """The latest exception of one of its handlers."""
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """True if it is too sick to serve. It stays in the route only if no other replica can."""
+        return self.sickness is not None and not self.sickness.can_serve
 
     @property
     def key(self) -> str:

@@ -4,6 +4,9 @@ The controller counts a deployment's replicas into a `Census`, and gets `Moves` 
 strategies. `start_first()` runs extra replicas during an update, so that the number of serving
 replicas never drops. `stop_first()` needs no extra resources, and serves with fewer meanwhile.
 Neither keeps any state: the controller asks again whenever a replica changes.
+
+Both strategies leave sick replicas out of their count, and so start successors for them.
+`replace_sick()` then limits those starts, and says when the sick replicas stop.
 """
 
 import math
@@ -31,6 +34,8 @@ class Census(NamedTuple):
     """Waiting for a node with enough free resources."""
     stopping: int = 0
     """Leaving or draining, and still holding their resources."""
+    sick: int = 0
+    """Running and up to date, but to be replaced. They are not counted in `ready`."""
 
 
 class Moves(NamedTuple):
@@ -40,6 +45,8 @@ class Moves(NamedTuple):
     stop_old: int = 0
     stop_new: int = 0
     """Surplus replicas of the wanted version. Those that do not serve yet are stopped first."""
+    stop_sick: int = 0
+    """Those that are out of service are stopped first."""
 
 
 def step_size(target: int, percentage: float) -> int:
@@ -81,6 +88,34 @@ def stop_first(target: int, census: Census, floor: int) -> Moves:
     # A draining replica still holds the resources that its replacement needs.
     blocked = stop_old + census.stopping
     return moves._replace(start=max(0, moves.start - blocked))
+
+
+def replace_sick(
+    target: int, census: Census, moves: Moves, *, out_of_service: int, surge: int, step: int
+) -> Moves:
+    """Add the replacement of sick replicas to the `moves` of a strategy.
+
+    Of the sick replicas, `out_of_service` serve nothing, and are replaced all at once. The others
+    are replaced `surge` at a time. With no surge, the sick replicas stop first, and those that
+    still serve do so `step` at a time.
+    """
+    still_serving = census.sick - out_of_service
+    staying = census.old - moves.stop_old + census.ready - moves.stop_new
+    stop_sick = min(census.sick, max(0, staying + census.sick - target))
+
+    room = target + surge - staying - census.starting - census.unplaced - still_serving
+    if surge:
+        room += max(0, stop_sick - out_of_service)
+    else:
+        room -= out_of_service + census.stopping
+    start = min(moves.start, max(0, room))
+
+    if not surge:
+        stop_sick = max(stop_sick, out_of_service)
+        is_step_over = not (start or stop_sick or census.starting or census.stopping)
+        if is_step_over and not moves.stop_old:
+            stop_sick = min(step, still_serving)
+    return moves._replace(start=start, stop_sick=stop_sick)
 
 
 def _stoppable_old(census: Census, keep_serving: int) -> int:

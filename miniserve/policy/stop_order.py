@@ -4,8 +4,9 @@ The order is:
 
 1. Replicas that have no node, newest first.
 2. Replicas that are starting, newest first.
-3. Ready replicas on a node that is draining.
-4. All other ready replicas.
+3. Sick replicas, beginning with those that are out of service.
+4. Ready replicas on a node that is draining.
+5. All other ready replicas.
 
 Ready replicas stop one node at a time, so that nodes become empty and can be removed. The node with
 the fewest replicas is first. The head is last, because it is never removed. Within a node, the
@@ -31,6 +32,8 @@ class Candidate(NamedTuple):
     on_head: bool = False
     node_replicas: int = 0
     """The serving replicas of all deployments on the replica's node."""
+    is_sick: bool = False
+    is_out_of_service: bool = False
 
 
 def stop_order(candidates: Sequence[Candidate]) -> list[int]:
@@ -47,6 +50,8 @@ def stop_order(candidates: Sequence[Candidate]) -> list[int]:
             return candidate.ready, candidate.placed, -candidate.ready_order
         return (
             candidate.ready,
+            not candidate.is_out_of_service,
+            not candidate.is_sick,
             not candidate.on_draining_node,
             candidate.on_head,
             candidate.node_replicas,

@@ -296,6 +296,7 @@ class World:
             for replica_id in served
             if after.get(replica_id) in ("leaving", "draining")
             and nodes[replicas[replica_id].node_id].leaving_since is None
+            and not replicas[replica_id].sickness
         ]
 
         # Strength is what the deployment would serve with if it were not being updated. Losses
@@ -330,6 +331,7 @@ class World:
         if all(replicas[start.replica_id].is_stand_in for start in starts):
             return
         placed = [replica for replica in replicas.values() if replica.node_id]
+        placed = [replica for replica in placed if not replica.is_out_of_service]
         moving = [replica for replica in placed if nodes[replica.node_id].record.is_draining]
         count = Counter(replica.state for replica in placed)
         live = count["starting"] + count["running"] + count["resuming"]

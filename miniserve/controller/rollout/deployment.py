@@ -12,6 +12,7 @@ The parts of a deployment each have a module:
     replicas.py       the commands that start and stop them
     reconfiguring.py  options that change without a restart
     health.py         failed starts, crashes and backoff
+    sick.py           running replicas that must be replaced
     route.py          what the routers are told
 """
 
@@ -27,6 +28,7 @@ from miniserve.controller.rollout.reconfiguring import Reconfiguring
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.rollout.revision import Revisions
 from miniserve.controller.rollout.route import RoutePublisher
+from miniserve.controller.rollout.sick import SickReplicas
 from miniserve.controller.rollout.target import TargetControl
 from miniserve.controller.rollout.version_ids import FindAppVersion
 from miniserve.controller.routers import ConnectedRouter
@@ -64,6 +66,7 @@ class Deployment:
         self.pacer = Pacer(cluster, record, self.replicas, self._record_event)
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
         self.health = Health(cluster, self._record_event)
+        self.sick = SickReplicas(cluster, self.replicas, self._route, self._record_event)
         self.traffic = Traffic(cluster.now)
         self.totals = Totals()
         """Empty for a canary, whose calls count in the application's own deployment."""
@@ -113,7 +116,7 @@ class Deployment:
         needed = min(self.record.target, self.spec.config.initial_count)
         if self.record.needs_trial:
             needed = max(needed, 1)
-        return self.census.ready >= needed
+        return self.census.ready + self.census.sick >= needed
 
     @property
     def is_at_rest(self) -> bool:
@@ -285,6 +288,7 @@ class Deployment:
         up_to_date = groups.ready + groups.starting + groups.unplaced
         to_stop = self.replicas.first_to_stop(groups.old, moves.stop_old)
         to_stop += self.replicas.first_to_stop(up_to_date, moves.stop_new)
+        to_stop += self.replicas.first_to_stop(groups.sick, moves.stop_sick)
         for replica in to_stop:
             self._stop(replica)
         self._grow(moves.start, groups)
@@ -292,7 +296,7 @@ class Deployment:
 
         if self._cluster.is_dirty:  # Otherwise no replica has moved, as in most passes.
             groups = self._group_replicas()
-        self.reconfiguring.advance(groups.ready, self.pacer.step_size(count))
+        self.reconfiguring.advance(groups.serving, self.pacer.step_size(count))
         self._record_progress(groups.census, count)
         self.revisions.drop_unused()
         self._publish_route()
@@ -311,6 +315,11 @@ class Deployment:
             elif replica.state == "starting" and replica.since < overdue_before:
                 error = f"It was not ready within progress_deadline_s ({deadline_s:g} s)."
                 self._on_failed_start(replica, error)
+                self._stop(replica)
+        for replica in self.replicas.in_state("running"):
+            if replica.is_out_of_service and not self._is_up_to_date(replica):
+                # An update would count it as serving, and might reach it only much later.
+                self._create_stand_in_if_needed(replica)
                 self._stop(replica)
         for replica in self.replicas.in_state("resuming"):
             if now - replica.since > _RESUME_TIMEOUT_S or not self._is_up_to_date(replica):
@@ -334,6 +343,8 @@ class Deployment:
             is_stopping = state in ("leaving", "draining")
             if not self._is_up_to_date(replica):
                 group = groups.stopping_old if is_stopping else groups.old
+            elif replica.sickness:
+                group = groups.stopping_old if is_stopping else groups.sick
             elif is_stopping:
                 group = groups.stopping_up_to_date
             elif state == "running":

@@ -20,12 +20,14 @@ class ReplicaGroups:
     old: list[Replica] = field(default_factory=list)
     """Not up to date, and not stopping yet."""
 
-    # The replicas of these three groups are up to date.
+    # The replicas of these four groups are up to date.
     ready: list[Replica] = field(default_factory=list)
+    sick: list[Replica] = field(default_factory=list)
     starting: list[Replica] = field(default_factory=list)
     unplaced: list[Replica] = field(default_factory=list)
 
     stopping_old: list[Replica] = field(default_factory=list)
+    """These include the sick ones, which must not be resumed either."""
     stopping_up_to_date: list[Replica] = field(default_factory=list)
 
     @property
@@ -36,7 +38,13 @@ class ReplicaGroups:
             starting=len(self.starting),
             unplaced=len(self.unplaced),
             stopping=len(self.stopping_old) + len(self.stopping_up_to_date),
+            sick=len(self.sick),
         )
+
+    @property
+    def serving(self) -> list[Replica]:
+        """The up-to-date replicas that answer calls."""
+        return self.ready + [replica for replica in self.sick if not replica.is_out_of_service]
 
 
 class Pacer:
@@ -72,6 +80,19 @@ class Pacer:
 
         `shortage` says why a replica could not be placed in the last pass, if one could not.
         """
+        moves = self._plan_versions(count, groups, shortage)
+        if not groups.sick:
+            return moves
+        step = self.step_size(count)
+        surge = rollout.surge_size(count, step, self._record.spec.config.max_surge_percent)
+        if shortage and self._do_replicas_block_the_surge(groups.sick, groups.census):
+            surge = 0
+        out_of_service = sum(replica.is_out_of_service for replica in groups.sick)
+        return rollout.replace_sick(
+            count, groups.census, moves, out_of_service=out_of_service, surge=surge, step=step
+        )
+
+    def _plan_versions(self, count: int, groups: ReplicaGroups, shortage: str) -> rollout.Moves:
         record = self._record
         census = groups.census
         max_surge_percent = record.spec.config.max_surge_percent
@@ -88,7 +109,7 @@ class Pacer:
         moving = [replica for replica in groups.old if self._replicas.is_on_draining_node(replica)]
         surge = max(surge, len(moving))
         if surge and record.stop_first_from is None:
-            if not (shortage and self._do_old_replicas_block_the_surge(groups)):
+            if not (shortage and self._do_replicas_block_the_surge(groups.old, census)):
                 return rollout.start_first(count, census, surge)
             self._set_stop_first_from(census.old + census.ready)
             self._record_event(
@@ -117,9 +138,8 @@ class Pacer:
             self._record.stop_first_from = serving
             self._cluster.store.put(self._record)
 
-    def _do_old_replicas_block_the_surge(self, groups: ReplicaGroups) -> bool:
-        """True if only stopping old replicas can make room for a new one."""
-        census = groups.census
+    def _do_replicas_block_the_surge(self, replicas: list[Replica], census: rollout.Census) -> bool:
+        """True if only stopping some of these replicas can make room for a new one."""
         spec = self._record.spec
         if not census.unplaced or census.starting or census.stopping:
             return False
@@ -127,4 +147,4 @@ class Pacer:
             return False
         if self._replicas.would_fit(spec):
             return False
-        return self._replicas.would_fit(spec, without=groups.old)
+        return self._replicas.would_fit(spec, without=replicas)

@@ -123,6 +123,8 @@ class ReplicaSet:
                 node=replica.node_id,
                 on_head=replica.node_id == HEAD_NODE,
                 node_replicas=running_by_node.get(replica.node_id, 0),
+                is_sick=replica.sickness is not None,
+                is_out_of_service=replica.is_out_of_service,
             )
             for replica in replicas
         ]

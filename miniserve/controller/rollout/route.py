@@ -47,10 +47,11 @@ class RoutePublisher:
         self._have_replicas_changed = False
         self._limits = limits
         stopping = self._stopping_replicas()
+        routed, passed_over = self._split_running_replicas()
         route = limits.model_copy(
             update={
-                "replicas": self._endpoints_oldest_first(),
-                "draining": [replica.id for replica in stopping],
+                "replicas": [self._endpoint(replica) for replica in routed],
+                "draining": [replica.id for replica in stopping + passed_over],
             }
         )
         self._published_seq = self._cluster.routers.publish(route, self._cluster.now)
@@ -59,14 +60,19 @@ class RoutePublisher:
             if replica.dropped_in_seq is None:
                 replica.dropped_in_seq = self._published_seq
 
-    def _endpoints_oldest_first(self) -> list[Endpoint]:
+    def _split_running_replicas(self) -> tuple[list[Replica], list[Replica]]:
+        """The running replicas that get new calls, oldest first, and those that get none."""
         running: list[Replica] = []
-        endpoints: dict[str, Endpoint] = {}
         for revision in self._revisions:
             running += revision.in_state("running")
-            endpoints.update(revision.endpoints)
         running.sort(key=attrgetter("ready_order"))
-        return [endpoints[replica.id] for replica in running]
+        in_service = [replica for replica in running if not replica.is_out_of_service]
+        if not in_service:
+            return running, []
+        return in_service, [replica for replica in running if replica.is_out_of_service]
+
+    def _endpoint(self, replica: Replica) -> Endpoint:
+        return self._revisions.of(replica).endpoints[replica.id]
 
     def _stopping_replicas(self) -> list[Replica]:
         stopping: list[Replica] = []
