@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from miniserve import _context, metrics
+from miniserve.app.annotations import signature
 from miniserve.app.markers import BATCHING
 from miniserve.exceptions import MiniserveError
 
@@ -138,7 +139,7 @@ class Batching:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signature(self.function)
 
     @contextmanager
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Call]:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 from miniserve import _context
+from miniserve.app.annotations import signature
 from miniserve.exceptions import ConfigError
 
 __all__ = ["get_multiplexed_model_id", "multiplexed"]
@@ -66,7 +67,7 @@ def multiplexed(func: Any = None, max_num_models_per_replica: int = 3) -> Any:
 
     def decorate(loader: Any) -> Any:
         is_async = inspect.iscoroutinefunction(loader)
-        if not is_async or len(inspect.signature(loader).parameters) not in (1, 2):
+        if not is_async or len(signature(loader).parameters) not in (1, 2):
             raise TypeError(
                 f"@serve.multiplexed goes on an `async def` of one model id, got {loader!r}."
             )
@@ -89,7 +90,7 @@ async def _get_model(
 ) -> Any:
     """Answer one call of a decorated loader from its cache."""
     if kwargs or not args:
-        args = inspect.signature(loader).bind(*args, **kwargs).args
+        args = signature(loader).bind(*args, **kwargs).args
     owner = args[:-1]  # `(self,)` for a method, and empty for a plain function.
     model_id = args[-1] if args else None
     if not isinstance(model_id, str):

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from miniserve._unsupported import refusal
+from miniserve.app.annotations import signature
 from miniserve.app.deployment import Application
 from miniserve.app.markers import get_asgi_app, largest_batch_size
 from miniserve.config import DeploymentConfig
@@ -97,7 +98,7 @@ def describe(deployments: list[BoundDeployment], app_name: str, source: Source) 
 def _refuse_rank_parameter(deployment: BoundDeployment) -> None:
     """Ray Serve can pass a replica's rank to `reconfigure`, but replicas here have no rank."""
     reconfigure = getattr(deployment.func_or_class, "reconfigure", None)
-    if inspect.isfunction(reconfigure) and "rank" in inspect.signature(reconfigure).parameters:
+    if inspect.isfunction(reconfigure) and "rank" in signature(reconfigure).parameters:
         raise ConfigError(f"deployment {deployment.name}: reconfigure: {refusal('rank')}")
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import pydantic
 
 from miniserve.app import snapshot_importer
-from miniserve.app.annotations import is_pydantic_model, parameter_type
+from miniserve.app.annotations import is_pydantic_model, parameter_type, signature
 from miniserve.app.deployment import Application, Deployment
 from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import ConfigError
@@ -137,7 +137,7 @@ def _attribute_hint(module: ModuleType, attribute: str) -> str:
 
 def _call_with_args(function: Any, args: dict[str, Any]) -> Any:
     """Call a function that builds an application, with the args as a dict or a pydantic model."""
-    parameters = list(inspect.signature(function).parameters)
+    parameters = list(signature(function).parameters)
     if not parameters and not args:
         return function()
     if len(parameters) != 1:

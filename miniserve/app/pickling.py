@@ -21,6 +21,7 @@ from typing import Any
 
 import cloudpickle
 
+from miniserve.app.annotations import quote_undefined_annotations
 from miniserve.app.deployment import Deployment
 
 _PROTOCOL = 5
@@ -77,6 +78,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # FastAPI's lock guards only a cache, so a new one will do. A user's lock is refused.
             return threading.Lock, ()
 
+        if isinstance(value, FunctionType):
+            quote_undefined_annotations(value)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or not is_code:
             return reduced

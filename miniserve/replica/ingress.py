@@ -13,13 +13,14 @@ import inspect
 from types import MethodType
 from typing import Any
 
+from miniserve.app.annotations import signature
 from miniserve.app.markers import get_asgi_app
 
 
 def asgi_app_of(instance: object) -> Any:
     """The instance's ASGI app, ready to serve, or None if its class has none."""
     app: Any = get_asgi_app(instance)
-    is_factory = inspect.isfunction(app) and not inspect.signature(app).parameters
+    is_factory = inspect.isfunction(app) and not signature(app).parameters
     if is_factory:
         app = app()
     _bind_routes(getattr(app, "router", None), instance)
@@ -39,7 +40,7 @@ def _bind_routes(router: Any, instance: object) -> None:
 
 def _bind_route(route: Any, instance: object) -> None:
     """Give a route's method its `self`, which FastAPI took for a query parameter."""
-    self_name = next(iter(inspect.signature(route.endpoint).parameters))
+    self_name = next(iter(signature(route.endpoint).parameters))
     method = MethodType(route.endpoint, instance)
     route.endpoint = method
     route.dependant.call = method

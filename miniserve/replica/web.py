@@ -18,7 +18,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from miniserve.app.annotations import is_pydantic_model, parameter_type
+from miniserve.app.annotations import is_pydantic_model, parameter_type, signature
 from miniserve.app.markers import is_batched
 from miniserve.replica import encoding, threads
 from miniserve.replica.asgi import ASGIAdapter, HeaderList, encode_headers
@@ -130,7 +130,7 @@ def _argument_types(function: Callable[..., Any]) -> list[ArgumentType]:
     request whatever its annotation, and a later one only if it is annotated as `Request`.
     """
     types: list[ArgumentType] = []
-    for parameter in inspect.signature(function).parameters.values():
+    for parameter in signature(function).parameters.values():
         if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
             break
         annotation = parameter_type(function, parameter.name)
