@@ -45,6 +45,8 @@ def track_batch_thread(work: Future[Any]) -> None:
     A replica calls this for all work on its loop's default executor, which `asyncio.to_thread`
     uses. A thread cannot be cancelled, so a cancelled batch waits for the recorded work.
     """
+    if asyncio._get_running_loop() is None:
+        return  # A plain `def` handler has called `run_in_executor` from its own thread.
     unfinished = _thread_work.get(asyncio.current_task())
     if unfinished is not None:
         unfinished.add(work)

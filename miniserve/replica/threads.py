@@ -35,12 +35,12 @@ class DefaultExecutor(ThreadPoolExecutor):
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an `async def` on the loop, and a plain `def` in a thread. Await a coroutine result."""
+    """Call an `async def` on the loop, and a plain `def` in a thread. Await a pending result."""
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         result = function(*args, **kwargs)
     else:
         result = await _run_in_thread(partial(copy_context().run, function, *args, **kwargs))
-    if inspect.iscoroutine(result):
+    if inspect.iscoroutine(result) or isinstance(result, asyncio.Future):
         return await result
     return result
 
