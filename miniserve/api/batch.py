@@ -4,6 +4,8 @@ This module has the decorator, its types and the validation of its options. `bat
 and runs the batches.
 """
 
+import asyncio
+import contextlib
 import functools
 import inspect
 import math
@@ -130,7 +132,7 @@ def _make_wrapper(batching: Batching) -> Any:
     """Return the function that replaces the user's, and that submits each call to `batching`.
 
     The wrapper is a true function and not a callable object, so that `inspect` and FastAPI
-    recognise it as async.
+    recognise a coroutine function. That of a generator is a plain function, as in Ray Serve.
 
     For a class in `__main__`, `serve.run` stores the bytecode of the four functions below. That
     bytecode also runs under later releases, so all that it uses must keep working.
@@ -140,13 +142,8 @@ def _make_wrapper(batching: Batching) -> Any:
         with batching.submit(args, kwargs) as pending:
             return await pending.take()
 
-    async def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        with batching.submit(args, kwargs) as pending:
-            while True:
-                chunk = await pending.take()
-                if chunk is END:
-                    return
-                yield chunk
+    def stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return _open_stream(batching, args, kwargs)
 
     def set_max_batch_size(size: int) -> None:
         batching.max_size = _validate_count("max_batch_size", size)
@@ -162,6 +159,36 @@ def _make_wrapper(batching: Batching) -> Any:
     wrapper.set_max_batch_size = set_max_batch_size
     wrapper.set_batch_wait_timeout_s = set_batch_wait_timeout_s
     return wrapper
+
+
+# Stored pickles call this function: keep its parameters.
+def _open_stream(
+    batching: Batching, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> AsyncIterator[Any]:
+    """Return the chunks for one call of a batched generator.
+
+    The call joins a batch at once, so that streams which are read one after another share a batch.
+    A thread without an event loop cannot join one, so its call joins when it is first read.
+    """
+    joins_at_once = asyncio._get_running_loop() is not None
+
+    async def read_chunks() -> AsyncGenerator[Any, None]:
+        with batching.submit(args, kwargs) as pending:
+            if joins_at_once:
+                yield None
+            while True:
+                chunk = await pending.take()
+                if chunk is END:
+                    return
+                yield chunk
+
+    chunks = read_chunks()
+    if joins_at_once:
+        # Run the generator up to its first `yield`, before which it awaits nothing. It is then
+        # inside the `with`, so closing or dropping it unread withdraws the call.
+        with contextlib.suppress(StopIteration):
+            chunks.asend(None).send(None)
+    return chunks
 
 
 # Stored pickles call this function: keep its parameters.

@@ -280,3 +280,35 @@ def test_a_decorated_class_from_a_script_runs_in_another_process():
     pickled = subprocess.check_output([sys.executable, "-c", SCRIPT])
     code = "import asyncio, pickle, sys; print(asyncio.run(pickle.load(sys.stdin.buffer)().run()))"
     assert subprocess.check_output([sys.executable, "-c", code], input=pickled) == b"(['A'], 3)\n"
+
+
+def spelling(**options):
+    """A batched generator that gives each caller its letters, each with the size of the batch."""
+
+    @batch(**options)
+    async def function(words):
+        for letters in zip(*words, strict=True):
+            yield [(letter, len(words)) for letter in letters]
+
+    return function
+
+
+async def test_streams_that_are_read_in_turn_share_a_batch():
+    function = spelling(max_batch_size=2, batch_wait_timeout_s=NEVER)
+    first = function("ab")
+    second = function("cd")
+    assert await collect(first) == [("a", 2), ("b", 2)]
+    assert await collect(second) == [("c", 2), ("d", 2)]
+
+
+async def test_a_stream_that_is_closed_or_dropped_unread_leaves_its_batch():
+    function = spelling(max_batch_size=3, batch_wait_timeout_s=NEVER)
+    await function("closed").aclose()
+    function("dropped")
+    await settle()
+    assert not function._batching.queues
+
+
+async def test_a_stream_that_a_thread_opens_joins_a_batch_when_it_is_read():
+    stream = await asyncio.to_thread(spelling(), "ab")
+    assert await collect(stream) == [("a", 1), ("b", 1)]
