@@ -21,12 +21,12 @@ def start(*, instance: InstanceFlags) -> None:
     settings = instance.node_settings()
     interrupt_on_signals()
     node = WorkerProcess(**settings, lasting=True)
-    node.wait_until_ready()
-
-    # Talk to the instance that has just started, and not to one that the environment names.
-    os.environ.pop("MINISERVE_ADDRESS", None)
-    client = Client.require()
-    _announce(client.status(), instance)
+    with node.aborted_on_failure():
+        node.wait_until_ready()
+        # Talk to the instance that has just started, and not to one that the environment names.
+        os.environ.pop("MINISERVE_ADDRESS", None)
+        client = Client.require()
+        _announce(client.status(), instance)
     if instance.detached:
         return
     # The instance stops answering when it is shut down from elsewhere.

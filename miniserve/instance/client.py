@@ -8,7 +8,6 @@ import contextlib
 import http.client
 import json
 import os
-import ssl
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from urllib.parse import quote, urlencode, urlsplit
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
 from miniserve.instance import home
 from miniserve.instance.deploy_result import DeployResult
+from miniserve.wire.auth import client_context
 
 Json = dict[str, Any]
 
@@ -227,12 +227,12 @@ class Client:
     def _connect(self, timeout_s: float) -> http.client.HTTPConnection:
         if not self.uses_tls:
             return http.client.HTTPConnection(self.host, self.port, timeout_s)
+        if not self.tls_ca:
+            return http.client.HTTPSConnection(self.host, self.port, timeout=timeout_s)
         try:
-            context = ssl.create_default_context(cafile=self.tls_ca)
+            context = client_context(self.tls_ca)
         except OSError as error:
             raise ConfigError(f"cannot read the TLS authority {self.tls_ca}: {error}") from None
-        # A private authority signs only this cluster's certificates, so any host name will do.
-        context.check_hostname = not self.tls_ca
         return http.client.HTTPSConnection(self.host, self.port, timeout=timeout_s, context=context)
 
 

@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import subprocess
+from collections.abc import Iterator
 from typing import Any
 
 from miniserve.exceptions import ConfigError, MiniserveError
@@ -82,10 +83,10 @@ class WorkerProcess:
         """Wait until the node has joined its cluster. Raises MiniserveError if it cannot."""
         self._socket.settimeout(_START_TIMEOUT_S)
         try:
-            ready = self._read_reply()
-        except BaseException:
-            self.kill()
-            raise
+            with self.aborted_on_failure():
+                ready = self._read_reply()
+        except TimeoutError:
+            raise MiniserveError(f"the worker did not start in {_START_TIMEOUT_S} s.") from None
         if ready is None:
             code = self._process.wait()
             raise MiniserveError(f"the worker ended with code {code} as it started.")
@@ -106,6 +107,20 @@ class WorkerProcess:
             self._process.wait()
         finally:
             self.kill()
+
+    @contextlib.contextmanager
+    def aborted_on_failure(self) -> Iterator[None]:
+        """End the node if the block raises, so that a failed command leaves nothing running."""
+        try:
+            yield
+        except BaseException:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        """End the node within a few seconds. A detached node is asked to end too."""
+        self._process.send_signal(signal.SIGTERM)
+        self.kill()
 
     def kill(self) -> None:
         """End the node without draining it, by closing the worker's socket."""

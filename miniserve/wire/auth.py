@@ -61,10 +61,18 @@ class Credentials:
         trusted_file = self.tls_ca or self.tls_cert
         if not trusted_file:
             return None
-        context = ssl.create_default_context(cafile=trusted_file)
-        # Nodes have no stable host names. The certificate's issuer and the token identify them.
-        context.check_hostname = False
-        return context
+        return client_context(trusted_file)
+
+
+def client_context(authority_file: str) -> ssl.SSLContext:
+    """A context that trusts only the cluster's authority. Raises OSError if it is unreadable."""
+    context = ssl.create_default_context(cafile=authority_file)
+    # Nodes have no stable host names. The certificate's issuer and the token identify them.
+    context.check_hostname = False
+    # From Python 3.13 the default is strict. It refuses an authority that has no key usage
+    # extension, which is what a plain `openssl req -x509` makes.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def server_context(
