@@ -35,6 +35,6 @@ def create_provider(config: ClusterConfig, join: Join) -> Provider:
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"provider: kubernetes needs {error.name}, which is not installed. "
-            "Install miniserve with its `kubernetes` extra."
+            'Install the `kubernetes` extra in a clone of miniserve: pip install ".[kubernetes]"'
         ) from None
     return KubernetesProvider(config)

@@ -64,4 +64,4 @@ def _is_writable(path: Path) -> bool:
 
 def _require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib: pip install 'miniserve[plot]'")
+        raise ConfigError("--plot needs matplotlib: pip install matplotlib")

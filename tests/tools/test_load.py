@@ -275,5 +275,5 @@ async def test_bad_flags_are_refused_before_anything_is_sent(server, flags, word
 
 def test_a_plot_without_matplotlib_is_refused_with_the_way_out(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ConfigError, match=r"miniserve\[plot\]"):
+    with pytest.raises(ConfigError, match="pip install matplotlib"):
         load("http://127.0.0.1:0/", plot=tmp_path / "run.png")
