@@ -1,14 +1,14 @@
-"""What routers report: which routes they have acted on, and each deployment's load."""
+"""What routers report: which routes they have acted on, each deployment's load, and outliers."""
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.rollout.registry import AppRegistry
 from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.routers import ConnectedRouter
-from miniserve.wire.messages import DeploymentLoad, RouterReport, ordinary_key
+from miniserve.wire.messages import DeploymentLoad, Ejection, RouterReport, ordinary_key
 
 
 class RouterReports:
-    """Passes routers' acks to `Routers`, and their loads to the deployments."""
+    """Passes routers' acks to `Routers`, and their loads and ejections to the deployments."""
 
     def __init__(self, cluster: Cluster, registry: AppRegistry) -> None:
         self._cluster = cluster
@@ -19,6 +19,8 @@ class RouterReports:
         cluster = self._cluster
         if cluster.routers.handle_ack(router, report.acked):
             cluster.is_dirty = True
+
+        self._handle_ejections(router, report.ejections)
 
         # A router leaves idle deployments out, so one that was in its last report has no load now.
         busy_keys = {load.key for load in report.loads}
@@ -37,6 +39,15 @@ class RouterReports:
                     deployment.autoscale(cpu=0)  # A cold start should not wait for the next tick.
                     cluster.is_dirty = True
 
+    def _handle_ejections(self, router: ConnectedRouter, ejections: list[Ejection]) -> None:
+        keys = {ejection.key for ejection in ejections}
+        for key in keys | router.keys_with_ejections:
+            deployment = self._registry.find(key)
+            if deployment is not None:
+                own = [ejection for ejection in ejections if ejection.key == key]
+                deployment.ejections.handle_report(router, own)
+        router.keys_with_ejections = keys
+
     def _add_to_totals(self, load: DeploymentLoad) -> None:
         """A canary's last calls may be reported after it has ended, and they count too."""
         deployment = self._registry.find(ordinary_key(load.key))
@@ -49,6 +60,7 @@ class RouterReports:
 
     def on_disconnect(self, router: ConnectedRouter) -> None:
         self._cluster.routers.leave(router)
+        self._handle_ejections(router, [])
         for key in router.subscribed_keys:
             deployment = self._registry.find(key)
             if deployment is not None:

@@ -31,6 +31,8 @@ class ConnectedRouter:
     subscribed_keys: set[DeploymentKey] = field(default_factory=set)
     busy_keys: set[DeploymentKey] = field(default_factory=set)
     """The deployments in its last report."""
+    keys_with_ejections: set[DeploymentKey] = field(default_factory=set)
+    """The deployments of which its last report listed an ejected replica."""
     unacked: deque[_Unacked] = field(default_factory=deque)
     """Oldest first."""
 

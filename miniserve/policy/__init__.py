@@ -7,6 +7,7 @@ therefore run the same code, and tests need no processes.
     rollout.py        how many replicas to start and stop now
     canary.py         how many replicas each side of a canary has
     verdict.py        whether a new version is clearly worse than the old one
+    outliers.py       whether a replica is clearly worse than its siblings
     stop_order.py     which replicas to stop first
     placement.py      which node a replica runs on
     resources.py      how amounts are rounded, and how GPUs are shared

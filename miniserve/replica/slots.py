@@ -6,6 +6,7 @@ and starts an Exchange for each call that it admits.
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -87,6 +88,12 @@ class Slots:
         self._connections.discard(connection)
         self.allocator.on_disconnect(connection.side)
 
+    def count_other_calls(self, asker: "ConnectionFromRouter", within_s: float) -> int:
+        """The answer to `frames.COUNT_OTHERS`."""
+        since = monotonic() - within_s
+        others = self._connections - {asker}
+        return sum(connection.count_calls(since) for connection in others)
+
     def _has_unwritten_bytes(self) -> bool:
         links = (connection.link for connection in self._connections)
         return any(link.transport.get_write_buffer_size() for link in links)
@@ -102,6 +109,11 @@ class ConnectionFromRouter:
         self._slots = slots
         self._exchanges: dict[int, Exchange] = {}
         self._slow_call_flushed_at = 0.0
+        self._call_ended_at = -math.inf
+
+    def count_calls(self, since: float) -> int:
+        """This router's running calls. If it has none, 1 if a call has ended after `since`."""
+        return len(self._exchanges) or int(self._call_ended_at > since)
 
     def end_call(self, last_frame: Frame, began_at: float) -> None:
         """Send a call's last frame, and free its slot."""
@@ -110,6 +122,7 @@ class ConnectionFromRouter:
         # which would hold this frame back. Calls that end together, as a batch does, still share
         # a write.
         now = monotonic()
+        self._call_ended_at = now
         is_slow = now - began_at > _SLOW_CALL_S and now - self._slow_call_flushed_at > _SLOW_CALL_S
         if is_slow:
             self._slow_call_flushed_at = now
@@ -145,6 +158,9 @@ class ConnectionFromRouter:
                     raise frames.FrameError(f"A router started call {call_id} twice.")
                 if slots.allocator.on_start(self.side, call_id):
                     self._exchanges[call_id] = Exchange(self, start, slots.handlers[kind])
+                    if frames.COUNT_OTHERS in start.meta:
+                        count = slots.count_other_calls(self, start.meta[frames.COUNT_OTHERS])
+                        self.link.send(frames.make_others(call_id, count))
             elif kind in (CANCEL, CREDIT, DATA, CLOSE):
                 # The call may have ended, or been refused, while this frame was on its way.
                 if call_id in self._exchanges:

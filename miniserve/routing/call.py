@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from miniserve.exceptions import MiniserveError
+from miniserve.policy.outliers import Draw
 from miniserve.wire.frames import NO_META, PINS, Meta, Pin
 from miniserve.wire.link import Frame, Link
 
@@ -62,6 +63,8 @@ class Call(ABC):
     is_preview = False
     """True for a request to a preview path."""
     is_cancelled = False
+    draw: Draw | None = None
+    """Set if the call is part of a comparison between replicas. See `outliers.py`."""
 
     @abstractmethod
     def first_frame(self) -> Frame:

@@ -28,6 +28,10 @@ class Candidate:
         """This router's calls at the replica."""
         self.is_open = False
         """True if the replica is connected, and calls may be sent without waiting for an offer."""
+        self.is_ejected = False
+        """True if the replica is an outlier, which the pool must not choose."""
+        self.is_choosable = False
+        """True if it is open and not ejected."""
         self.models: Sequence[str] = ()
         """The models that the replica announced, followed by the guesses: those asked for since."""
         self.announced_count = 0
@@ -47,8 +51,9 @@ class Pool(Generic[C]):
         self.limit = 1
         """The deployment's `max_ongoing_requests`."""
         self.with_room = 0
-        """The set of replicas that are open and have fewer than `limit` calls from this router."""
-        self._local = 0
+        """The set of choosable replicas that have fewer than `limit` calls from this router."""
+        self.local = 0
+        """The set of replicas on this node."""
         self._by_model: defaultdict[str, int] = defaultdict(int)
         self._by_in_flight = [0]
         """At index n, the set of replicas with n calls in flight."""
@@ -62,7 +67,7 @@ class Pool(Generic[C]):
         self.candidates = oldest_first
         self.limit = limit
         self.with_room = 0
-        self._local = 0
+        self.local = 0
         self._min_in_flight = 0
         max_in_flight = max((candidate.in_flight for candidate in oldest_first), default=0)
         self._by_in_flight = [0] * (max_in_flight + 1)
@@ -71,17 +76,20 @@ class Pool(Generic[C]):
             candidate.bit = 1 << index
             self._by_in_flight[candidate.in_flight] |= candidate.bit
             if candidate.is_local:
-                self._local |= candidate.bit
+                self.local |= candidate.bit
             self.set_open(candidate, candidate.is_open)
             self._index_models(candidate, candidate.models)
 
-    def choose(self, model_id: str) -> C:
-        """Return the replica for the next call. `with_room` must not be empty."""
-        choices = self.with_room
+    def choose(self, model_id: str, among: int = 0) -> C:
+        """Return the replica for the next call. `with_room` must not be empty.
+
+        `among` limits the choice to a subset of `with_room`.
+        """
+        choices = among or self.with_room
         if model_id:
-            choices = self._best_for_model(model_id)
-        if choices & self._local:
-            choices &= self._local
+            choices = self._best_for_model(model_id, choices)
+        if choices & self.local:
+            choices &= self.local
         if choices.bit_count() > 1:
             # Narrow to the least busy. This is inline because every request runs it.
             by_in_flight = self._by_in_flight
@@ -113,28 +121,33 @@ class Pool(Generic[C]):
             self._min_in_flight = after
         if after >= self.limit:
             self.with_room &= ~bit
-        elif candidate.is_open:
+        elif candidate.is_choosable:
             self.with_room |= bit
 
     def set_open(self, candidate: C, is_open: bool) -> None:
         candidate.is_open = is_open
-        if is_open and candidate.in_flight < self.limit:
+        candidate.is_choosable = is_open and not candidate.is_ejected
+        if candidate.is_choosable and candidate.in_flight < self.limit:
             self.with_room |= candidate.bit
         else:
             self.with_room &= ~candidate.bit
+
+    def set_ejected(self, candidate: C, is_ejected: bool) -> None:
+        candidate.is_ejected = is_ejected
+        self.set_open(candidate, candidate.is_open)
 
     def set_models(self, candidate: C, model_ids: Sequence[str]) -> None:
         """Record the models that the replica announced, and drop the guesses."""
         candidate.announced_count = len(model_ids)
         self._index_models(candidate, model_ids)
 
-    def _best_for_model(self, model_id: str) -> int:
-        """The replicas with room that have the model, or else those with the fewest models."""
-        holders = self.with_room & self._by_model.get(model_id, 0)
+    def _best_for_model(self, model_id: str, choices: int) -> int:
+        """Those of `choices` that have the model, or else those with the fewest models."""
+        holders = choices & self._by_model.get(model_id, 0)
         if holders:
             return holders
         # Ties go to the oldest, so without this a quiet deployment would load every model there.
-        with_room = [candidate for candidate in self.candidates if candidate.bit & self.with_room]
+        with_room = [candidate for candidate in self.candidates if candidate.bit & choices]
         fewest = min(len(candidate.models) for candidate in with_room)
         return sum(candidate.bit for candidate in with_room if len(candidate.models) == fewest)
 

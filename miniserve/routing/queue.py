@@ -10,6 +10,7 @@ from time import monotonic
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
 from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
+from miniserve.routing.outliers import OutlierDetector
 from miniserve.routing.pool import Pool
 from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
@@ -37,6 +38,7 @@ class DeploymentQueue:
     ) -> None:
         self.key = key
         self.pool: Pool[ConnectionToReplica] = Pool()
+        self.outliers = OutlierDetector(self.pool, report_timer.report_soon)
         self._name = key[1]
         """The deployment's name, for errors."""
         self._divert: Callable[[Call], bool] | None = None
@@ -66,7 +68,7 @@ class DeploymentQueue:
         call.arrived_at = now
         self._meter.record_arrival(now)
         if self.pool.with_room and not self._queued:
-            self._send(call, self.pool.choose(call.model_id), now)
+            self._send(call, self.outliers.choose(call, now), now)
             return
         is_queued = self._enqueue_or_fail(call)
         if is_queued and len(self._queued) == 1 and not self.pool.candidates:
@@ -122,6 +124,7 @@ class DeploymentQueue:
         self._connect_to_new_replicas()
         serving = [self._replicas[endpoint.replica_id] for endpoint in route.replicas]
         self.pool.reset(serving, route.max_ongoing_requests)
+        self.outliers.on_pool_reset()
         self._schedule_disconnects()
         self.dispatch()
         # Calls that came before the first route were queued without knowing the limits. A route
@@ -178,6 +181,7 @@ class DeploymentQueue:
             return
         staying = [each for each in self.pool.candidates if each.replica_id not in moving_ids]
         self.pool.reset(staying, self.pool.limit)
+        self.outliers.on_pool_reset()
         for replica_id in moving_ids:
             replica = self._replicas.pop(replica_id)
             replica.move_to(destination)
@@ -197,12 +201,13 @@ class DeploymentQueue:
         """Send queued calls for as long as some replica has room."""
         while self._queued and self.pool.with_room:
             call = self._dequeue_next()
-            self._send(call, self.pool.choose(call.model_id), monotonic())
+            now = monotonic()
+            self._send(call, self.outliers.choose(call, now), now)
 
     def count_queued_for(self, replica: ConnectionToReplica) -> int:
         """How many queued calls could use an offer from the replica."""
-        is_in_pool = replica.bit != 0
-        if is_in_pool and replica.in_flight < self.pool.limit:
+        is_in_routing = replica.bit != 0 and not replica.is_ejected
+        if is_in_routing and replica.in_flight < self.pool.limit:
             return len(self._queued)
         return 0
 

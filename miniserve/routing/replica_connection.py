@@ -6,11 +6,13 @@ This is where the router's side of `wire/slot_protocol.py` meets real frames.
 import asyncio
 import logging
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any, Protocol
 
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
-from miniserve.routing.pool import Candidate, Pool
+from miniserve.routing.outliers import Member, OutlierDetector
+from miniserve.routing.pool import Pool
 from miniserve.wire import frames
 from miniserve.wire.auth import Credentials
 from miniserve.wire.frames import (
@@ -26,6 +28,7 @@ from miniserve.wire.frames import (
     MODELS,
     NO_CALL,
     OFFER,
+    OTHERS,
     REFUSED,
     START_KINDS,
     WHOLE,
@@ -39,6 +42,7 @@ _WARN_AFTER_S = 0.75
 
 _OUTCOME_KINDS = frozenset({END, FAILED})
 _STREAM_KINDS = frozenset({HEAD, DATA, CREDIT, CLOSE, WHOLE})
+_PIECE_KINDS = frozenset({DATA, WHOLE})
 
 log = logging.getLogger("miniserve")
 
@@ -47,6 +51,7 @@ class ConnectionOwner(Protocol):
     """What a connection needs of its DeploymentQueue, whose module imports this one."""
 
     pool: Pool[Any]
+    outliers: OutlierDetector[Any]
 
     def dispatch(self) -> None: ...
 
@@ -59,7 +64,7 @@ class ConnectionOwner(Protocol):
     def requeue(self, call: Call, replica: "ConnectionToReplica") -> None: ...
 
 
-class ConnectionToReplica(Candidate):
+class ConnectionToReplica(Member):
     """Keeps a link to the replica connected until `close`, and handles the frames from it."""
 
     def __init__(
@@ -70,9 +75,7 @@ class ConnectionToReplica(Candidate):
         credentials: Credentials,
         is_local: bool,
     ) -> None:
-        super().__init__(is_local)
-        self.replica_id = replica_id
-        self.version = ""
+        super().__init__(replica_id, is_local)
         self.app_version = ""
         """The id that people see. If the controller names none, it is `version`."""
         self.socket = ""
@@ -84,6 +87,8 @@ class ConnectionToReplica(Candidate):
         self._address = address
         self._credentials = credentials
         self._side = RouterSide()
+        self._first_piece_at: dict[int, float] = {}
+        """When each call that streams its answer sent the first piece, by the call's id."""
         self._disconnected = asyncio.Event()
         self._has_warned = False
         task = asyncio.create_task(
@@ -126,11 +131,19 @@ class ConnectionToReplica(Candidate):
         if outage_s > _WARN_AFTER_S and not self._has_warned:
             self._has_warned = True
             log.warning("Cannot reach replica %s: %r", self.replica_id, error)
+        self._mark_unreachable()
+
+    def _mark_unreachable(self) -> None:
+        """Stop choosing this replica. An ejected sibling may have to take its place."""
         self._apply(RouterEvent.DISCONNECT)
+        self.is_reachable = False
+        self._queue.outliers.enforce_limit()
+        self._queue.dispatch()
 
     async def _use_link(self, link: Link) -> None:
         self.link = link
         self._has_warned = False
+        self.is_reachable = True
         try:
             self._apply(RouterEvent.CONNECT)
             self._queue.dispatch()
@@ -156,8 +169,8 @@ class ConnectionToReplica(Candidate):
         This runs when the link closes and again when its task ends, so it is safe to call twice.
         """
         self._disconnected.set()
-        self._apply(RouterEvent.DISCONNECT)
-        self._queue.dispatch()
+        self._first_piece_at.clear()
+        self._mark_unreachable()
         for call in list(self.calls.values()):
             call.is_excused = True
             call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
@@ -168,6 +181,7 @@ class ConnectionToReplica(Candidate):
     def _handle_frames(self, received: Sequence[Frame]) -> None:
         """A malformed frame or an illegal transition raises, and the link is then closed."""
         queue = self._queue
+        now = monotonic()
         for frame in received:
             kind = frame[KIND]
             call = self.calls.get(frame[CALL_ID])
@@ -177,9 +191,16 @@ class ConnectionToReplica(Candidate):
                 if kind == frames.FAILED and frames.read_is_excused(frame):
                     call.is_excused = True
                 call.finish(kind, frames.read_outcome(frame))
+                answered_at = self._first_piece_at.pop(call.id, now)
+                if queue.outliers.is_active:
+                    queue.outliers.on_call_ended(self, call, answered_at, now)
                 queue.release(call, self)
             elif kind in _STREAM_KINDS:
+                if call.id not in self._first_piece_at and kind in _PIECE_KINDS:
+                    self._first_piece_at[call.id] = now
                 call.receive(frame)
+            elif kind == OTHERS and call.draw is not None:
+                call.draw.other_calls = frames.read_others(frame)
             elif kind == REFUSED:
                 self._apply(RouterEvent.RECEIVE_REFUSED)
                 queue.requeue(call, self)

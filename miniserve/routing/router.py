@@ -18,6 +18,7 @@ from miniserve.wire.channel import Channel
 from miniserve.wire.link import Address
 from miniserve.wire.messages import (
     DeploymentKey,
+    Ejection,
     Endpoint,
     Message,
     Prefixes,
@@ -127,6 +128,8 @@ class Router:
         channel.send(RouterHello(node_id=self._node_id, pid=os.getpid(), is_proxy=self._is_proxy))
         for key in self._queues:
             channel.send(Subscribe(key=key))
+        if self._ejections():
+            self._report_timer.report_soon()
         try:
             await channel.closed.wait()
         finally:
@@ -168,5 +171,22 @@ class Router:
             if load is not None:
                 loads.append(load)
         if self._controller is not None:
-            self._controller.send(RouterReport(acked=self._acked_seq, span_s=span_s, loads=loads))
+            report = RouterReport(
+                acked=self._acked_seq, span_s=span_s, loads=loads, ejections=self._ejections()
+            )
+            self._controller.send(report)
         return bool(loads)
+
+    def _ejections(self) -> list[Ejection]:
+        ejections = []
+        for key, queue in self._queues.items():
+            for replica, probation in queue.outliers.ejected.items():
+                comparison = probation.comparison
+                ejection = Ejection(
+                    key=key,
+                    replica_id=replica.replica_id,
+                    cause=comparison.cause,
+                    figures=comparison.describe(),
+                )
+                ejections.append(ejection)
+        return ejections

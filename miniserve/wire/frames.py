@@ -52,6 +52,8 @@ DECLINE = 14  # The router returns the reserved slot.
 MODELS = 15  # The replica lists the multiplexed models that it has loaded.
 BYE = 16  # The replica is exiting. Any call that it has not answered was never started.
 
+OTHERS = 17  # From the replica, for a call with COUNT_OTHERS: how busy other routers keep it.
+
 # Flow control. A DATA frame uses up as much credit as its payload's size plus the overhead.
 WINDOW_BYTES = 2**21
 """How far the sender of a stream may run ahead of its reader."""
@@ -72,6 +74,13 @@ Pin = tuple[int, bool]
 
 PINS = "pins"
 """The key in `Meta` of a dict that has a Pin for each application, by its name."""
+
+COUNT_OTHERS = "count_others"
+"""The key in `Meta` that asks for an OTHERS frame. Its value is a number of seconds.
+
+The replica counts other routers' running calls, and one call for a router whose last ended within
+that time. A handler that blocks the loop has often ended by when the next call is read.
+"""
 
 
 class FrameError(MiniserveError):
@@ -330,6 +339,15 @@ def make_models(model_ids: Sequence[str]) -> Frame:
 def read_models(frame: Frame) -> Sequence[str]:
     model_ids: Sequence[str] = frame[2]
     return model_ids
+
+
+def make_others(call_id: int, count: int) -> Frame:
+    return OTHERS, call_id, count
+
+
+def read_others(frame: Frame) -> int:
+    count: int = frame[2]
+    return count
 
 
 def make_bye() -> Frame:

@@ -304,6 +304,17 @@ class DeploymentLoad(Record):
     """One for each version that held a call in the span. An older router sends none."""
 
 
+class Ejection(Record):
+    """A replica that a router sends no calls but probes. See `routing/outliers.py`."""
+
+    key: DeploymentKey
+    replica_id: str
+    cause: str = ""
+    """ERRORS or SLOW, from `policy/outliers.py`."""
+    figures: str = ""
+    """How it compared with its siblings, as a clause for people."""
+
+
 class RouterReport(Message):
     """A router's load, and its ack of routes. Sent at each tick while it has calls."""
 
@@ -313,6 +324,8 @@ class RouterReport(Message):
     """The time since the router's previous report, or since it was last idle."""
     loads: list[DeploymentLoad] = []
     """One for each deployment that had a call in flight during the span."""
+    ejections: list[Ejection] = []
+    """Every replica that the router has ejected at present."""
 
 
 # The controller to a router.

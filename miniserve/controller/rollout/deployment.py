@@ -13,6 +13,7 @@ The parts of a deployment each have a module:
     reconfiguring.py  options that change without a restart
     health.py         failed starts, crashes and backoff
     sick.py           running replicas that must be replaced
+    ejections.py      the outliers that routers have ejected
     route.py          what the routers are told
 """
 
@@ -21,6 +22,7 @@ from functools import partial
 
 from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Replica
+from miniserve.controller.rollout.ejections import Ejections
 from miniserve.controller.rollout.faults import headline
 from miniserve.controller.rollout.health import Crash, Health
 from miniserve.controller.rollout.pacing import Pacer, ReplicaGroups
@@ -67,6 +69,7 @@ class Deployment:
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
         self.health = Health(cluster, self._record_event)
         self.sick = SickReplicas(cluster, self.replicas, self._route, self._record_event)
+        self.ejections = Ejections(cluster, self.replicas, self.sick, self._record_event)
         self.traffic = Traffic(cluster.now)
         self.totals = Totals()
         """Empty for a canary, whose calls count in the application's own deployment."""
@@ -121,6 +124,8 @@ class Deployment:
     @property
     def is_at_rest(self) -> bool:
         """True if no deadline is pending, so `reconcile` can be skipped until the next event."""
+        if self.ejections:
+            return False
         is_at_target = self.census == Census(ready=self.record.target)
         return is_at_target and self.is_settled and not self.is_retiring
 
@@ -275,6 +280,7 @@ class Deployment:
     def reconcile(self) -> None:
         """Make one pass toward the wanted count of up-to-date replicas, and publish the route."""
         self._end_waits()
+        self.ejections.reconcile(may_replace=self.is_settled and not self.is_retiring)
         groups = self._group_replicas()
         if groups.ready and self.record.needs_trial:
             self.record.needs_trial = False
