@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
-from miniserve.app.markers import ASGI_APP
+from miniserve.app.markers import ASGI_APP, BUILD_ASGI_APP
 
 C = TypeVar("C", bound=type)
 
@@ -22,7 +22,7 @@ class _Decorator(Protocol):
     def __call__(self) -> type[Any]: ...
 
 
-def ingress(app: Callable[..., Any]) -> _Decorator:
+def ingress(app: Callable[..., Any] | None = None) -> _Decorator:
     """Answer a deployment's HTTP requests and WebSockets with an ASGI app, such as FastAPI.
 
         @serve.deployment
@@ -32,23 +32,30 @@ def ingress(app: Callable[..., Any]) -> _Decorator:
             def price(self, name: str): ...
 
     `app` is the ASGI app, or a function without parameters that builds one in each replica.
+    Without `app`, the method `__serve_build_asgi_app__` returns it, after the constructor has run.
     A FastAPI route that is declared on a method gets the replica's instance as `self`.
-    `serve.deployment(serve.ingress(app)())` serves an app without a class of your own.
+    `serve.deployment(serve.ingress(app)())` serves an app without a class of your own. Its
+    `bind` accepts any arguments, so that the deployments which the app calls can be bound to it.
 
-    Raises ValueError if the class has a `__call__` method, or if this decorator is put above
-    `@serve.deployment`.
+    Raises ValueError if the class has a `__call__` method, if there is no app and no method to
+    build one, or if this decorator is put above `@serve.deployment`.
     """
-    if not callable(app):
+    if app is not None and not callable(app):
         raise TypeError(f"serve.ingress takes an ASGI app, not {app!r}.")
 
     def decorate(cls: Any = None) -> Any:
         if cls is None:
-            cls = type("ASGIIngressDeployment", (), {})
+            cls = _make_empty_class()
         if not inspect.isclass(cls):
             raise ValueError("@serve.ingress goes on a class, under @serve.deployment.")
         if any("__call__" in vars(base) for base in cls.__mro__):
             raise ValueError(
                 f"{cls.__name__} has a __call__ method, but its ASGI app answers HTTP. Rename it."
+            )
+        if app is None and not hasattr(cls, BUILD_ASGI_APP):
+            raise ValueError(
+                f"serve.ingress() was given no app, and {cls.__name__} has no {BUILD_ASGI_APP} "
+                "method. Pass an ASGI app, or define that method to return one."
             )
         if _is_importable(cls):
             # This is a call such as `ingress(app)(Shop)`. Pickle would refer to the class by name,
@@ -58,6 +65,13 @@ def ingress(app: Callable[..., Any]) -> _Decorator:
         return cls
 
     return decorate
+
+
+def _make_empty_class() -> type:
+    def ignore_arguments(self: object, /, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    return type("ASGIIngressDeployment", (), {"__init__": ignore_arguments})
 
 
 def _is_importable(cls: type) -> bool:

@@ -7,7 +7,13 @@ import inspect
 from typing import Any
 
 ASGI_APP = "_miniserve_asgi_app"
-"""On an ingress class: its ASGI app, in a tuple so that a function does not become a method."""
+"""On an ingress class: its ASGI app, in a tuple so that a function does not become a method.
+
+The tuple holds None if the class builds its app in its BUILD_ASGI_APP method.
+"""
+
+BUILD_ASGI_APP = "__serve_build_asgi_app__"
+"""The method, named as in Ray Serve, that returns the ASGI app of an instance."""
 
 BATCHING = "_batching"
 """On a batched function: its `Batching` object."""
@@ -17,6 +23,11 @@ def get_asgi_app(func_or_class: Any) -> Any:
     """Return what `@serve.ingress` was given for a class or its instance, or None."""
     (app,) = getattr(func_or_class, ASGI_APP, (None,))
     return app
+
+
+def is_ingress(func_or_class: Any) -> bool:
+    """True for a class that has or inherits `@serve.ingress`."""
+    return hasattr(func_or_class, ASGI_APP)
 
 
 def is_batched(function: Any) -> bool:

@@ -1,25 +1,38 @@
-"""One HTTP request or WebSocket as ASGI: a scope, `receive` and `send`, on top of an exchange.
+"""One HTTP request as ASGI: a scope, `receive` and `send`, on top of an exchange.
+
+When the client leaves, the exchange cancels the handler. An app that listens for the disconnect is
+told first, and `Exchange.cancel` gives it a grace period in which to end by itself.
+
+    Stage                  `receive` gives          `send`
+    connected              the body, then waits     sends
+    in the grace period    `http.disconnect`        drops the message, as uvicorn does
+    after it               `http.disconnect`        raises OSError if more of the body is to follow
 
 This is on the path of every request. It uses no private part of Starlette.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import unquote
 
-from starlette.types import Message, Scope
+from starlette.types import ASGIApp, Message, Scope
 
-from miniserve.replica.exchange import Exchange
+from miniserve.replica.exchange import ClientGoneError, Exchange
 from miniserve.wire import frames
-from miniserve.wire.frames import CHUNK_BYTES, CLOSE, DATA, HTTP, KIND
+from miniserve.wire.frames import CHUNK_BYTES
 from miniserve.wire.link import inline_or_attach
 
-# From 2.4 on, Starlette relies on the server to notice a client that has left.
+# Below 2.4, Starlette calls `receive` during each streamed response. That costs a task, and takes
+# the request's body away from a stream that reads it.
 _ASGI_VERSIONS = {"version": "3.0", "spec_version": "2.4"}
-_SWITCHING_PROTOCOLS = 101
-_NORMAL_CLOSURE = 1000
-_ABNORMAL_CLOSURE = 1006
+# Starlette's `is_disconnected` misses a message that `receive` does not return at once. But an app
+# that ignores the disconnect and asks again in a loop must not block the event loop.
+_MAX_DISCONNECTS_WITHOUT_YIELDING = 1000
+
+current_exchange: ContextVar[Exchange | None] = ContextVar("current_exchange", default=None)
+"""The exchange that the running ASGI app answers."""
 
 HeaderList = list[tuple[bytes, bytes]]
 
@@ -37,13 +50,18 @@ class ASGIAdapter:
     """The status and the headers, from the response's start until they are sent."""
     _has_sent_head = False
     _is_complete = False
-    """The response has ended, or the WebSocket's client has closed it."""
-    _completed: asyncio.Event | None = None
+    """The response has ended, so the app may send no more of it."""
+    _disconnects_given = 0
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._start: frames.HttpStart = exchange.start
         self._has_more_body = self._start.has_more_body
+
+    def call(self, app: ASGIApp, state: dict[str, Any]) -> Awaitable[None]:
+        """Have an ASGI app, or a Starlette response, answer the exchange."""
+        current_exchange.set(self._exchange)
+        return app(self.scope(state), self.receive, self.send)
 
     def scope(self, state: dict[str, Any]) -> Scope:
         start = self._start
@@ -56,7 +74,7 @@ class ASGIAdapter:
         root_path = proxy_root
         if start.route_prefix != "/":
             root_path += start.route_prefix
-        scope = {
+        return {
             "type": "http",
             "asgi": _ASGI_VERSIONS,
             "http_version": start.http_version,
@@ -71,76 +89,45 @@ class ASGIAdapter:
             "headers": list(start.headers),
             "state": state.copy(),
         }
-        if start.kind != HTTP:
-            _convert_to_websocket_scope(scope)
-        return scope
 
     # From the client to the app.
 
     async def receive(self) -> Message:
-        start = self._start
-        is_first = not self._has_received
-        self._has_received = True
-        if start.kind != HTTP:
-            if is_first:
-                return {"type": "websocket.connect"}
-            return await self._receive_websocket_message()
+        exchange = self._exchange
+        if not self._has_received:
+            self._has_received = True
+            body = self._start.body
+            # A body that has already arrived can still be read after the response.
+            is_readable = body or not (self._has_more_body or self._is_complete)
+            if is_readable and not exchange.is_cancelled:
+                return _request_message(body, self._has_more_body)
 
-        if is_first and (start.body or not self._has_more_body):
-            body = start.body
-        elif self._has_more_body and not self._is_complete:
-            frame = await self._exchange.next_frame()
-            if frame[KIND] == CLOSE:
-                return {"type": "http.disconnect"}
-            body, self._has_more_body = frames.read_data(frame)
-        else:
-            await self._wait_until_complete()
-            return {"type": "http.disconnect"}
-        return {"type": "http.request", "body": bytes(body), "more_body": self._has_more_body}
+        while not (self._is_complete or exchange.is_cancelled or exchange.is_over):
+            frame = exchange.take_frame() if self._has_more_body else None
+            if frame is not None:
+                body, self._has_more_body = frames.read_data(frame)
+                exchange.is_listening = self._has_more_body
+                return _request_message(body, self._has_more_body)
+            exchange.is_listening = True
+            await exchange.wait_for_change()
+        await self._count_disconnect()
+        return {"type": "http.disconnect"}
 
-    async def _wait_until_complete(self) -> None:
-        """Wait for the response's end. A client that leaves sooner cancels the task instead."""
-        if self._is_complete or self._exchange.is_cancelled:
-            return
-        if self._completed is None:
-            self._completed = asyncio.Event()
-        await self._completed.wait()
-
-    async def _receive_websocket_message(self) -> Message:
-        if self._is_complete:
-            return {"type": "websocket.disconnect", "code": _ABNORMAL_CLOSURE}
-        frame = await self._exchange.next_frame()
-        if frame[KIND] == DATA:
-            payload, _ = frames.read_data(frame)
-            if isinstance(payload, str):
-                return {"type": "websocket.receive", "text": payload}
-            return {"type": "websocket.receive", "bytes": bytes(payload)}
-        self._is_complete = True
-        code, reason = frames.read_close(frame)
-        return {"type": "websocket.disconnect", "code": code, "reason": reason}
+    async def _count_disconnect(self) -> None:
+        self._disconnects_given += 1
+        if self._disconnects_given % _MAX_DISCONNECTS_WITHOUT_YIELDING == 0:
+            await asyncio.sleep(0)
 
     # From the app to the client.
 
     async def send(self, message: Message) -> None:
-        # An app can refuse a WebSocket with an HTTP response, whose types have this prefix too.
-        kind = message["type"].removeprefix("websocket.")
+        kind = message["type"]
         if kind == "http.response.body":
             await self.send_body(message.get("body", b""), message.get("more_body", False))
         elif kind == "http.response.start":
             self.start_response(message["status"], message.get("headers", ()))
-        elif kind == "accept":
-            self._accept_websocket(message)
-        elif kind == "send":
-            if self._is_complete:
-                raise ConnectionResetError("The WebSocket is closed.")
-            payload = message.get("text")
-            if not isinstance(payload, str):
-                payload = bytes(message["bytes"])
-            await self._exchange.send_data(payload, len(payload))
-        elif kind == "close":
-            self._close_websocket(message)
         else:
-            raise RuntimeError(f"{message['type']!r} is not an ASGI message that can be sent.")
+            raise RuntimeError(f"{kind!r} is not an ASGI message that can be sent in a response.")
 
     def start_response(self, status: int, headers: Iterable[Any]) -> None:
         if self._pending_head or self._has_sent_head:
@@ -150,6 +137,7 @@ class ASGIAdapter:
         for name, _ in header_list:
             if name.lower() == b"content-length":
                 return
+        self._exchange.stream_task = asyncio.current_task()
         # A stream's first chunk may be a long way off, and its client waits for the headers.
         asyncio.get_running_loop().call_soon(self._send_pending_head)
 
@@ -160,25 +148,32 @@ class ASGIAdapter:
         if type(data) is not bytes:
             data = bytes(memoryview(data))  # `bytes` alone would also accept an integer.
 
+        exchange = self._exchange
+        if not has_more:
+            self._is_complete = True
+            exchange.mark_answered()
         if self._pending_head:
             if not has_more and len(data) <= CHUNK_BYTES:
                 status, headers = self._pending_head
                 body = inline_or_attach(data)
-                self._exchange.send(frames.make_whole(self._start.call_id, status, headers, body))
+                exchange.send(frames.make_whole(self._start.call_id, status, headers, body))
                 self._pending_head = None
-                self._mark_complete()
+                self._has_sent_head = True
                 return
             self._send_pending_head()
 
         if len(data) > CHUNK_BYTES:
             rest = memoryview(data)
-            while len(rest) > CHUNK_BYTES:
-                await self._exchange.send_data(inline_or_attach(rest[:CHUNK_BYTES]), CHUNK_BYTES)
+            while len(rest) > CHUNK_BYTES and not (exchange.is_cancelled or exchange.is_over):
+                await exchange.send_data(inline_or_attach(rest[:CHUNK_BYTES]), CHUNK_BYTES)
                 rest = rest[CHUNK_BYTES:]
-            data = bytes(rest)
-        await self._exchange.send_data(inline_or_attach(data), len(data), bool(has_more))
-        if not has_more:
-            self._mark_complete()
+            data = bytes(rest[:CHUNK_BYTES])
+        if not (exchange.is_cancelled or exchange.is_over):
+            await exchange.send_data(inline_or_attach(data), len(data), bool(has_more))
+        elif has_more:
+            if exchange.is_over:
+                raise ClientGoneError("The client has disconnected.")
+            await asyncio.sleep(0)  # A stream that never awaits must not block the event loop.
 
     def _send_pending_head(self) -> None:
         if self._pending_head:
@@ -187,35 +182,9 @@ class ASGIAdapter:
             self._pending_head = None
             self._has_sent_head = True
 
-    def _mark_complete(self) -> None:
-        self._has_sent_head = True
-        self._is_complete = True
-        if self._completed:
-            self._completed.set()
-        if self._has_more_body:
-            self._exchange.close_input()  # The proxy drops the rest of the request's body.
 
-    def _accept_websocket(self, message: Message) -> None:
-        headers = list(message.get("headers") or ())
-        subprotocol = message.get("subprotocol")
-        if subprotocol:
-            headers.append((b"sec-websocket-protocol", subprotocol.encode()))
-        self.start_response(_SWITCHING_PROTOCOLS, headers)
-        self._send_pending_head()
-
-    def _close_websocket(self, message: Message) -> None:
-        code = int(message.get("code", _NORMAL_CLOSURE))
-        reason = str(message.get("reason") or "")
-        self._exchange.send(frames.make_close(self._start.call_id, code, reason))
-
-
-def _convert_to_websocket_scope(scope: Scope) -> None:
-    offers = [value for name, value in scope["headers"] if name == b"sec-websocket-protocol"]
-    del scope["method"]
-    scope["type"] = "websocket"
-    scope["scheme"] = scope["scheme"].replace("http", "ws")
-    scope["subprotocols"] = b",".join(offers).decode("latin-1").replace(",", " ").split()
-    scope["extensions"] = {"websocket.http.response": {}}
+def _request_message(body: bytes, has_more: bool) -> Message:
+    return {"type": "http.request", "body": bytes(body), "more_body": has_more}
 
 
 def encode_headers(headers: Iterable[Any]) -> HeaderList:

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 import anyio.to_thread
+from starlette.requests import ClientDisconnect
 
 from miniserve import _context
 from miniserve.app.errors import pack_error
@@ -48,12 +49,32 @@ OVERLOADS = (BackPressureError, DeploymentUnavailableError)
 _YIELD_INTERVAL_S = 0.0005
 # A WebSocket handler that ignores the disconnect message is cancelled after this long.
 _CLOSE_GRACE_S = 5
+# A cancelled handler that listens for the disconnect has this long to stop its own tasks and end.
+_DISCONNECT_GRACE_S = 1
 # How often a cancelled call checks whether its handler has returned from a thread.
 _THREAD_POLL_S = 0.02
 _UNLIMITED_CREDIT = 2**62
-_ABNORMAL_CLOSURE = 1006  # The WebSocket close code for a connection that ended without one.
 
 log = logging.getLogger("miniserve")
+
+
+class ClientGoneError(ConnectionResetError):
+    """An ASGI app has sent a message on a connection that is closed."""
+
+
+_DISCONNECT_ERRORS = (
+    asyncio.CancelledError,
+    RequestCancelledError,
+    ClientDisconnect,
+    ClientGoneError,
+)
+
+
+def is_caused_by_disconnect(error: BaseException) -> bool:
+    """True for the errors with which a handler normally ends when its caller has left."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_caused_by_disconnect, error.exceptions))
+    return isinstance(error, _DISCONNECT_ERRORS)
 
 
 class ExchangeOwner(Protocol):
@@ -70,16 +91,25 @@ class ExchangeOwner(Protocol):
 class Exchange:
     """Runs a handler for one call, in a task of its own, and then sends the call's last frame.
 
-    The handler reads the request from `start` and `next_frame`. It returns its result, or streams
+    The handler reads the request from `start` and `take_frame`. It returns its result, or streams
     it with `send` and `send_data`.
     """
 
     # These defaults are class attributes, so that a call without streams does not have to set them.
     is_cancelled = False
+    """The caller has left, or no longer wants the result."""
+    is_over = False
+    """The handler has ended, or the call is cancelled and any grace period has passed."""
+    has_received_close = False
+    is_listening = False
+    """Set by an ASGI handler whose app would notice a disconnect. It gets a grace period."""
+    stream_task: asyncio.Task[Any] | None = None
+    """Set by an ASGI handler: the task that sends a streamed response."""
+    _is_answered = False
     _has_begun = False
     _abort_reason: str | None = None
     _changed: asyncio.Event | None = None
-    """Set when a frame or credit arrives. It exists only while the handler waits for either."""
+    """Set when a frame arrives or the state changes. It exists only while a task waits."""
 
     # The stream to the router.
     _credit = WINDOW_BYTES
@@ -123,25 +153,32 @@ class Exchange:
             link.flush()
             await asyncio.sleep(0)
             self._next_yield_at = monotonic() + _YIELD_INTERVAL_S
-        while self._credit <= 0:
-            await self._wait_for_change()
+        while self._credit <= 0 and not (self.is_cancelled or self.is_over):
+            await self.wait_for_change()
 
-    async def next_frame(self) -> Frame:
-        """Wait for the router's next DATA or CLOSE frame."""
+    def take_frame(self) -> Frame | None:
+        """Return the router's next DATA or CLOSE frame, or None if it has not arrived yet."""
         if self._credit_owed >= WINDOW_BYTES // 2:
             self.send(frames.make_credit(self.call_id, self._credit_owed))
             self._credit_owed = 0
-        while not self._inbox:
-            await self._wait_for_change()
+        if not self._inbox:
+            return None
         frame = self._inbox.popleft()
         if frame[KIND] == DATA:
             payload, _ = frames.read_data(frame)
             self._credit_owed += len(payload) + DATA_OVERHEAD_BYTES
         return frame
 
-    def close_input(self) -> None:
-        """Make `next_frame` return CLOSE after the frames that have already arrived."""
-        self._add_to_inbox(frames.make_close(self.call_id, _ABNORMAL_CLOSURE, ""))
+    async def wait_for_change(self) -> None:
+        """Wait until a frame arrives, or until the call is answered, cancelled or over."""
+        if self._changed is None:
+            self._changed = asyncio.Event()
+        await self._changed.wait()
+
+    def mark_answered(self) -> None:
+        """Note that the response is complete. What the handler does next is not cancelled."""
+        self._is_answered = True
+        self._wake()
 
     # For the owner.
 
@@ -158,25 +195,53 @@ class Exchange:
             if kind == CLOSE:
                 # The client has stopped reading, so no more credit will come.
                 self._credit = _UNLIMITED_CREDIT
-                self._owner.loop.call_later(_CLOSE_GRACE_S, self.cancel)
+                self.has_received_close = True
+                self._owner.loop.call_later(_CLOSE_GRACE_S, self._cancel_without_grace)
 
     def cancel(self) -> None:
         """Cancel the handler and its nested calls. The slot is held until the handler has ended."""
         if self.is_cancelled or self._task.done():
             return
         self.is_cancelled = True
-        # A task that is cancelled before its first step would never send the last frame.
-        if self._has_begun:
-            self._cancel_task()
-        for call in list(self._nested_calls):
-            call.abandon()
+        self._wake()
+        if self._is_answered:
+            return
+        if self.is_listening:
+            earlier_calls = self._nested_calls.copy()
+            self._owner.loop.call_later(_DISCONNECT_GRACE_S, self._end_grace, earlier_calls)
+        else:
+            self._interrupt()
 
     def abort(self, reason: str) -> None:
         """Cancel the call, and end it with FAILED even if the handler returns a result."""
         self._abort_reason = reason
         self.cancel()
 
+    def _cancel_without_grace(self) -> None:
+        self.is_listening = False
+        self.cancel()
+
+    def _end_grace(self, earlier_calls: set[Any]) -> None:
+        """Interrupt the handler, unless it has ended its response and may run a background task."""
+        has_stopped_stream = self.stream_task is not None and self.stream_task.done()
+        if not (self._is_answered or has_stopped_stream):
+            self._interrupt()
+            return
+        self.is_over = True
+        for call in earlier_calls & self._nested_calls:
+            call.abandon()
+
+    def _interrupt(self) -> None:
+        self.is_over = True
+        # A task that is cancelled before its first step would never send the last frame.
+        if self._has_begun:
+            self._cancel_task()
+        for call in list(self._nested_calls):
+            call.abandon()
+
     def _cancel_task(self) -> None:
+        if self._is_answered:
+            return
         # FastAPI runs a plain `def` in one of anyio's threads. Cancelling the task would leave that
         # thread running after the slot is freed, so wait until it has returned.
         threads = anyio.to_thread.current_default_thread_limiter().statistics()
@@ -190,11 +255,6 @@ class Exchange:
             self._inbox = deque()
         self._inbox.append(frame)
         self._wake()
-
-    async def _wait_for_change(self) -> None:
-        if self._changed is None:
-            self._changed = asyncio.Event()
-        await self._changed.wait()
 
     def _wake(self) -> None:
         if self._changed is not None:
@@ -219,6 +279,9 @@ class Exchange:
             last_frame = self._handle_exception(error)
         if self._abort_reason is not None:
             last_frame = self._make_aborted_frame(self._abort_reason)
+        self.is_over = True
+        if self._changed is not None:
+            self._wake()  # A task that the handler has left behind is waiting.
         self._owner.end_call(last_frame, began_at)
         if logs.logs_calls():
             self._log_call(last_frame, monotonic() - began_at)
@@ -226,8 +289,8 @@ class Exchange:
     def _handle_exception(self, error: BaseException) -> Frame:
         """Report the handler's exception unless it is expected, and return the FAILED frame."""
         is_overload = isinstance(error, OVERLOADS)
-        is_cancellation = isinstance(error, asyncio.CancelledError | RequestCancelledError)
-        if not is_overload and not (self.is_cancelled and is_cancellation):
+        has_lost_caller = self.is_cancelled or self.has_received_close
+        if not is_overload and not (has_lost_caller and is_caused_by_disconnect(error)):
             traceback = user_traceback(error)
             log.error("The handler raised:\n%s", traceback)
             self._owner.report_error(self.start.request_id, traceback)

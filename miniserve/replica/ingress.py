@@ -1,64 +1,93 @@
-"""Preparing the ASGI app of a class under `@serve.ingress`.
-
-A FastAPI route on a method is registered before any instance exists, so it has to be bound to the
-instance later. FastAPI has no public way to do that. This is the only module of the replica that
-uses its private parts, which are:
-
-- `route.dependant`, with its `call` and `query_params`
-- `route.original_router`, on the route of an included router
-- `router._mark_routes_changed()`
-"""
+"""Preparing the ASGI app of a class under `@serve.ingress`."""
 
 import inspect
-from types import MethodType
+import sys
+from collections.abc import Callable, Generator
 from typing import Any
 
+from starlette.types import ASGIApp
+
 from miniserve.app.annotations import signature
-from miniserve.app.markers import get_asgi_app
+from miniserve.app.markers import ASGI_APP, BUILD_ASGI_APP, get_asgi_app, is_ingress
+
+_AWAITABLE_HOOKS = ("__init__", "__del__")
 
 
-def asgi_app_of(instance: object) -> Any:
-    """The instance's ASGI app, ready to serve, or None if its class has none."""
-    app: Any = get_asgi_app(instance)
-    is_factory = inspect.isfunction(app) and not signature(app).parameters
-    if is_factory:
-        app = app()
-    _bind_routes(getattr(app, "router", None), instance)
+async def asgi_app_of(instance: object) -> ASGIApp | None:
+    """The instance's ASGI app, ready to serve, or None if its class is not an ingress."""
+    if not is_ingress(type(instance)):
+        return None
+    app: ASGIApp = get_asgi_app(type(instance))
+    if app is None:
+        app = await _build(getattr(instance, BUILD_ASGI_APP))
+    elif _is_factory(app):
+        app = await _build(app)
+    if "starlette.routing" in sys.modules:  # Other apps do not pay for the import or the search.
+        from miniserve.replica import starlette_apps
+
+        starlette_apps.prepare(app, instance)
     return app
 
 
-def _bind_routes(router: Any, instance: object) -> None:
-    """Bind each route on a method of the instance. What is not a FastAPI router is left alone."""
-    for route in getattr(router, "routes", ()):
-        if not hasattr(route, "dependant"):  # An included router, or a mounted app.
-            _bind_routes(getattr(route, "original_router", route), instance)
-        elif _is_method_of(route.endpoint, type(instance)):
-            _bind_route(route, instance)
-    if hasattr(router, "_mark_routes_changed"):
-        router._mark_routes_changed()  # FastAPI caches what it derives from included routes.
-
-
-def _bind_route(route: Any, instance: object) -> None:
-    """Give a route's method its `self`, which FastAPI took for a query parameter."""
-    self_name = next(iter(signature(route.endpoint).parameters))
-    method = MethodType(route.endpoint, instance)
-    route.endpoint = method
-    route.dependant.call = method
-    parameters = route.dependant.query_params
-    parameters[:] = [parameter for parameter in parameters if parameter.name != self_name]
-
-
-def _is_method_of(function: Any, cls: type) -> bool:
-    """Whether a function was defined as an instance method of the class or of one of its bases.
-
-    This goes by the function's qualified name. The class may not hold the function itself, since a
-    decorator or a later method of the same name can have replaced it.
-    """
-    if not inspect.isfunction(function):
+def _is_factory(app: Callable[..., Any]) -> bool:
+    """True if the callable needs no arguments. An ASGI app needs three, or takes `*args`."""
+    try:
+        declared = signature(app)
+        declared.bind()
+    except (TypeError, ValueError):  # ValueError: an extension's callable may have no signature.
         return False
-    owner_path, _, name = function.__qualname__.rpartition(".")
-    _, _, owner_name = owner_path.rpartition(".")
-    return any(
-        base.__name__ == owner_name and not isinstance(vars(base).get(name), staticmethod)
-        for base in cls.__mro__
-    )
+    kinds = [parameter.kind for parameter in declared.parameters.values()]
+    return inspect.Parameter.VAR_POSITIONAL not in kinds
+
+
+async def _build(factory: Callable[..., Any]) -> ASGIApp:
+    result = factory()
+    if inspect.isawaitable(result):
+        result = await result
+    if not callable(result):
+        name = getattr(factory, "__qualname__", repr(factory))
+        raise TypeError(f"{name} returned {result!r}. It must return the ASGI app to serve.")
+    app: ASGIApp = result
+    return app
+
+
+def allow_awaiting_super(cls: Any) -> None:
+    """Let an async `__init__` or `__del__` await that of an ingress base class, even a plain one.
+
+    In Ray Serve, `@serve.ingress` makes both methods async, so its users' subclasses await them.
+    The base's method still runs when it is called, so a call without `await` works too.
+    """
+    if not inspect.isclass(cls):
+        return
+    for name in _AWAITABLE_HOOKS:
+        if not inspect.iscoroutinefunction(getattr(cls, name, None)):
+            continue
+        for base in cls.__mro__[1:]:
+            if ASGI_APP in vars(base) and not inspect.iscoroutinefunction(
+                getattr(base, name, None)
+            ):
+                _make_awaitable(base, name, for_class=cls)
+
+
+def _make_awaitable(base: Any, name: str, for_class: type) -> None:
+    own_method = vars(base).get(name)
+
+    def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = None
+        if own_method is not None:
+            result = own_method(self, *args, **kwargs)
+        elif hasattr(super(base, self), name):
+            result = getattr(super(base, self), name)(*args, **kwargs)
+        # Python requires None from the `__init__` of any other object.
+        if result is None and type(self) is for_class:
+            return _Done()
+        return result
+
+    setattr(base, name, method)
+
+
+class _Done:
+    """Can be awaited, and unlike a coroutine gives no warning if it is not."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()

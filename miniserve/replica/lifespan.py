@@ -32,7 +32,8 @@ class Lifespan:
         await self._send_event("shutdown")
 
     async def _run_app(self) -> None:
-        scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
+        versions = {"version": "3.0", "spec_version": "2.0"}
+        scope = {"type": "lifespan", "asgi": versions, "state": self.state}
         with self._answer_sender, contextlib.suppress(Exception):
             await self._app(scope, self._event_receiver.receive, self._answer_sender.send)
 

@@ -19,7 +19,7 @@ from miniserve import _context
 from miniserve.app.tracebacks import user_traceback
 from miniserve.instance import child, client
 from miniserve.instance.settings import NodeSettings
-from miniserve.replica import ingress, logs, methods, web
+from miniserve.replica import background, ingress, logs, methods, web
 from miniserve.replica.configuring import ConfigInForce
 from miniserve.replica.lifespan import Lifespan
 from miniserve.replica.loading import BoundDeployment, load_deployment
@@ -127,6 +127,7 @@ class Replica:
         self._slots.on_error = self._reporter.send_handler_error
         asyncio.get_running_loop().set_default_executor(DefaultExecutor())
 
+        ingress.allow_awaiting_super(bound.func_or_class)
         self._user = UserObject(bound.func_or_class)
         await self._user.construct(bound.args, bound.kwargs)
         self._config.apply_options()
@@ -142,16 +143,16 @@ class Replica:
         """Choose what answers each kind of call. If that is an ASGI app, start its lifespan."""
         handlers = self._slots.handlers
         handlers[METHOD] = partial(methods.answer, self._user)
-        app = ingress.asgi_app_of(self._user.instance)
-        if not app:
+        background.run_tasks_of_cut_responses()
+        app = await ingress.asgi_app_of(self._user.instance)
+        if app is None:
             handlers[HTTP] = web.PlainHandler(self._user).answer
             handlers[WEBSOCKET] = web.refuse_websocket
             return
-        web.add_overload_handlers(app)
         self._lifespan = Lifespan(app, self._tasks)
         await self._lifespan.start_up()
         handlers[HTTP] = partial(web.answer_with_app, app, self._lifespan.state)
-        handlers[WEBSOCKET] = handlers[HTTP]
+        handlers[WEBSOCKET] = partial(web.answer_websocket, app, self._lifespan.state)
 
     async def _listen(self) -> None:
         """Accept routers' links: on a Unix socket from this node, and on TCP from other nodes."""

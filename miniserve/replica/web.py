@@ -22,12 +22,13 @@ from miniserve.app.annotations import is_pydantic_model, parameter_type, signatu
 from miniserve.app.markers import is_batched
 from miniserve.replica import encoding, threads
 from miniserve.replica.asgi import ASGIAdapter, HeaderList, encode_headers
-from miniserve.replica.exchange import OVERLOADS, Exchange
+from miniserve.replica.exchange import Exchange
 from miniserve.replica.request import HandlerRequest
 from miniserve.replica.user import UserObject
+from miniserve.replica.websocket import WebSocketAdapter
 from miniserve.wire.frames import CHUNK_BYTES, Headers
 from miniserve.wire.link import inline_or_attach
-from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
+from miniserve.wire.responses import JSON, TEXT
 
 WholeResponse = tuple[int, Headers | HeaderList, Any]
 """The status, the headers and the body. A plain tuple, since it goes into a frame as it is."""
@@ -36,20 +37,12 @@ ArgumentType = type[Request] | type[pydantic.BaseModel]
 """What a parameter of `__call__` is given: the request, or the body validated as a model."""
 
 
-def add_overload_handlers(app: ASGIApp) -> None:
-    """Have a Starlette app answer 503 when a handle call is refused, where it would answer 500."""
-
-    async def unavailable(request: Request, error: Exception) -> Response:
-        return Response(CALLEE_UNAVAILABLE, 503, {"retry-after": "1"}, "text/plain")
-
-    handlers = getattr(app, "exception_handlers", {})
-    for error_class in OVERLOADS:
-        handlers.setdefault(error_class, unavailable)
-
-
 async def answer_with_app(app: ASGIApp, state: dict[str, Any], exchange: Exchange) -> None:
-    adapter = ASGIAdapter(exchange)
-    await app(adapter.scope(state), adapter.receive, adapter.send)
+    await ASGIAdapter(exchange).call(app, state)
+
+
+async def answer_websocket(app: ASGIApp, state: dict[str, Any], exchange: Exchange) -> None:
+    await WebSocketAdapter(exchange).call(app, state)
 
 
 async def refuse_websocket(exchange: Exchange) -> WholeResponse:
@@ -99,7 +92,7 @@ class PlainHandler:
             if inspect.isawaitable(result):  # Such as the response of a handle.
                 result = await result
             if isinstance(result, Response):
-                await result(adapter.scope({}), adapter.receive, adapter.send)
+                await adapter.call(result, {})
                 return None
             if threads.is_stream(result):
                 await _send_stream(result, adapter)
