@@ -29,7 +29,9 @@ class RuntimeEnv(Options):
     unsupported = UNSUPPORTED["runtime_env"]
 
     env_vars: dict[_VariableName, _VariableValue] = option(
-        {}, "Environment variables. Their values appear in no status or log."
+        {},
+        "Environment variables, in which `${NAME}` is the node's variable. "
+        "Their values appear in no status or log.",
     )
     working_dir: str | None = option(None, "A folder to run in. It is copied to every node.")
     pip: list[str] | str = option(

@@ -9,7 +9,8 @@ Start at `main.py` and `node.py`, which have the node's start-up and shutdown. T
     controller_link.py  connects to the controller, and reports to it
     replicas.py         runs one replica, with health.py and cpu.py
     builders.py         runs one builder
-    environments.py     provides their code (blobs.py) and pip packages (virtualenvs.py)
+    environments.py     provides their code (blobs.py), their variables (variables.py) and their
+                        pip packages (virtualenvs.py, requirements.py)
     spawner.py          starts each child through forkserver.py, by fork_protocol.py
     logs/               captures, stores and reads the output of them all
 """

@@ -32,7 +32,9 @@ class Builders:
         """Return the builder's answer, or an answer that says why it gave none."""
         owner = object()
         try:
-            environment = await self._environments.prepare(owner, build.source, pickled=None)
+            environment = await self._environments.prepare(
+                owner, build.source, pickled=None, reservation=None
+            )
             answer = await self._run_builder(build, environment)
         except Exception as error:  # One application's failure must not end the node.
             return Answer(ref=build.ref, error=str(error) or repr(error))
@@ -47,8 +49,7 @@ class Builders:
             Launch(settings=self._settings, task=build, archive=environment.archive),
             self._logs.for_process("builder", build.app),
             on_message=lambda channel, message: received.append(message),
-            env=build.source.env_vars,
-            python=environment.python,
+            setup=environment.setup,
         )
         with anyio.move_on_after(_BUILD_TIMEOUT_S) as timeout:
             await builder.wait()

@@ -1,5 +1,6 @@
-"""What a replica or a builder needs on this node before it can start: its code and its Python."""
+"""What a replica or a builder needs on this node before it can start: its code and its setup."""
 
+import os
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -8,20 +9,21 @@ from pathlib import Path
 from miniserve.instance import home
 from miniserve.instance.settings import NodeSettings
 from miniserve.spec import Source
-from miniserve.worker import virtualenvs
+from miniserve.worker import variables, virtualenvs
 from miniserve.worker.blobs import BlobCache
+from miniserve.worker.spawner import ProcessSetup
+from miniserve.worker.variables import Reservation
 
 
 @dataclass(frozen=True)
 class Environment:
-    """The paths on this node that a process starts with."""
+    """What a process starts with on this node."""
 
     archive: str | None
     """The snapshot of the code, or the folder into which a working_dir was unpacked."""
     pickled: str | None
     """The pickled deployment from `serve.run`."""
-    python: str | None
-    """The interpreter to start, or None if the process can be a fork of the fork server."""
+    setup: ProcessSetup
 
 
 class Environments:
@@ -33,7 +35,9 @@ class Environments:
         self._blobs = BlobCache(Path(settings.blobs_folder), fetch_blob)
         self._virtualenvs_folder = Path(settings.home, home.ENVIRONMENTS_FOLDER)
 
-    async def prepare(self, owner: object, source: Source, pickled: str | None) -> Environment:
+    async def prepare(
+        self, owner: object, source: Source, pickled: str | None, reservation: Reservation | None
+    ) -> Environment:
         """Fetch the blobs and install the packages. Raises MiniserveError or OSError.
 
         Whether or not this succeeds, call `release(owner)` once no process needs the result.
@@ -42,22 +46,34 @@ class Environments:
         archive_path = None
         if source.archive:
             archive_path = await self._blobs.get(source.archive, unpack=source.is_working_dir)
-        python = await self._python_for(source, archive_path)
+        setup = await self._setup_for(source, archive_path, reservation)
         pickled_path = None
         if pickled:
             pickled_path = await self._blobs.get(pickled, unpack=False)
-        return Environment(archive_path, pickled_path, python)
+        return Environment(archive_path, pickled_path, setup)
 
     def release(self, owner: object) -> None:
         self._blobs.unpin(owner)
 
-    async def _python_for(self, source: Source, archive_path: str | None) -> str | None:
-        if source.pip:
-            app_folder = source.folder or source.cwd
-            if archive_path and source.is_working_dir:
-                app_folder = archive_path
-            return await virtualenvs.python_with(source.pip, app_folder, self._virtualenvs_folder)
+    async def _setup_for(
+        self, source: Source, archive_path: str | None, reservation: Reservation | None
+    ) -> ProcessSetup:
+        app_folder = source.folder or source.cwd
+        working_folder = None
+        if archive_path and source.is_working_dir:
+            app_folder = archive_path
+            working_folder = archive_path
+        elif os.path.isdir(source.cwd):  # It may exist only on the machine that deployed.
+            working_folder = source.cwd
+
+        python = None
         if source.env_vars:
             # Python and its libraries read some variables only as they start, before any fork.
-            return sys.executable
-        return None
+            python = sys.executable
+        added = variables.for_process(source.env_vars, working_folder, reservation, os.environ)
+        setup = ProcessSetup(python, working_folder, added)
+        if not source.pip:
+            return setup
+        return await virtualenvs.with_packages(
+            setup, source.pip, list(source.env_vars), app_folder, self._virtualenvs_folder
+        )

@@ -27,6 +27,8 @@ class ForkRequest(NamedTuple):
     """Variables to add to the child's environment."""
     python: str | None
     """An interpreter for the child to exec, or None if it remains a plain fork."""
+    cwd: str | None
+    """The folder that the child starts in, or None for that of the fork server."""
     folder: str
     """The node's folder, which the fork server removes if the worker goes."""
 

@@ -134,6 +134,8 @@ class ForkServer:
             output, *sockets = descriptors
             self._detach_from_server(output)
             os.environ.update(request.env)
+            if request.cwd:
+                os.chdir(request.cwd)
             if request.python or not _FORK_IS_SAFE:
                 _exec(request.python or sys.executable, request.entry, sockets)
             enter(request.entry, *map(str, sockets))

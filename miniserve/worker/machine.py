@@ -6,7 +6,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
@@ -34,21 +34,17 @@ def gpu_ids(root: Path = Path("/")) -> list[str]:
     """The devices that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
-        entries = [entry.strip() for entry in visible.split(",")]
-        # As in CUDA, the list ends at the first entry that names no device.
-        return list(takewhile(_GPU_ID.match, entries))
+        return parse_gpu_ids(visible)
     # A process that forks must not initialise CUDA, so this counts device files instead.
     devices = list((root / "dev").glob("nvidia[0-9]*"))
     return [str(index) for index in range(len(devices))]
 
 
-def gpu_ids_at(indexes: Sequence[int]) -> list[str]:
-    """Translate the controller's GPU indexes into this machine's device ids.
-
-    A node may declare more GPUs than were detected. An index beyond those is its own id.
-    """
-    ids = dict(enumerate(gpu_ids()))
-    return [ids.get(index, str(index)) for index in indexes]
+def parse_gpu_ids(visible: str) -> list[str]:
+    """The devices in a value of CUDA_VISIBLE_DEVICES."""
+    entries = [entry.strip() for entry in visible.split(",")]
+    # As in CUDA, the list ends at the first entry that names no device.
+    return list(takewhile(_GPU_ID.match, entries))
 
 
 def _usable_cores() -> int:

@@ -43,19 +43,12 @@ from miniserve.wire.messages import (
     StartReplica,
     StopReplica,
 )
-from miniserve.worker import machine
 from miniserve.worker.cpu import CPUMeter
 from miniserve.worker.environments import Environments
 from miniserve.worker.health import HealthChecker
 from miniserve.worker.logs.capture import ProcessLog
 from miniserve.worker.spawner import Child, Spawner
-
-_THREAD_COUNT_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-)
+from miniserve.worker.variables import Reservation
 
 
 class ReplicaProcess:
@@ -102,7 +95,8 @@ class ReplicaProcess:
 
     async def _spawn(self, spawner: Spawner, environments: Environments) -> Child:
         spec = self._command.spec
-        environment = await environments.prepare(self, spec.source, spec.pickled)
+        reservation = Reservation(self._command.cpus, self._command.gpus)
+        environment = await environments.prepare(self, spec.source, spec.pickled, reservation)
         launch = Launch(
             settings=self._settings,
             task=self._command,
@@ -114,8 +108,7 @@ class ReplicaProcess:
             launch,
             self._output,
             on_message=self._handle_message,
-            env=_resource_variables(self._command) | spec.source.env_vars,
-            python=environment.python,
+            setup=environment.setup,
         )
 
     async def _watch(self, child: Child) -> None:
@@ -215,14 +208,3 @@ class ReplicaProcess:
     def _update_report(self, **changes: object) -> None:
         self.report = self.report.model_copy(update=changes)
         self._send_to_controller(self.report)
-
-
-def _resource_variables(command: StartReplica) -> dict[str, str]:
-    """Environment variables that keep libraries to the CPUs and GPUs that a replica reserved."""
-    variables: dict[str, str] = {}
-    if command.cpus:
-        threads = max(1, math.floor(command.cpus))
-        variables = dict.fromkeys(_THREAD_COUNT_VARIABLES, str(threads))
-    if command.gpus:
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpu_ids_at(command.gpus))
-    return variables

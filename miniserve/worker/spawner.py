@@ -31,6 +31,20 @@ _DESCRIPTORS_TO_CLOSE = 256
 log = logging.getLogger("miniserve")
 
 
+class ProcessSetup(NamedTuple):
+    """All that a child has from its first instruction, and that it cannot change in time later."""
+
+    python: str | None = None
+    """The interpreter to start, or None if the child can be a fork of the fork server."""
+    folder: str | None = None
+    """The working folder, or None for that of the node."""
+    variables: Mapping[str, str] = {}
+    """Environment variables to add to the node's. The values may be secrets."""
+
+
+_AS_THE_NODE = ProcessSetup()
+
+
 class Child:
     """A process that the fork server started for this worker."""
 
@@ -101,16 +115,16 @@ class Spawner:
         *,
         on_message: Callable[[Channel, Message], None] = lambda channel, message: None,
         sockets: Sequence[socket.socket] = (),
-        env: Mapping[str, str] | None = None,
-        python: str | None = None,
+        setup: ProcessSetup = _AS_THE_NODE,
     ) -> Child:
         """Start a child at an entry point, and send it `launch`. Raises OSError.
 
-        The child gets its link to the worker, followed by `sockets`. With `python`, it is a fresh
-        process of that interpreter.
+        The child gets its link to the worker, followed by `sockets`.
         """
         child = Child(output)
-        request = ForkRequest(entry, dict(env or {}), python, launch.settings.folder)
+        request = ForkRequest(
+            entry, dict(setup.variables), setup.python, setup.folder, launch.settings.folder
+        )
         worker_end, child_end = socket.socketpair()
         try:
             with child_end, output.open_pipe() as pipe:
