@@ -8,6 +8,10 @@ A call arrives in `slots.py` and runs as an `Exchange` (`exchange.py`). `methods
 calls. `web.py` answers HTTP and WebSockets, through `asgi.py`, `request.py` and `encoding.py`.
 `threads.py` decides whether user code runs on the event loop or in a thread.
 
+`ingress.py` prepares an ASGI app. For Starlette and FastAPI it uses `starlette_apps.py`, with
+`route_methods.py` and `root_path.py`. `websocket.py` extends `asgi.py` to WebSockets, and
+`background.py` runs the background task of a response whose client has left.
+
 Two modules rely on private parts of a library, and list those parts in their docstrings:
-`ingress.py` for FastAPI, and `request.py` for Starlette.
+`starlette_apps.py` for FastAPI, and `request.py` for Starlette.
 """
