@@ -37,6 +37,20 @@ _BATCH_SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 _thread_work: dict[asyncio.Task[Any] | None, set[Future[Any]]] = {}
 """For the task of each running batch, the unfinished work that it has given to threads."""
+_queue_of_cancelled: dict[asyncio.Task[Any], "_Queue"] = {}
+"""The tasks of the batches that have lost their last caller, and have not ended yet."""
+
+
+def abandoned_batches() -> Iterator[tuple[str, list[asyncio.Task[Any]], bool]]:
+    """Each function whose concurrent batches are all taken by batches that have no caller left.
+
+    Gives its name, the tasks of those batches, and whether other batches are waiting.
+    """
+    cancelled = _queue_of_cancelled.copy()
+    for queue in set(cancelled.values()):
+        tasks = [task for task, its_queue in cancelled.items() if its_queue is queue]
+        if len(tasks) >= queue._batching.at_once:
+            yield queue._name, tasks, bool(queue._waiting)
 
 
 def track_batch_thread(work: Future[Any]) -> None:
@@ -253,6 +267,7 @@ class _Queue:
                 self._start_due_batches()
         elif was_open and not any(other.is_open for other in batch.calls):
             batch.task.cancel()
+            _queue_of_cancelled[batch.task] = self
 
     def _open_batch(self, key: Hashable, request: _context.RequestContext) -> _Batch:
         # This context has no `calls`, so one caller's cancellation spares the batch's handle calls.
@@ -299,6 +314,7 @@ class _Queue:
             # `_run` catches cancellation, so it never began, and no caller has been told.
             for call in batch.calls:
                 call.give(asyncio.CancelledError())
+        _queue_of_cancelled.pop(task, None)
         self._running.remove(batch)
         self._start_due_batches()
 

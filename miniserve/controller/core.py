@@ -188,6 +188,7 @@ class Controller:
                 break
             cluster.is_dirty = False
             self._reconcile()
+        self.registry.cut_off_calls.record_events()
         cluster.routers.send_initial_state(now)
         cluster.flush()
 

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Record, full_name
-from miniserve.wire.messages import NO_CANARY, DeploymentKey, canary_key
+from miniserve.wire.messages import NO_CANARY, Blockage, DeploymentKey, canary_key
 
 ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
 """Explained in `rollout/lifecycle.py`."""
@@ -20,7 +20,7 @@ DeployOutcome = Literal["deploying", "succeeded", "rolled_back", "failed", "supe
 CanaryStage = Literal["starting", "preview", "serving", "promoting"]
 """Explained in `rollout/canary_stages.py`."""
 SicknessCause = Literal["stuck", "memory", "ejected"]
-EventKind = Literal["scale", "deploy", "health", "node"]
+EventKind = Literal["scale", "deploy", "health", "node", "calls"]
 
 NO_GENERATION = 0
 """Matches no application's generation, so a deployment with it adopts its spec again."""
@@ -134,6 +134,12 @@ class Replica(Stored):
     """The `seq` of the first route that left it out."""
     can_resume: bool = Field(default=False, exclude=True)
     """True if this controller stopped it while it was running, so the stop can be taken back."""
+    may_wait_for_calls: bool = Field(default=True, exclude=True)
+    """False if it is leaving, and another deployment needs its resources. See `scale_down.py`."""
+    blockage: Blockage | None = Field(default=None, exclude=True)
+    """As in its worker's latest report, which a new controller gets again."""
+    has_had_call: bool = Field(default=False, exclude=True)
+    """As in its worker's latest report."""
     last_traceback: str = Field(default="", exclude=True)
     """The latest exception of one of its handlers."""
 

@@ -26,6 +26,7 @@ class ReplicaReports:
         with self._registry.guard(replica.app):
             self._registry.owner_of(replica).handle_report(replica, report)
         if report.state == "exited":
+            self._registry.cut_off_calls.handle_exit(replica, report.error)
             self._ensure_removed(node, replica)
 
     def handle_full_list(self, node: ClusterNode, reports: list[ReplicaReport]) -> None:
@@ -45,6 +46,9 @@ class ReplicaReports:
         """Give up a replica whose exit nobody will report."""
         with self._registry.guard(replica.app):
             self._registry.owner_of(replica).handle_exit(replica, error=None)
+        self._registry.cut_off_calls.handle_exit(
+            replica, f"It was lost with node {node.record.id}."
+        )
         self._ensure_removed(node, replica)
 
     def _handle_orphan(self, node: ClusterNode, report: ReplicaReport) -> None:

@@ -28,6 +28,7 @@ class RouterReports:
         router.busy_keys = busy_keys
         for load in report.loads:
             self._add_to_totals(load)
+            self._registry.cut_off_calls.handle_load(load)
         for load in report.loads + empty_loads:
             deployment = self._registry.find(load.key)
             if deployment is None:

@@ -100,6 +100,14 @@ class Traffic:
         """How long the oldest running call had been at its replica, as of the latest reports."""
         return max((load.latest.oldest_s for load in self._loads.values()), default=0)
 
+    def awaited_s(self) -> dict[str, float]:
+        """By replica id, the age of its oldest call that a caller waits for, if it has one."""
+        ages: dict[str, float] = {}
+        for load in self._loads.values():
+            for replica_id, age_s in load.latest.awaited_s.items():
+                ages[replica_id] = max(age_s, ages.get(replica_id, 0))
+        return ages
+
     def running_on(self, version: str) -> int:
         """How many of the running calls are on replicas of this version."""
         running = 0

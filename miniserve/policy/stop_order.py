@@ -11,10 +11,20 @@ The order is:
 Ready replicas stop one node at a time, so that nodes become empty and can be removed. The node with
 the fewest replicas is first. The head is last, because it is never removed. Within a node, the
 newest replica is first. The names of nodes never affect the order.
+
+There is one exception, in the last group. A replica that runs a long call is passed over while an
+idle one can stop in its place.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from miniserve.config import DeploymentConfig
+
+LONG_CALL_S = 1.0
+"""A call that has run this long may run much longer. Most calls end well before."""
+MAX_WAIT_FOR_CALLS_S = 3600
+"""The longest that an automatic scale-down waits for calls. A WebSocket may never end."""
 
 
 class Candidate(NamedTuple):
@@ -34,6 +44,14 @@ class Candidate(NamedTuple):
     """The serving replicas of all deployments on the replica's node."""
     is_sick: bool = False
     is_out_of_service: bool = False
+    awaited_s: float | None = None
+    """The age of its oldest call that a caller still waits for. None if it is idle."""
+
+
+def scale_down_waits_for_calls(config: DeploymentConfig) -> bool:
+    """True if a replica that the autoscaler removes may first finish its calls."""
+    has_timeout = "graceful_shutdown_timeout_s" in config.model_fields_set
+    return config.scaling is not None and not has_timeout
 
 
 def stop_order(candidates: Sequence[Candidate]) -> list[int]:
@@ -60,4 +78,15 @@ def stop_order(candidates: Sequence[Candidate]) -> list[int]:
             -candidate.ready_order,
         )
 
-    return sorted(range(len(candidates)), key=sort_key)
+    return _pass_over_long_calls(sorted(range(len(candidates)), key=sort_key), candidates)
+
+
+def _pass_over_long_calls(order: list[int], candidates: Sequence[Candidate]) -> list[int]:
+    """Move every idle replica that comes after the first one with a long call ahead of that."""
+    for position, index in enumerate(order):
+        candidate = candidates[index]
+        must_stop = candidate.is_sick or candidate.on_draining_node
+        if (candidate.awaited_s or 0) >= LONG_CALL_S and not must_stop:
+            rest = sorted(order[position:], key=lambda i: candidates[i].awaited_s is not None)
+            return order[:position] + rest
+    return order

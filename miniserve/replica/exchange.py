@@ -57,6 +57,9 @@ _UNLIMITED_CREDIT = 2**62
 
 log = logging.getLogger("miniserve")
 
+abandoned_calls: dict[asyncio.Task[Any], str] = {}
+"""The task and the request id of each call that has been cancelled, and has not ended yet."""
+
 
 class ClientGoneError(ConnectionResetError):
     """An ASGI app has sent a message on a connection that is closed."""
@@ -203,6 +206,8 @@ class Exchange:
         if self.is_cancelled or self._task.done():
             return
         self.is_cancelled = True
+        abandoned_calls[self._task] = self.start.request_id
+        self._task.add_done_callback(abandoned_calls.pop)
         self._wake()
         if self._is_answered:
             return

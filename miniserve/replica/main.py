@@ -25,6 +25,7 @@ from miniserve.replica.lifespan import Lifespan
 from miniserve.replica.loading import BoundDeployment, load_deployment
 from miniserve.replica.reporting import Reporter
 from miniserve.replica.slots import Slots
+from miniserve.replica.stuck import StuckWatch
 from miniserve.replica.threads import DefaultExecutor
 from miniserve.replica.user import UserObject
 from miniserve.routing import current
@@ -125,7 +126,8 @@ class Replica:
     async def _start_up(self, bound: BoundDeployment) -> None:
         _context.announce_models = self._slots.announce_models
         self._slots.on_error = self._reporter.send_handler_error
-        asyncio.get_running_loop().set_default_executor(DefaultExecutor())
+        executor = DefaultExecutor()
+        asyncio.get_running_loop().set_default_executor(executor)
 
         ingress.allow_awaiting_super(bound.func_or_class)
         self._user = UserObject(bound.func_or_class)
@@ -136,7 +138,10 @@ class Replica:
             await self._user.call_hook("reconfigure", self._config.options.user_config)
         await self._user.call_hook("check_health")
 
+        self._reporter.announce_first_call(self._slots.handlers)
         await self._listen()
+        watch = StuckWatch(self._slots, executor, self._config, self._reporter.send_blockage)
+        self._tasks.start_soon(watch.run)
         self._reporter.start_sending_metrics()
 
     async def _install_handlers(self) -> None:

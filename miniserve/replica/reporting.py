@@ -1,12 +1,21 @@
-"""A replica's metrics and its handlers' errors, which its worker passes on to the controller."""
+"""What a replica tells its worker, for the controller: metrics, errors, and how calls fare."""
 
 import asyncio
+from collections.abc import Coroutine
+from typing import Any
 
 import anyio
 
 from miniserve import _context, metrics
+from miniserve.replica.exchange import Exchange, Handler
 from miniserve.wire.channel import Channel
-from miniserve.wire.messages import HandlerError, ReplicaMetrics
+from miniserve.wire.messages import (
+    Blockage,
+    BlockageReport,
+    FirstCall,
+    HandlerError,
+    ReplicaMetrics,
+)
 
 _METRICS_DELAY_S = 1
 """Changes within this time are coalesced into one message."""
@@ -57,6 +66,21 @@ class Reporter:
             traceback=text,
         )
         self._worker.send(error)
+
+    def send_blockage(self, blockage: Blockage | None) -> None:
+        self._worker.send(BlockageReport(blockage=blockage))
+
+    def announce_first_call(self, handlers: dict[int, Handler]) -> None:
+        """Wrap the handlers until the first call, so that later calls pay nothing."""
+        originals = dict(handlers)
+
+        def answer_first_call(exchange: Exchange) -> Coroutine[Any, Any, Any]:
+            handlers.update(originals)
+            self._worker.send(FirstCall())
+            self._worker.link.flush()  # The call may end this process.
+            return originals[exchange.start.kind](exchange)
+
+        handlers.update(dict.fromkeys(originals, answer_first_call))
 
     async def flush(self) -> None:
         """Wait until every message to the worker has left this process."""

@@ -23,15 +23,33 @@ log = logging.getLogger("miniserve")
 
 
 class DefaultExecutor(ThreadPoolExecutor):
-    """The executor behind `asyncio.to_thread`. It lets a batch track the threads that it starts."""
+    """The executor behind `asyncio.to_thread`. It knows which task waits for each piece of work."""
 
     def __init__(self) -> None:
         super().__init__(thread_name_prefix="asyncio")
+        self.thread_count = self._max_workers
+        self._task_of_work: dict[Future[Any], asyncio.Task[Any] | None] = {}
+        """Only unfinished work. Other threads remove entries, so iterate over a copy."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = super().submit(function, *args, **kwargs)
         track_batch_thread(future)
+        if asyncio._get_running_loop() is not None:
+            self._task_of_work[future] = asyncio.current_task()
+            future.add_done_callback(self._task_of_work.pop)
         return future
+
+    @property
+    def has_waiting_work(self) -> bool:
+        return len(self._task_of_work) > self.thread_count
+
+    def abandoned_work(self) -> list[Future[Any]]:
+        """The work that still runs in a thread, although its task has been cancelled."""
+        return [
+            work
+            for work, task in self._task_of_work.copy().items()
+            if work.running() and task is not None and task.cancelling()
+        ]
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -155,6 +155,16 @@ class ReadLogs(Question):
 # A worker to the controller.
 
 
+class Blockage(Record):
+    """Calls whose callers have left have blocked a replica for long. See `replica/stuck.py`."""
+
+    reason: str
+    holds_every_slot: bool = False
+    """If true, nobody waits for any call that the replica runs."""
+    has_waiting_calls: bool = False
+    """True if other calls have had to wait inside the replica, where routers cannot see it."""
+
+
 class ReplicaReport(Message):
     """A replica's state has changed. The replica also sends this to its worker.
 
@@ -171,6 +181,12 @@ class ReplicaReport(Message):
     """The id of the configuration that the replica has applied, or FAILED_CONFIG."""
     error: str = ""
     log_file: str = ""
+
+    # Only a worker sets these. An older one sets none.
+    blockage: Blockage | None = None
+    memory_excess: str = ""
+    """A sentence, once the replica has grown past max_replica_memory."""
+    has_had_call: bool = False
 
 
 class NodeHello(Message):
@@ -219,6 +235,19 @@ class HandlerError(Message):
     replica_id: str
     request_id: str
     traceback: str
+
+
+# A replica to its worker, which adds what these say to its reports.
+
+
+class FirstCall(Message):
+    """The replica is about to run its first call."""
+
+
+class BlockageReport(Message):
+    """A blockage has begun or, with None, has ended."""
+
+    blockage: Blockage | None = None
 
 
 # A router to the controller.
@@ -290,6 +319,10 @@ class DeploymentLoad(Record):
     """The total time that the completed calls spent at replicas."""
     oldest_s: float = 0
     """How long the oldest running call has been at its replica."""
+    awaited_s: dict[str, float] = {}
+    """The same by replica id, of only the calls whose callers still wait. Others are left out."""
+    cut_off: dict[str, int] = {}
+    """By replica id, the calls that failed because it was lost while their callers still waited."""
     statuses: dict[str, int] = {}
     """Every call that ended, by HTTP status."""
     latencies: list[int] = []

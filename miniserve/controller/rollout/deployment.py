@@ -38,6 +38,7 @@ from miniserve.controller.totals import Totals
 from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement
 from miniserve.policy.rollout import Census
+from miniserve.policy.stop_order import MAX_WAIT_FOR_CALLS_S, scale_down_waits_for_calls
 from miniserve.spec import DeploymentSpec, digest
 from miniserve.wire.messages import CanarySplit, DeploymentLoad, ReplicaReport, Route
 
@@ -116,6 +117,8 @@ class Deployment:
         """
         if self.census.old or self.reconfiguring.behind:
             return False
+        if self.census.sick and self.sick.has_memory_excess and not self.health.has_started:
+            return False  # The limit may be too low for a successor too, which fails the deploy.
         needed = min(self.record.target, self.spec.config.initial_count)
         if self.record.needs_trial:
             needed = max(needed, 1)
@@ -173,6 +176,7 @@ class Deployment:
         self.record.crashes = canary.record.crashes
         self.record.startup_s = canary.record.startup_s
         self.replicas.take_over(canary.replicas)
+        self.sick.may_have_blockage |= canary.sick.may_have_blockage
 
     def retire(self, failure_reason: str | None = None) -> None:
         """Stop queueing new calls, serve those that are queued, and then stop every replica.
@@ -189,6 +193,7 @@ class Deployment:
 
     def handle_load(self, router: ConnectedRouter, load: DeploymentLoad, span_s: float) -> None:
         self.traffic.add(router, load, span_s, self._cluster.now)
+        self.sick.handle_load(load)
         for part in load.revisions:
             revision = self.revisions.get(part.version)
             # A revision can be dropped before its last calls are reported.
@@ -216,6 +221,7 @@ class Deployment:
         replica.pid = report.pid or replica.pid
         replica.log_file = report.log_file or replica.log_file
         replica.config_id = report.config_id or replica.config_id
+        replica.has_had_call = report.has_had_call or replica.has_had_call
         match replica.state, report.state:
             case _, "exited":
                 self.handle_exit(replica, report.error or "It exited.")
@@ -231,6 +237,8 @@ class Deployment:
                 self._stop(replica)  # The first command was lost.
             case "starting" | "resuming", "ready":
                 self._on_ready(replica, report)
+        if report.state == "ready":
+            self.sick.handle_report(replica, report)
 
     def handle_exit(self, replica: Replica, error: str | None) -> None:
         """Remove a replica whose process is gone. `error` is None if it was lost with its node."""
@@ -292,9 +300,9 @@ class Deployment:
         count = self._wanted_count()
         moves = self.pacer.plan(count, groups, self.shortage)
         up_to_date = groups.ready + groups.starting + groups.unplaced
-        to_stop = self.replicas.first_to_stop(groups.old, moves.stop_old)
-        to_stop += self.replicas.first_to_stop(up_to_date, moves.stop_new)
-        to_stop += self.replicas.first_to_stop(groups.sick, moves.stop_sick)
+        to_stop = self.replicas.first_to_stop(groups.old, moves.stop_old, self.traffic)
+        to_stop += self.replicas.first_to_stop(up_to_date, moves.stop_new, self.traffic)
+        to_stop += self.replicas.first_to_stop(groups.sick, moves.stop_sick, self.traffic)
         for replica in to_stop:
             self._stop(replica)
         self._grow(moves.start, groups)
@@ -331,8 +339,28 @@ class Deployment:
             if now - replica.since > _RESUME_TIMEOUT_S or not self._is_up_to_date(replica):
                 self._stop(replica)
         for replica in self.replicas.in_state("leaving"):
-            if self._route.has_dropped(replica):
+            if not self._route.has_dropped(replica) or self._waits_for_calls(replica):
+                continue
+            if replica.sickness and replica.blockage and replica.blockage.holds_every_slot:
+                self.replicas.drain(replica, timeout_s=0)  # Nobody waits for its calls.
+            else:
                 self.replicas.drain(replica, self._drain_timeout_s())
+
+    def _waits_for_calls(self, replica: Replica) -> bool:
+        """True if only the autoscaler stops the replica, and a caller waits. See scale_down.py."""
+        is_only_surplus = (
+            not self.is_retiring
+            and self.count_limit is None
+            and self._is_up_to_date(replica)
+            and replica.sickness is None
+        )
+        return (
+            is_only_surplus
+            and scale_down_waits_for_calls(self.spec.config)
+            and replica.may_wait_for_calls
+            and self._cluster.now - replica.since < MAX_WAIT_FOR_CALLS_S
+            and replica.id in self.traffic.awaited_s()
+        )
 
     def _is_up_to_date(self, replica: Replica) -> bool:
         """True if the replica can stay. Any other replica is old, and will be replaced."""

@@ -7,7 +7,8 @@ from miniserve.controller.records import Replica
 from miniserve.controller.rollout.faults import headline
 from miniserve.policy.rollout import retry_delay
 
-# A crash this soon after the replica became ready is an early crash.
+# A replica that crashes this soon after it became ready, and before any call, has in effect failed
+# to start. One that has had a call may have been killed by it, and a delay would starve the others.
 _EARLY_CRASH_S = 5
 # Starts back off after this many early crashes in a row, beyond one for each replica of the target.
 # Fewer would delay recovery from bad luck, and more would let a crash loop spin for longer.
@@ -23,6 +24,8 @@ class Health:
     def __init__(self, cluster: Cluster, record_event: RecordEvent) -> None:
         self.failed_starts = 0
         """How many starts in a row have failed."""
+        self.has_started = False
+        """True once a replica has started under this spec."""
         self.error = ""
         """Why the last replica failed to start or crashed."""
         self.crashed_at: float | None = None
@@ -39,6 +42,7 @@ class Health:
         if self.failed_starts:
             message = f"{replica.id} started, after {self.failed_starts} failed starts"
             self._record_event("health", message)
+        self.has_started = True
         self.failed_starts = 0
         self.retry_at = 0.0
 
@@ -52,7 +56,7 @@ class Health:
         self.error = error
         self.crashed_at = self._cluster.now
         self.is_recovering = True
-        if self._cluster.now - replica.since < _EARLY_CRASH_S:
+        if self._cluster.now - replica.since < _EARLY_CRASH_S and not replica.has_had_call:
             self._early_crashes += 1
         else:
             self._early_crashes = 0

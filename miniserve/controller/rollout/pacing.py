@@ -88,8 +88,10 @@ class Pacer:
         if shortage and self._do_replicas_block_the_surge(groups.sick, groups.census):
             surge = 0
         out_of_service = sum(replica.is_out_of_service for replica in groups.sick)
+        # The other stopping replicas may be resumed as successors, so they must not delay those.
+        census = groups.census._replace(stopping=len(groups.stopping_old))
         return rollout.replace_sick(
-            count, groups.census, moves, out_of_service=out_of_service, surge=surge, step=step
+            count, census, moves, out_of_service=out_of_service, surge=surge, step=step
         )
 
     def _plan_versions(self, count: int, groups: ReplicaGroups, shortage: str) -> rollout.Moves:

@@ -12,10 +12,12 @@ from typing import TypeVar
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
 from miniserve.controller.rollout.application import Application
+from miniserve.controller.rollout.cut_off_calls import CutOffCalls
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.history import after_delete, after_deploy
 from miniserve.controller.rollout.prefixes import assign_prefixes
 from miniserve.controller.rollout.restore import restore_application
+from miniserve.controller.rollout.scale_down import give_way_to
 from miniserve.spec import AppSpec
 from miniserve.wire.messages import DeploymentKey, Preview
 
@@ -28,6 +30,7 @@ class AppRegistry:
     def __init__(self, cluster: Cluster) -> None:
         self.apps = _restore_applications(cluster)
         self._cluster = cluster
+        self.cut_off_calls = CutOffCalls(cluster)
 
     # Looking up
 
@@ -119,6 +122,7 @@ class AppRegistry:
             app.recover()
             with app.containment.guard():
                 app.reconcile()
+        self.map_deployments(lambda deployment: give_way_to(deployment, self._cluster))
         assign_prefixes(self._cluster, list(self.apps.values()))
         for app in list(self.apps.values()):
             if app.is_deleted:

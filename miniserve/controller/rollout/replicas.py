@@ -13,6 +13,7 @@ from miniserve.controller.records import DeploymentRecord, Replica, ReplicaState
 from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_state
 from miniserve.controller.rollout.revision import Revision, Revisions
 from miniserve.controller.rollout.route import RoutePublisher
+from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
@@ -106,10 +107,11 @@ class ReplicaSet:
         )
         return fit is not None
 
-    def first_to_stop(self, replicas: list[Replica], count: int) -> list[Replica]:
+    def first_to_stop(self, replicas: list[Replica], count: int, traffic: Traffic) -> list[Replica]:
         """The `count` replicas, of those given, that the stop order puts first."""
         if not count:
             return []
+        awaited_s = traffic.awaited_s()
         running_by_node = {
             node_id: self._cluster.nodes[node_id].count_running()
             for node_id in {replica.node_id for replica in replicas if replica.node_id}
@@ -125,6 +127,7 @@ class ReplicaSet:
                 node_replicas=running_by_node.get(replica.node_id, 0),
                 is_sick=replica.sickness is not None,
                 is_out_of_service=replica.is_out_of_service,
+                awaited_s=awaited_s.get(replica.id),
             )
             for replica in replicas
         ]
@@ -233,6 +236,7 @@ class ReplicaSet:
         if replica.state == "leaving":
             replica.dropped_in_seq = None
             replica.can_resume = True
+            replica.may_wait_for_calls = True
         elif replica.state == "draining":
             replica.can_resume = False
             self._send(replica, messages.StopReplica(replica_id=replica.id, timeout_s=timeout_s))

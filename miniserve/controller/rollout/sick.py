@@ -10,6 +10,7 @@ from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import Replica, Sickness, SicknessCause
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.rollout.route import RoutePublisher
+from miniserve.wire.messages import DeploymentLoad, ReplicaReport
 
 
 class SickReplicas:
@@ -26,10 +27,42 @@ class SickReplicas:
         self._replicas = replicas
         self._route = route
         self._record_event = record_event
+        self.may_have_blockage = False
+        """False if no running replica has one, which spares each load report a search."""
 
     def by_id(self) -> dict[str, Sickness]:
         """The sickness of each replica that is being replaced, until its process has exited."""
         return {replica.id: replica.sickness for replica in self._replicas if replica.sickness}
+
+    @property
+    def has_memory_excess(self) -> bool:
+        return any(sickness.cause == "memory" for sickness in self.by_id().values())
+
+    def handle_report(self, replica: Replica, report: ReplicaReport) -> None:
+        """Follow what a worker says of a ready replica's blockage and memory."""
+        replica.blockage = report.blockage
+        if report.blockage is None:
+            self.keep(replica, "stuck")
+        elif report.blockage.has_waiting_calls:
+            self.replace(replica, "stuck", report.blockage.reason)
+        else:
+            self.may_have_blockage = True
+
+        if report.memory_excess:
+            self.replace(replica, "memory", report.memory_excess)
+        else:
+            self.keep(replica, "memory")
+
+    def handle_load(self, load: DeploymentLoad) -> None:
+        """A blocked replica is stuck once other calls have to wait, or are refused."""
+        has_waiting_calls = load.queued or load.wait_s or load.shed
+        if not self.may_have_blockage or not has_waiting_calls:
+            return
+        self.may_have_blockage = False
+        for replica in self._replicas:
+            if replica.blockage is not None:
+                self.may_have_blockage = True
+                self.replace(replica, "stuck", replica.blockage.reason)
 
     def replace(self, replica: Replica, cause: SicknessCause, reason: str) -> None:
         """Have a running replica replaced. `reason` is a whole sentence, for people.
