@@ -99,9 +99,11 @@ class ApplicationRoutes:
     async def replace(self, body: ServeConfig) -> Response:
         """Serve this config, and delete the applications that it leaves out.
 
-        The response comes once the change is stored, before it is running.
+        Applications from `serve.run` stay. The response comes once the change is stored, before it
+        is running.
         """
-        await self._deploys.deploy(body, sources={}, options=RequestedOptions.parse({}), prune=True)
+        options = RequestedOptions.parse({})
+        await self._deploys.deploy(body, {}, options, prune=True, spares_imperative=True)
         return Response()
 
     @route("DELETE", API + "/applications/")

@@ -5,7 +5,7 @@ requested. When a change is stored, it is compared with every earlier change tha
 
 | The later change | The earlier, pending change |
 |---|---|
-| Names one of its applications, or prunes | Is cancelled as a whole |
+| Names or prunes one of its applications | Is cancelled as a whole |
 | Names another application | Goes on, but does not prune that application |
 | Sets `http_options` | Goes on, but does not set `http_options` |
 
@@ -40,6 +40,10 @@ class Change:
     prunes: bool = False
     """True if the change deletes every application that it does not name."""
     sets_http_options: bool = False
+    is_imperative: bool = False
+    """True for `serve.run`, whose applications have no config."""
+    spares_imperative: bool = False
+    """True if the change prunes only applications that have a config, as the REST PUT does."""
 
     @classmethod
     def requested(
@@ -50,9 +54,24 @@ class Change:
         *,
         prunes: bool = False,
         sets_http_options: bool = False,
+        is_imperative: bool = False,
+        spares_imperative: bool = False,
     ) -> "Change":
         """A change that was requested `elapsed_s` ago."""
-        return cls(kind, frozenset(apps), time.monotonic() - elapsed_s, prunes, sets_http_options)
+        requested_at = time.monotonic() - elapsed_s
+        return cls(
+            kind,
+            frozenset(apps),
+            requested_at,
+            prunes,
+            sets_http_options,
+            is_imperative,
+            spares_imperative,
+        )
+
+    def prunes_kind(self, is_imperative: bool) -> bool:
+        """True if this change deletes an application of that origin which it does not name."""
+        return self.prunes and not (is_imperative and self.spares_imperative)
 
 
 class PendingChange:
@@ -75,7 +94,7 @@ class PendingChange:
         if other.sets_http_options:
             self.has_outdated_http_options = True
         overtaken = self.change.apps
-        if not other.prunes:
+        if not other.prunes_kind(self.change.is_imperative):
             overtaken &= other.apps
         if overtaken and not self.refusal:
             self.refusal = (

@@ -43,12 +43,14 @@ class Deploys:
         options: RequestedOptions,
         *,
         prune: bool,
+        spares_imperative: bool = False,
         dry_run: bool = False,
         elapsed_s: float = 0,
         is_client_gone: Callable[[], Awaitable[bool]] | None = None,
     ) -> DeployResult:
         """Build a config and store it. `prune` deletes the applications that it leaves out.
 
+        With `spares_imperative`, it does not delete those from `serve.run`.
         `elapsed_s` is how long the client spent on this deploy before it sent the request.
         """
         # A dry run claims no application, so no later change cancels it.
@@ -58,6 +60,7 @@ class Deploys:
             claimed_apps,
             elapsed_s,
             prunes=prune,
+            spares_imperative=spares_imperative,
             sets_http_options=bool(config.http_options.model_fields_set),
         )
         with self._order.pending(change) as pending:
@@ -83,7 +86,8 @@ class Deploys:
 
     async def deploy_specs(self, specs: Sequence[AppSpec], elapsed_s: float) -> DeployResult:
         """Store specs that need no build, because `serve.run` has made them itself."""
-        change = Change.requested("serve.run", [spec.name for spec in specs], elapsed_s)
+        names = [spec.name for spec in specs]
+        change = Change.requested("serve.run", names, elapsed_s, is_imperative=True)
         with self._order.pending(change) as pending:
             return await self._mailbox.ask(lambda: self._store_deploy(specs, pending))
 
@@ -152,10 +156,12 @@ class Deploys:
             spec.logging_config = spec.logging_config or self._cluster.settings.logging_config
             specs.append(finalize(spec, self._current_spec(spec.name)))
 
-        left_out = []
-        if pending.change.prunes:
-            names = {spec.name for spec in specs}
-            left_out = [name for name in self._controller.apps if name not in names]
+        names = {spec.name for spec in specs}
+        left_out = [
+            name
+            for name, app in self._controller.apps.items()
+            if name not in names and pending.change.prunes_kind(app.record.spec.config is None)
+        ]
         removed = [name for name in left_out if name not in pending.apps_changed_later]
         spared = [name for name in left_out if name in pending.apps_changed_later]
 

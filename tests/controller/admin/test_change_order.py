@@ -98,6 +98,15 @@ def test_a_later_pruning_deploy_cancels_a_first_deploy(app, shared):
     assert not names(shared)
 
 
+async def test_a_later_put_does_not_cancel_a_serve_run_that_it_would_not_prune():
+    order = ChangeOrder()
+    with order.pending(Change.requested("serve.run", ["a"], 1, is_imperative=True)) as pending:
+        order.record(Change.requested("pruning deploy", [], prunes=True, spares_imperative=True))
+        assert pending.refusal is None
+        order.record(Change.requested("pruning deploy", [], prunes=True))
+        assert "overtook" in pending.refusal
+
+
 def test_deleting_all_applications_cancels_a_first_deploy(started):
     app = App(started)
     slow = start_slow_deploy(app)

@@ -34,6 +34,19 @@ def test_put_answers_before_it_runs_and_replaces_the_whole_set(shared, new_app):
     assert second.answer() == "second"
 
 
+def test_put_leaves_an_application_from_serve_run_unless_it_takes_its_name(shared, app):
+    shared.script(f"serve.run(serve.deployment(lambda: 'script').bind(), name='{app.name}')")
+    assert shared.admin(APPS, "PUT", {"applications": []}).status == 200
+    assert (app.status()["status"], shared.get().text) == ("RUNNING", "script")
+
+    app.write_model("config")
+    shared.admin(APPS, "PUT", {"applications": [entry(app)]})
+    app.wait_until_running()
+    assert app.answer() == "config"
+    shared.admin(APPS, "PUT", {"applications": []})
+    wait_until(lambda: not shared.status()["applications"])
+
+
 def test_scale_restart_rollback_events_and_delete_take_any_name(app, shared):
     name, url = "team/a b?", f"{APPS}team%2Fa%20b%3F"
 
