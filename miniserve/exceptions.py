@@ -37,12 +37,31 @@ RayServeException = MiniserveError
 class ConfigError(MiniserveError, ValueError):
     """An option, a file or a target is wrong. Nothing was changed.
 
-    `path` holds the keys and indexes that lead to the fault, for finding its line in a file.
+    `path` holds the keys and indexes that lead to the fault, for finding its line in a file. If
+    there are several faults, the message lists them all, and `path` is that of the first.
     """
+
+    _parts: "tuple[ConfigError, ...]" = ()
 
     def __init__(self, message: str, path: Sequence[str | int] = ()) -> None:
         super().__init__(message)
         self.path = tuple(path)
+
+    @property
+    def problems(self) -> "tuple[ConfigError, ...]":
+        """An error for each fault that this one lists."""
+        return self._parts or (self,)
+
+    @staticmethod
+    def combine(errors: "Sequence[ConfigError]") -> "ConfigError":
+        """One error that lists the problems of all of these. It has the class of the first."""
+        problems = tuple(problem for error in errors for problem in error.problems)
+        first = problems[0]
+        if len(problems) == 1:
+            return first
+        combined = type(first)("\n".join(map(str, problems)), first.path)
+        combined._parts = problems
+        return combined
 
 
 class DeployFailedError(MiniserveError, RuntimeError):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from miniserve._unsupported import ADVICE, refusal
-from miniserve.app.deployment import Deployment, DeploymentOptions
+from miniserve.app.deployment import Deployment, DeploymentOptions, refuse_none_as_limit
 from miniserve.config import DeploymentConfig
 from miniserve.exceptions import ConfigError
 
@@ -46,7 +46,9 @@ def deployment(func_or_class: Any = None, /, **options: Any) -> Any:
     Raises TypeError for an unknown option, and ConfigError for an invalid value.
     """
     name = options.get("name") or getattr(func_or_class, "__name__", "")
-    config = DeploymentConfig.parse(options, f"deployment {name}".strip())
+    subject = f"deployment {name}".strip()
+    refuse_none_as_limit(options, subject)
+    config = DeploymentConfig.parse(options, subject)
 
     def decorate(func_or_class: Any) -> Deployment[Any]:
         if not (inspect.isclass(func_or_class) or inspect.isfunction(func_or_class)):

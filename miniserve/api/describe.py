@@ -36,6 +36,8 @@ class RunTarget:
     logging_config: LoggingConfig | dict[str, Any] | None = None
     canary: Canary | None = field(default=None, kw_only=True)
     message: str = field(default="", kw_only=True)
+    external_scaler_enabled: bool = field(default=False, kw_only=True)
+    """Must be False. The field exists because Ray Serve has it."""
 
 
 class Description(NamedTuple):
@@ -97,6 +99,7 @@ def _validate(run_target: RunTarget) -> ApplicationConfig:
         "route_prefix": run_target.route_prefix,
         "logging_config": run_target.logging_config,
         "canary": _canary_options(run_target.canary),
+        "external_scaler_enabled": run_target.external_scaler_enabled,
         "import_path": "",
     }
     return ApplicationConfig.parse(options, "serve.run")

@@ -51,7 +51,8 @@ def start(
         serve.run(app)
 
     `serve.run` starts an instance by itself, so call this only to change the defaults. If an
-    instance is already running, the options are ignored with a warning.
+    instance is already running, the options are ignored with a warning. As in Ray Serve,
+    `detached` has no effect: for an instance that outlives the script, run `miniserve start`.
 
     Raises ConfigError if an option is invalid.
     """
@@ -105,7 +106,9 @@ def run(
     return handle
 
 
-def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[DeploymentHandle[Any]]:
+def run_many(
+    targets: Sequence[RunTarget], blocking: bool = False, **others: Any
+) -> list[DeploymentHandle[Any]]:
     """Like `run`, for several applications that start concurrently. Returns a handle for each.
 
         shop, search = serve.run_many(
@@ -114,6 +117,7 @@ def run_many(targets: Sequence[RunTarget], blocking: bool = False) -> list[Deplo
 
     Other applications of the instance keep running.
     """
+    refuse_keywords("run_many", others)
     began_at = time.monotonic()
     _refuse_during_import()
     client = Client.find()

@@ -5,6 +5,7 @@ plain descriptions, and nothing runs until the application is deployed.
 """
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import (
     TYPE_CHECKING,
@@ -19,6 +20,7 @@ from typing import (
 from typing_extensions import TypeVar
 
 from miniserve.config import AutoscalingConfig, DeploymentConfig, LoggingConfig
+from miniserve.exceptions import ConfigError
 
 T = TypeVar("T", covariant=True, default=Any)
 """What a replica serves: an instance of the class, or the function."""
@@ -52,6 +54,14 @@ class DeploymentOptions(TypedDict, total=False):
     graceful_shutdown_timeout_s: float
     graceful_shutdown_wait_loop_s: float
     logging_config: LoggingConfig | dict[str, Any] | None
+
+
+def refuse_none_as_limit(options: Mapping[str, object], subject: str) -> None:
+    """In code, None for these options could be meant as "no limit". Ray Serve refuses it too."""
+    for name in ("max_ongoing_requests", "rolling_update_percentage"):
+        if name in options and options[name] is None:
+            message = f"{name} should be a number, got None. Leave it out for the default."
+            raise ConfigError(f"{subject}: {message}", [name])
 
 
 # Stored pickles hold instances of this class: keep the names of its attributes.
@@ -102,7 +112,9 @@ class Deployment(Generic[T]):
 
         Raises TypeError for an unknown option, and ConfigError for an invalid value.
         """
-        config = self._config.with_overrides(options, f"deployment {self.name}")
+        subject = f"deployment {self.name}"
+        refuse_none_as_limit(options, subject)
+        config = self._config.with_overrides(options, subject)
         return Deployment(self.func_or_class, config)
 
     def bind(self, *args: Any, **kwargs: Any) -> "Application[T]":

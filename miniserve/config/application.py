@@ -1,9 +1,11 @@
 """The options of an application, and the top level of a config file."""
 
 import re
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator
+from pydantic_core import PydanticCustomError
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
@@ -14,6 +16,9 @@ from miniserve.config.fields import Json, Name, option
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation
 from miniserve.config.runtime_env import RuntimeEnv
+
+_DEFAULT_NAME = "default"
+_DEFAULT_PREFIX = "/"
 
 
 def check_route_prefix(value: str) -> str:
@@ -30,9 +35,10 @@ class ApplicationConfig(Options):
     place = "on an application"
     unsupported = UNSUPPORTED["application"]
 
-    name: Name = option("default", "A name that is unique in the instance.")
+    name: Name = option(_DEFAULT_NAME, "A name that is unique in the instance.")
     route_prefix: Annotated[str, AfterValidator(check_route_prefix)] | None = option(
-        "/", "The URL path under which the application is served. With null, it gets no HTTP."
+        _DEFAULT_PREFIX,
+        "The URL path under which the application is served. With null, it gets no HTTP.",
     )
     import_path: str = option(
         ..., "`module:attribute`: an application, or a function that builds one.", restarts=True
@@ -53,17 +59,20 @@ class ApplicationConfig(Options):
         None, "Try each update on a share of the requests first. A first deploy ignores it."
     )
 
-    @model_validator(mode="after")
-    def _check_deployment_names(self) -> Self:
+    @classmethod
+    def _compare_entries(cls, values: Mapping[str, Any]) -> list[PydanticCustomError]:
+        problems = []
         seen: set[str] = set()
-        for index, override in enumerate(self.deployments):
+        for index, override in _entries(values, "deployments"):
             path: KeyPath = ["deployments", index]
-            if override.name is None:
-                raise option_error(path, "each entry under deployments needs a name.")
-            if override.name in seen:
-                raise option_error(path, f"deployment {override.name} is listed twice.")
-            seen.add(override.name)
-        return self
+            name = override.get("name")
+            if name is None:
+                problems.append(option_error(path, "each entry under deployments needs a name."))
+            elif str(name) in seen:
+                problems.append(option_error(path, f"deployment {name} is listed twice."))
+            else:
+                seen.add(str(name))
+        return problems
 
 
 class ServeConfig(Options):
@@ -84,20 +93,42 @@ class ServeConfig(Options):
     applications: list[ApplicationConfig] = option(..., "The applications to serve.")
     config_id: str | None = option(None, "A label of your own. It has no effect.")
 
-    @model_validator(mode="after")
-    def _check_applications_differ(self) -> Self:
-        self._check_unique("name")
-        self._check_unique("route_prefix")
-        return self
+    @classmethod
+    def _compare_entries(cls, values: Mapping[str, Any]) -> list[PydanticCustomError]:
+        apps = {index: _with_defaults(app) for index, app in _entries(values, "applications")}
+        return _repeats(apps, "name") + _repeats(apps, "route_prefix")
 
-    def _check_unique(self, key: str) -> None:
-        """Refuse two applications with the same value of the option `key`, other than None."""
-        seen: set[str] = set()
-        for index, app in enumerate(self.applications):
-            value = getattr(app, key)
-            if value is None:
-                continue
-            if value in seen:
-                message = f"two applications have the {key} {value!r}. Give each its own."
-                raise option_error(["applications", index, key], message)
-            seen.add(value)
+
+def _with_defaults(app: dict[str, Any]) -> dict[str, Any]:
+    """Add the default name and prefix, unless a missing or misspelt key makes them doubtful."""
+    known_keys = {*ApplicationConfig.model_fields, *ApplicationConfig.unsupported}
+    if "import_path" not in app or not known_keys.issuperset(app):
+        return app
+    return {"route_prefix": _DEFAULT_PREFIX} | app | {"name": app.get("name") or _DEFAULT_NAME}
+
+
+def _entries(values: Mapping[str, Any], key: str) -> list[tuple[int, dict[str, Any]]]:
+    """The groups of options in the list under `key`, with their indexes. Others are skipped."""
+    entries = values.get(key)
+    if not isinstance(entries, list | tuple):
+        return []
+    return [
+        (index, dict(entry))
+        for index, entry in enumerate(entries)
+        if isinstance(entry, Mapping | Options)
+    ]
+
+
+def _repeats(apps: dict[int, dict[str, Any]], key: str) -> list[PydanticCustomError]:
+    """An error for each application that has the same text under `key` as an earlier one."""
+    problems = []
+    seen: set[str] = set()
+    for index, app in apps.items():
+        value = app.get(key)
+        if not isinstance(value, str):
+            continue
+        if value in seen:
+            message = f"two applications have the {key} {value!r}. Give each its own."
+            problems.append(option_error(["applications", index, key], message))
+        seen.add(value)
+    return problems

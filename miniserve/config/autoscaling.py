@@ -1,12 +1,14 @@
 """The options under `autoscaling_config`. The policies are in `policy/autoscaling/`."""
 
+from collections.abc import Iterator
 from typing import ClassVar, Self
 
 from pydantic import model_validator
+from pydantic_core import PydanticCustomError
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
-from miniserve.config.errors import option_error
+from miniserve.config.errors import all_of, option_error
 from miniserve.config.fields import MAX_REPLICAS, Float, Int, option
 
 # Setting any of these selects the target policy.
@@ -95,26 +97,28 @@ class AutoscalingConfig(Options):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        self._check_counts()
-        self._check_one_policy()
+        problems = [*self._count_conflicts(), *self._policy_conflicts()]
+        if problems:
+            raise all_of(problems)
         return self
 
-    def _check_counts(self) -> None:
+    def _count_conflicts(self) -> Iterator[PydanticCustomError]:
+        bounds = ("min_replicas", "max_replicas")
         minimum = f"min_replicas ({self.min_replicas})"
         maximum = f"max_replicas ({self.max_replicas})"
         if self.min_replicas > self.max_replicas:
-            raise option_error(["min_replicas"], f"{minimum} is above {maximum}.")
+            yield option_error(["min_replicas"], f"{minimum} is above {maximum}.", bounds)
+            return
         for key in ("initial_replicas", "min_active_replicas"):
             count = getattr(self, key)
             if count is not None and not self.min_replicas <= count <= self.max_replicas:
-                raise option_error(
-                    [key], f"{key} ({count}) is not between {minimum} and {maximum}."
-                )
+                message = f"{key} ({count}) is not between {minimum} and {maximum}."
+                yield option_error([key], message, bounds)
 
-    def _check_one_policy(self) -> None:
+    def _policy_conflicts(self) -> Iterator[PydanticCustomError]:
         target_options = self._target_options_set()
         if target_options and "target_wait_s" in self.model_fields_set:
-            raise option_error(
+            yield option_error(
                 ["target_wait_s"],
                 f"target_wait_s tunes the adaptive policy, but {target_options[0]} selects the "
                 "target policy. Remove one of them.",

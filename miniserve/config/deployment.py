@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, field_validator, model_validator
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.autoscaling import AutoscalingConfig
 from miniserve.config.base import Options
-from miniserve.config.errors import option_error
+from miniserve.config.errors import all_of, option_error
 from miniserve.config.fields import (
     MAX_REPLICAS,
     Amount,
@@ -67,12 +67,16 @@ class ActorOptions(Options):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
+        problems = []
         gpus = self.num_gpus
         if gpus is not None and gpus > 1 and gpus % 1 != 0:
-            raise option_error(["num_gpus"], f"num_gpus above 1 must be whole, got {gpus}.")
+            message = f"num_gpus above 1 must be whole, got {gpus}."
+            problems.append(option_error(["num_gpus"], message))
         if self.runtime_env and self.runtime_env.working_dir:
             message = "working_dir belongs in the application's runtime_env."
-            raise option_error(["runtime_env"], message)
+            problems.append(option_error(["runtime_env"], message))
+        if problems:
+            raise all_of(problems)
         return self
 
     def demand(self, default_cpus: float = 0) -> dict[str, float]:
@@ -196,8 +200,19 @@ class DeploymentConfig(Options):
             scaling = scaling.model_dump()
         if not isinstance(scaling, dict):
             return values
-        scaling = {"max_replicas": AUTO_SCALING.max_replicas} | scaling
+        if scaling.get("max_replicas") is None:
+            scaling = scaling | {"max_replicas": AUTO_SCALING.max_replicas}
         return values | {"autoscaling_config": scaling}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_scaling(cls, values: Any) -> Any:
+        """Beside a fixed count, an empty autoscaling_config asks for nothing."""
+        if not isinstance(values, dict) or not isinstance(values.get("num_replicas"), int):
+            return values
+        if values.get("autoscaling_config") == {}:
+            return values | {"autoscaling_config": None}
+        return values
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

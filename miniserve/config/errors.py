@@ -4,31 +4,49 @@ A message says where the option is, names it, and gives the cause:
 
     application shop: deployment Ranker: max_ongoing_requests should be a number, got True.
 
-The error's `path` leads from the validated values to the wrong one. `yaml_file.py` follows it to
-find the line. A value that may be a secret is never put into a message.
+One error lists every problem, each on a line of its own. A problem's `path` leads from the
+validated values to the wrong one, and `yaml_file.py` follows it to find the line. A value that may
+be a secret is never put into a message.
 """
 
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError, ValidationError
 
 from miniserve.exceptions import ConfigError
 
 KeyPath = list[str | int]
 """The keys and list indexes that lead to a value, such as `["applications", 0, "name"]`."""
 
+MAX_PROBLEMS = 100
+"""The most problems that an error lists. Wording one takes a search for similar names."""
+
 _SECRET_OPTIONS = ("env_vars", "ssl_keyfile_password")
+_OWN_CONTEXT = ("keys", "depends_on")
 
 
 class UnknownOptionError(ConfigError, TypeError):
     """An option does not exist. It is a TypeError too, like any unknown keyword in Python."""
 
 
-def option_error(path: KeyPath, message: str) -> PydanticCustomError:
-    """The error for a validator of a whole group to raise about the option at `path` within it."""
-    return PydanticCustomError("option", "{text}", {"text": message, "keys": tuple(path)})
+def option_error(
+    path: KeyPath, message: str, depends_on: Sequence[str] = ()
+) -> PydanticCustomError:
+    """The error for a validator of a whole group to raise about the option at `path` within it.
+
+    `depends_on` names the options whose defaults could cause this error. If the user's own value
+    for one of them is wrong, only that is reported.
+    """
+    context = {"text": message, "keys": tuple(path), "depends_on": tuple(depends_on)}
+    return PydanticCustomError("option", "{text}", context)
+
+
+def depends_on(error: ErrorDetails) -> Sequence[str]:
+    """What `option_error` was given under this name."""
+    names: Sequence[str] = error.get("ctx", {}).get("depends_on", ())
+    return names
 
 
 def unknown_option_error(key: Any, message: str) -> PydanticCustomError:
@@ -36,8 +54,46 @@ def unknown_option_error(key: Any, message: str) -> PydanticCustomError:
     return PydanticCustomError("unknown_option", "{text}", {"text": message, "keys": (key,)})
 
 
-def to_config_error(error: ErrorDetails, values: Any, subject: str) -> ConfigError:
-    """Word one error from the validation of `values`. The message begins with `subject`, if any."""
+def all_of(problems: Sequence[PydanticCustomError | ErrorDetails]) -> ValidationError:
+    """The error for a validator to raise if it has found several problems."""
+    details = []
+    for problem in problems:
+        if isinstance(problem, PydanticCustomError):
+            details.append(InitErrorDetails(type=problem, input=None))
+        else:
+            details.append(_to_raise_again(problem))
+    return ValidationError.from_exception_data("options", details, hide_input=True)
+
+
+def _to_raise_again(error: ErrorDetails) -> InitErrorDetails:
+    kept = {key: value for key, value in error.get("ctx", {}).items() if key in _OWN_CONTEXT}
+    same_error = PydanticCustomError(error["type"], "{text}", kept | {"text": error["msg"]})
+    return InitErrorDetails(type=same_error, loc=error["loc"], input=error["input"])
+
+
+def to_config_error(invalid: ValidationError, values: Any, subject: str) -> ConfigError:
+    """Word every error from the validation of `values`. Each begins with `subject`, if any."""
+    problems: list[ConfigError] = []
+    wrong_options = set()
+    for error in invalid.errors():
+        if len(problems) == MAX_PROBLEMS:
+            problems.append(ConfigError(f"only the first {MAX_PROBLEMS} problems are listed."))
+            break
+        problem = _word_problem(error, values, subject)
+        if "keys" not in error.get("ctx", {}) and error["type"] != "missing":
+            # An option that has several types gets an error from each. The first will do.
+            group_path, name = _split_at_last_key(list(problem.path))
+            option = (*group_path, name)
+            if option in wrong_options:
+                continue
+            wrong_options.add(option)
+        problems.append(problem)
+    # A conflict among the entries of a list can be found twice.
+    distinct = {(str(problem), problem.path): problem for problem in problems}
+    return ConfigError.combine(list(distinct.values()))
+
+
+def _word_problem(error: ErrorDetails, values: Any, subject: str) -> ConfigError:
     path = _path_in_input(error["loc"], values)
     context = error.get("ctx", {})
     if "keys" in context:

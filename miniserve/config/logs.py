@@ -1,10 +1,15 @@
 """The options under `logging_config`."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
 from miniserve.config.fields import option
+
+# The other names that the `logging` module has for levels.
+_LEVEL_ALIASES = {"NOTSET": 0, "WARN": "WARNING", "FATAL": "CRITICAL"}
 
 
 class LoggingConfig(Options):
@@ -23,3 +28,10 @@ class LoggingConfig(Options):
     additional_log_standard_attrs: list[str] = option(
         [], "Further LogRecord attributes to include in JSON records."
     )
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _translate_alias(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return _LEVEL_ALIASES.get(value, value)
+        return value

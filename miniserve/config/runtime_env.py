@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from miniserve._unsupported import UNSUPPORTED
+from miniserve._unsupported import UNSUPPORTED, asks_for_nothing
 from miniserve.config.base import Options
 from miniserve.config.fields import option
 
@@ -41,10 +41,13 @@ class RuntimeEnv(Options):
     @field_validator("pip", mode="before")
     @classmethod
     def _unwrap_packages(cls, value: Any) -> Any:
-        """Accept Ray's longer form, `pip: {packages: [...]}`."""
-        if isinstance(value, dict) and value.keys() == {"packages"}:
-            return value["packages"]
-        return value
+        """Accept Ray's longer form, `pip: {packages: [...]}`, if it asks for nothing more."""
+        if not isinstance(value, dict):
+            return value
+        others = {key: item for key, item in value.items() if key != "packages"}
+        if not asks_for_nothing("pip", others):
+            raise ValueError("should have no settings other than its packages")
+        return value.get("packages") or []
 
     @field_validator("working_dir")
     @classmethod

@@ -1,4 +1,4 @@
-"""Reads and writes config files. Every error about a file's content begins with `file:line:`.
+"""Reads and writes config files. Every problem in a file's content begins with `file:line:`.
 
 Reading goes from bytes to text here, to nodes in `yaml_tree.py`, to values in `yaml_values.py`, and
 to options in `Options.parse`. The nodes are kept to find the line of a wrong option.
@@ -8,6 +8,7 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from miniserve.config.base import Options
-from miniserve.config.yaml_tree import STR_TAG, YamlError, compose, line_of
+from miniserve.config.yaml_tree import STR_TAG, Document, YamlError, compose, line_of
 from miniserve.config.yaml_values import plain_value, to_value
 from miniserve.exceptions import ConfigError
 
@@ -31,28 +32,32 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 def read_options(path: Path, group: type[OptionsT]) -> OptionsT:
     """Read a YAML or JSON file as a group of options, or raise a ConfigError."""
-    root = _read_tree(path)
-    values = to_value(root)
+    document = _read_document(path)
+    values = to_value(document.root)
     if isinstance(values, dict):
         # As in Compose files, these keys are a place to keep anchors.
         values = {key: value for key, value in values.items() if not key.startswith("x-")}
+    problems = [(error.line, ConfigError(str(error))) for error in document.repeated_keys]
     try:
-        return group.parse(values)
+        options = group.parse(values)
     except ConfigError as error:
-        raise _with_line(error, path, root) from None
+        problems += _find_lines(error, document.root)
+    if problems:
+        raise _error_with_lines(path, problems)
+    return options
 
 
 def locate(path: Path, error: ConfigError) -> ConfigError:
-    """Add the file and the line to an error that was found after the file had been read."""
+    """Add the file and the lines to an error that was found after the file had been read."""
     try:
-        root = _read_tree(path)
+        document = _read_document(path)
     except ConfigError:
         # The file has changed since it was read.
         return type(error)(f"{path}: {error}", error.path)
-    return _with_line(error, path, root)
+    return _error_with_lines(path, _find_lines(error, document.root))
 
 
-def _read_tree(path: Path) -> Node:
+def _read_document(path: Path) -> Document:
     text = _read_text(path)
     try:
         return compose(text)
@@ -76,9 +81,17 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
-def _with_line(error: ConfigError, path: Path, root: Node) -> ConfigError:
-    line = _find_line(root, error.path)
-    return type(error)(f"{path}:{line}: {error}", error.path)
+def _error_with_lines(path: Path, problems: list[tuple[int, ConfigError]]) -> ConfigError:
+    """One error that lists the problems in the order of their lines."""
+    located = [
+        type(problem)(f"{path}:{line}: {problem}", problem.path)
+        for line, problem in sorted(problems, key=itemgetter(0))
+    ]
+    return ConfigError.combine(located)
+
+
+def _find_lines(error: ConfigError, root: Node) -> list[tuple[int, ConfigError]]:
+    return [(_find_line(root, problem.path), problem) for problem in error.problems]
 
 
 def _find_line(root: Node, keys: Sequence[str | int]) -> int:

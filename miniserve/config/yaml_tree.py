@@ -54,10 +54,17 @@ def is_plain(node: Node) -> bool:
     return node.tag == _UNRESOLVED_TAG
 
 
-def compose(text: str) -> Node:
-    """The root node of the one document in `text`. Empty documents around it are ignored."""
+class Document(NamedTuple):
+    root: Node
+    repeated_keys: list[YamlError]
+    """These faults leave the rest readable, so they are reported together with its own."""
+
+
+def compose(text: str) -> Document:
+    """The one document in `text`. Empty documents around it are ignored."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _ConfigComposer
+    composer = yaml.composer
     try:
         documents: list[Node] = [node for node in yaml.compose_all(text) if node.value != ""]
     except ReaderError as error:
@@ -68,11 +75,11 @@ def compose(text: str) -> Node:
     except (AssertionError, OverflowError, ValueError):
         # ruamel raises these, without a position, for a bad %YAML version or \U escape.
         message = "what follows is not valid YAML. Check its escapes."
-        raise YamlError(yaml.composer.last_line, message) from None
+        raise YamlError(composer.last_line, message) from None
 
     if not documents:
         raise YamlError(1, "the file is empty.")
-    return documents[0]
+    return Document(documents[0], composer.repeated_keys)
 
 
 def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:
@@ -109,6 +116,7 @@ class _ConfigComposer(Composer):
         super().__init__(loader)
         self.last_line = 1
         """The line of the latest node, for an error that has no position."""
+        self.repeated_keys: list[YamlError] = []
         self._has_document = False
         self._depth = 0
         """How many collections enclose the next node."""
@@ -142,6 +150,7 @@ class _ConfigComposer(Composer):
         elif isinstance(node, MappingNode):
             is_env_vars = isinstance(index, ScalarNode) and index.value == "env_vars"
             _check_keys(node, is_env_vars)
+            self.repeated_keys += _find_repeated_keys(node)
             _resolve_merge_keys(node)
         return node
 
@@ -201,8 +210,7 @@ def _is_merge_key(key: Node) -> bool:
 
 
 def _check_keys(mapping: MappingNode, is_env_vars: bool) -> None:
-    """Refuse a key that is not text, is repeated, or is a whole `NAME=value` under env_vars."""
-    lines: dict[str, int] = {}
+    """Refuse a key that is not text, or is a whole `NAME=value` under env_vars."""
     for key, value in mapping.value:
         line = line_of(key)
         if not isinstance(key, ScalarNode):
@@ -211,12 +219,19 @@ def _check_keys(mapping: MappingNode, is_env_vars: bool) -> None:
         # Such a key includes the variable's value, and later errors quote keys.
         if is_env_vars and ("=" in name or ":" in name) and value.value == "":
             raise YamlError(line, "write a variable as `NAME: value`.")
-        if _is_merge_key(key):
-            continue
-        if name in lines:
-            message = f"{name[:80]!r} is already set on line {lines[name]}. Remove one of them."
-            raise YamlError(line, message)
-        lines[name] = line
+
+
+def _find_repeated_keys(mapping: MappingNode) -> list[YamlError]:
+    errors = []
+    first_lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        name = key.value
+        if name in first_lines:
+            message = f"{name[:80]!r} is already set on line {first_lines[name]}."
+            errors.append(YamlError(line_of(key), f"{message} Remove one of them."))
+        elif not _is_merge_key(key):
+            first_lines[name] = line_of(key)
+    return errors
 
 
 def _resolve_merge_keys(mapping: MappingNode) -> None:

@@ -10,6 +10,7 @@ import json
 import os
 import time
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -24,6 +25,8 @@ ELAPSED_HEADER = "miniserve-elapsed-s"
 """How long ago a deploy began, so that changes made during its upload count as later ones."""
 CONFIG_PATH_HEADER = "miniserve-config-path"
 """The `path` of a ConfigError as JSON, by which the command finds the line in a config file."""
+CONFIG_PROBLEMS_HEADER = "miniserve-config-problems"
+"""For a ConfigError with several problems, the `path` of each and its number of lines, as JSON."""
 DEPLOY_OPTIONS_FEATURE = "deploy_options"
 """Listed under `features` in the status of a head that knows canaries, checks and messages."""
 MAX_RECORDS = 10_000
@@ -260,6 +263,15 @@ def _quote_name(name: str) -> str:
 
 
 def _error_for(response: http.client.HTTPResponse, message: str) -> MiniserveError:
+    outline = response.getheader(CONFIG_PROBLEMS_HEADER)
+    if outline is not None:
+        lines = iter(message.split("\n"))
+        return ConfigError.combine(
+            [
+                ConfigError("\n".join(islice(lines, count)), path)
+                for path, count in json.loads(outline)
+            ]
+        )
     config_path = response.getheader(CONFIG_PATH_HEADER)
     if config_path is not None:
         return ConfigError(message, json.loads(config_path))

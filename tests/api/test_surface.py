@@ -48,6 +48,9 @@ def test_binding_names_each_bound_object_once_and_dependencies_first():
     assert (ingress.args, ingress.kwargs) == (([first, {"k": (second,)}],), {"x": first})
 
 
+SERVICERS = {"grpc_servicer_functions": ["shop_pb2_grpc.add_Shop"]}
+
+
 class Ranked:
     def reconfigure(self, config, rank): ...
 
@@ -65,13 +68,17 @@ class Recording:
         (lambda: serve.deployment(num_replica=2), TypeError, "Did you mean 'num_replicas'"),
         (lambda: serve.deployment(Model), TypeError, "a class or a function"),
         (lambda: serve.deployment(route_prefix="/a"), TypeError, "give it to serve.run"),
-        (lambda: Model.options(placement_group_bundles=[]), TypeError, "no option 'placement_gr"),
-        (lambda: Model.options(autoscaling_config={"policy": {}}), TypeError, "no option 'policy'"),
-        (lambda: Model.options(ray_actor_options={"label_selector": {}}), TypeError, "no option"),
+        (lambda: Model.options(placement_group_bundles=[{}]), TypeError, "no option 'placement"),
+        (lambda: Model.options(autoscaling_config={"policy": "a:b"}), TypeError, "no option 'pol"),
+        (lambda: Model.options(ray_actor_options={"label_selector": "a"}), TypeError, "no option"),
         (lambda: serve.deployment(Recording), ValueError, "no 'record_routing_stats'"),
         (lambda: serve.ingress(print)(Model.func_or_class), ValueError, "has a __call__"),
         (lambda: serve.ingress(print)(Model), ValueError, "under @serve.deployment"),
-        (lambda: serve.start(grpc_options={}), TypeError, "no 'grpc_options': serve over HTTP"),
+        (
+            lambda: serve.start(grpc_options=SERVICERS),
+            TypeError,
+            "no 'grpc_options': serve over HTTP",
+        ),
         (lambda: serve.start(http_options={"middlewares": [1]}), TypeError, "no option"),
         (lambda: serve.run(Model), TypeError, r"write Model.bind\(\)"),
         (lambda: serve.run(Model.bind(), name=""), RayServeException, "name"),

@@ -14,6 +14,9 @@ This page lists every option of a deployment, a config file and a cluster file. 
 seconds.
 
 - An unknown option is refused, and the error suggests the closest valid name.
+- An option of Ray Serve that is listed as refused is still accepted if it asks for nothing: if it
+  is null, empty or Ray Serve's default.
+- Null gives an option its default, unless its row gives null a meaning.
 - `miniserve build` and `miniserve config` write only the options that you set.
   `miniserve status --json` shows the values in effect, including defaults.
 - Changing an option that is marked ↻ replaces the replicas in a [rolling update](updates.md).

@@ -75,8 +75,9 @@ def read_canary(percentages: str | None, step_duration_s: float | None) -> Json 
     try:
         canary = CanaryConfig.parse({"steps": steps, "step_duration_s": step_duration_s})
     except ConfigError as error:
-        option = str(error.path[0])
-        cause = str(error).removeprefix(option)
+        problem = error.problems[0]
+        option = str(problem.path[0])
+        cause = str(problem).removeprefix(option)
         raise ConfigError(_FLAG_BY_CANARY_OPTION[option] + cause) from None
     return canary.model_dump(mode="json")
 

@@ -78,13 +78,16 @@ class Submission:
         python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         sys_path = [os.path.abspath(folder) for folder in python_path if folder]
         sources = {}
+        errors = []
         for index, app in enumerate(self.config["applications"]):
             try:
                 source = archive.capture(app, self.folders + sys_path, client.upload)
             except ConfigError as error:
-                located = ConfigError(str(error), ["applications", index, "runtime_env"])
-                raise self._explain(located) from None
+                errors.append(ConfigError(str(error), ["applications", index, "runtime_env"]))
+                continue
             sources[self.app_names[index]] = source | {"sys_path": sys_path}
+        if errors:
+            raise self._explain(ConfigError.combine(errors))
         return sources
 
     def _explain(self, error: ConfigError) -> ConfigError:

@@ -44,7 +44,7 @@ class Builds:
         self._mailbox = mailbox
 
     async def build(self, config: ServeConfig, sources: dict[str, Source]) -> BuildResult:
-        """Build all applications concurrently. If several fail, raise the first in the config.
+        """Build all applications concurrently. If several fail, one error lists them all.
 
         `sources` describes the code that the client has uploaded, by application.
         """
@@ -57,7 +57,7 @@ class Builds:
                 built, warnings = await self._run_builder(app, sources.get(app.name))
                 spec = apply_config(built, app)
             except MiniserveError as error:
-                errors[index] = _error_in_app(error, index, app)
+                errors[index] = error
                 return
             spec.logging_config = app.logging_config or config.logging_config
             specs[index] = spec
@@ -67,7 +67,7 @@ class Builds:
             for index, app in enumerate(config.applications):
                 tasks.start_soon(build_app, index, app)
         if errors:
-            raise errors[min(errors)]
+            raise _one_error(errors, config)
         result.specs = [specs[index] for index in sorted(specs)]
         return result
 
@@ -125,10 +125,26 @@ class Builds:
         return folders
 
 
-def _error_in_app(error: MiniserveError, index: int, app: ApplicationConfig) -> MiniserveError:
-    """Name the application in the message, and make a config path start at the top."""
-    message = f"application {app.name}: {error}"
-    if isinstance(error, ConfigError):
-        path_in_app = error.path or ("import_path",)
-        return ConfigError(message, ("applications", index, *path_in_app))
-    return DeployFailedError(message)
+def _one_error(errors: dict[int, MiniserveError], config: ServeConfig) -> MiniserveError:
+    """Combine the errors of the applications at these indexes. The first decides the class."""
+    problems = []
+    for index in sorted(errors):
+        problems += _problems_in_app(errors[index], index, config.applications[index])
+    combined = ConfigError.combine(problems)
+    if isinstance(errors[min(errors)], ConfigError):
+        return combined
+    return DeployFailedError(str(combined))
+
+
+def _problems_in_app(
+    error: MiniserveError, index: int, app: ApplicationConfig
+) -> list[ConfigError]:
+    """Name the application in each message, and make each config path start at the top."""
+    if not isinstance(error, ConfigError):
+        error = ConfigError(str(error))
+    problems = []
+    for problem in error.problems:
+        path_in_app = problem.path or ("import_path",)
+        message = f"application {app.name}: {problem}"
+        problems.append(ConfigError(message, ("applications", index, *path_in_app)))
+    return problems

@@ -26,7 +26,7 @@ from miniserve.controller.admin.body import read_json
 from miniserve.controller.core import UnknownNameError
 from miniserve.controller.store import StoreError
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
-from miniserve.instance.client import CONFIG_PATH_HEADER
+from miniserve.instance.client import CONFIG_PATH_HEADER, CONFIG_PROBLEMS_HEADER
 
 API = "/api/serve"
 
@@ -116,6 +116,9 @@ def _refusal(error: MiniserveError) -> Response:
     headers = {}
     if isinstance(error, ConfigError):
         headers[CONFIG_PATH_HEADER] = json.dumps(error.path)
+        if len(error.problems) > 1:
+            outline = [(one.path, str(one).count("\n") + 1) for one in error.problems]
+            headers[CONFIG_PROBLEMS_HEADER] = json.dumps(outline)
     text = str(error).encode(errors="backslashreplace")
     return PlainTextResponse(text, _status_of(error), headers)
 

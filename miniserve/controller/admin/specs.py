@@ -19,15 +19,21 @@ def apply_config(built: AppSpec, config: ApplicationConfig) -> AppSpec:
     The `path` of a ConfigError starts inside the application's entry in the config.
     """
     deployments = {deployment.name: deployment for deployment in built.deployments}
+    errors = []
     for index, override in enumerate(config.deployments):
         name = override.name or ""
         path = ("deployments", index)
         if name not in deployments:
             hint = name_hint(name, deployments)
-            raise ConfigError(
-                f"{config.import_path} has no deployment {name!r}. {hint}", (*path, "name")
-            )
-        deployments[name] = _apply_override(deployments[name], override, path)
+            message = f"{config.import_path} has no deployment {name!r}. {hint}"
+            errors.append(ConfigError(message, (*path, "name")))
+            continue
+        try:
+            deployments[name] = _apply_override(deployments[name], override, path)
+        except ConfigError as error:
+            errors.append(error)
+    if errors:
+        raise ConfigError.combine(errors)
     for deployment in deployments.values():
         _check_user_config(deployment)
     return built.model_copy(
@@ -47,14 +53,15 @@ def _apply_override(
     try:
         config = deployment.config.with_overrides(options, f"deployment {deployment.name}")
     except ConfigError as error:
-        raise ConfigError(str(error), (*path, *error.path)) from None
+        problems = [ConfigError(str(one), (*path, *one.path)) for one in error.problems]
+        raise ConfigError.combine(problems) from None
     deployment = deployment.model_copy(update={"config": config})
     _check_user_config(deployment, (*path, "user_config"))
     return deployment
 
 
 def _check_user_config(deployment: DeploymentSpec, path: Sequence[str | int] = ()) -> None:
-    if deployment.config.user_config is not None and not deployment.can_reconfigure:
+    if deployment.config.user_config not in (None, {}) and not deployment.can_reconfigure:
         raise ConfigError(
             f"deployment {deployment.name}: user_config needs a class with a `reconfigure` method.",
             path,
@@ -125,6 +132,7 @@ def check_route_prefixes(specs: Sequence[AppSpec], records: Mapping[str, AppReco
         if prefix and records[name].phase != "deleting":
             owner_by_prefix.pop(prefix, None)
 
+    errors = []
     for index, spec in enumerate(specs):
         # A rollback is never refused for its prefix. See `rollout/prefixes.py`.
         is_rollback = spec.deploy_options and spec.deploy_options.returns_to is not None
@@ -136,11 +144,13 @@ def check_route_prefixes(specs: Sequence[AppSpec], records: Mapping[str, AppReco
         condition = ""
         if owner in others and others[owner].spec.route_prefix != spec.route_prefix:
             condition = ", for as long as its update can be rolled back"
-        raise ConfigError(
+        message = (
             f"application {spec.name}: the route_prefix {spec.route_prefix!r} belongs to "
-            f"application {owner}{condition}. Choose another, or delete that one.",
-            ("applications", index, "route_prefix"),
+            f"application {owner}{condition}. Choose another, or delete that one."
         )
+        errors.append(ConfigError(message, ("applications", index, "route_prefix")))
+    if errors:
+        raise ConfigError.combine(errors)
 
 
 def _route_prefix_owners(records: Mapping[str, AppRecord]) -> dict[str, str]:
