@@ -22,6 +22,7 @@ These know the bytes on a client's socket:
     writer.py               coalesced writes to one socket
     closing.py              the end of a connection: probes, lingering and reset
     connection_set.py       the open connections, their limit and their shared timer
+    connection_shares.py    which connection gives way at that limit
 
 `main.py` is the process. To add a protocol, implement `ClientSide` and create a `Request` for
 each call. `tests/proxy/test_request.py` does that with no socket.

@@ -10,6 +10,7 @@ import email.utils
 import time
 from typing import Protocol
 
+from miniserve.proxy.connection_shares import ConnectionShares, SharedConnection
 from miniserve.proxy.state import ProxyState
 
 # More sweeps make a timeout more exact, and each sweep visits every connection.
@@ -18,7 +19,7 @@ _MIN_SWEEP_PERIOD_S = 0.05
 _MAX_SWEEP_PERIOD_S = 1.0  # The Date header shows seconds.
 
 
-class TrackedConnection(Protocol):
+class TrackedConnection(SharedConnection, Protocol):
     """What the set uses of `http1.Connection`, which imports this module."""
 
     last_progress: float
@@ -28,6 +29,8 @@ class TrackedConnection(Protocol):
     def check_deadlines(self, stalled_s: float) -> None: ...
 
     def close_when_idle(self) -> None: ...
+
+    def give_up_place(self) -> None: ...
 
 
 class ConnectionSet:
@@ -40,8 +43,9 @@ class ConnectionSet:
         """The Date line for responses, as of the last sweep."""
         self._proxy = proxy
         self._open: set[TrackedConnection] = set()
-        self._over_limit: set[TrackedConnection] = set()
-        """The open connections that are being refused. They do not count toward the limit."""
+        self._admitted: set[TrackedConnection] = set()
+        """Those that count toward the limit. The others are closing, or have sent no head yet."""
+        self._shares: ConnectionShares[TrackedConnection] | None = None
         self._is_sweeping = False
         proxy.on_first_prefixes.append(self._start_waiting_requests)
 
@@ -54,14 +58,36 @@ class ConnectionSet:
         connection.last_progress = time.monotonic()  # `now` is stale if no sweep is running.
         if not self._is_sweeping:
             self._sweep()
-        if len(self._open) - len(self._over_limit) > self._proxy.options.max_connections:
-            self._over_limit.add(connection)
-            return False
+        return self._admit_if_room(connection)
+
+    def make_room_for(self, connection: TrackedConnection) -> bool:
+        """Admit a connection that exceeded the limit, if its application is owed a larger share."""
+        while not self._admit_if_room(connection):
+            displaced = self._displace_for(connection)
+            if displaced is None:
+                return False
+            if displaced in self._admitted:  # It may have closed since it was counted.
+                self._admitted.remove(displaced)
+                displaced.give_up_place()
         return True
 
     def discard(self, connection: TrackedConnection) -> None:
         self._open.discard(connection)
-        self._over_limit.discard(connection)
+        self._admitted.discard(connection)
+
+    def _admit_if_room(self, connection: TrackedConnection) -> bool:
+        if len(self._admitted) >= self._proxy.options.max_connections:
+            return False
+        self._admitted.add(connection)
+        return True
+
+    def _displace_for(self, newcomer: TrackedConnection) -> TrackedConnection | None:
+        if self._proxy.prefixes is None:
+            return None
+        now = time.monotonic()
+        if self._shares is None or now > self._shares.expires_at:
+            self._shares = ConnectionShares(self._admitted, self._proxy.prefixes, now)
+        return self._shares.displace_for(newcomer)
 
     def close_when_idle(self) -> None:
         """Close the idle connections now, and each of the others after its current response."""
@@ -75,6 +101,8 @@ class ConnectionSet:
     def _sweep(self) -> None:
         """Update the clock and check deadlines. Repeats for as long as a connection is open."""
         self.now = time.monotonic()
+        if self._shares is not None and self.now > self._shares.expires_at:
+            self._shares = None  # Or it would keep closed connections in memory.
         self.date_header = b"date: %b\r\n" % email.utils.formatdate(usegmt=True).encode()
 
         options = self._proxy.options

@@ -27,6 +27,9 @@ it are answered first, then the refusal is sent, and then the connection closes.
 
 One more deadline holds in every state. If output is waiting and the client reads none of it for
 the longer of the two timeouts, the connection is reset.
+
+A connection beyond `max_connections` has a short time to send its first head. The path then decides
+whether it takes the place of another connection or gets 503: see `connection_shares.py`.
 """
 
 import asyncio
@@ -50,6 +53,9 @@ from miniserve.proxy.request import Request
 from miniserve.proxy.state import ProxyState
 from miniserve.proxy.writer import Writer
 
+# A connection beyond the limit holds a file descriptor for this long if it sends nothing.
+_OVER_LIMIT_HEAD_TIMEOUT_S = 1.0
+
 
 class Connection(asyncio.Protocol):
     """Reads requests from one client, and runs them one at a time in order."""
@@ -64,7 +70,10 @@ class Connection(asyncio.Protocol):
         self.connections = connections
         self.last_progress = 0.0
         """When the connection last made progress, by the coarse clock of `connections`."""
+        self.latest_path = b""
         self._proxy = proxy
+        self._over_limit_timer: asyncio.TimerHandle | None = None
+        """Set while a connection beyond the limit waits for its first head."""
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         """None once no further request will be read."""
 
@@ -100,8 +109,9 @@ class Connection(asyncio.Protocol):
         server = _host_and_port(transport, "sockname")
         self._origin = (scheme, client, server)
         if not self.connections.add(self):
-            limit = f"max_connections is {self._proxy.options.max_connections}"
-            self._refuse(RequestRefusedError(503, f"Too many connections: {limit}."))
+            self._over_limit_timer = self._proxy.router.loop.call_later(
+                _OVER_LIMIT_HEAD_TIMEOUT_S, self._on_silence_over_limit
+            )
 
     def connection_lost(self, error: Exception | None) -> None:
         self.connections.discard(self)
@@ -219,6 +229,12 @@ class Connection(asyncio.Protocol):
         )
         self._reading = request
         admit_request(request)
+        self.latest_path = request.path_and_query
+        if self._over_limit_timer:
+            self._over_limit_timer.cancel()
+            self._over_limit_timer = None
+            if not self.connections.make_room_for(self):
+                raise self._too_many_connections()
         self._requests.append(request)
 
     def on_body(self, piece: bytes) -> None:
@@ -317,6 +333,32 @@ class Connection(asyncio.Protocol):
         request = Request(self._proxy, response, b"GET", b"", "1.1", [], self._origin)
         request.request_id = b""
         return request
+
+    # The limit on connections.
+
+    def closing_cost(self) -> tuple[int, float]:
+        """Idle connections come first, then queued requests, and the newest of each kind first."""
+        if not self._requests:
+            return 0, -self.last_progress
+        request = self._requests[0]
+        if request.link is None:
+            return 1, -request.arrived_at
+        return 2, -request.arrived_at
+
+    def give_up_place(self) -> None:
+        """Close, for the sake of another application. A request that has begun is finished."""
+        self.close_when_idle()
+        if self._requests and self._requests[0].link is None:
+            self._requests[0].refuse(self._too_many_connections())
+            self.advance()  # Sends the refusal if the request has not started.
+
+    def _on_silence_over_limit(self) -> None:
+        if self._parser is not None:
+            self._refuse(self._too_many_connections())
+
+    def _too_many_connections(self) -> RequestRefusedError:
+        limit = f"max_connections is {self._proxy.options.max_connections}"
+        return RequestRefusedError(503, f"Too many connections: {limit}.")
 
     # Closing and deadlines.
 
