@@ -20,7 +20,7 @@ from miniserve.exceptions import (
 )
 from miniserve.handle import DeploymentHandle, DeploymentResponseGenerator
 from miniserve.routing import payloads
-from miniserve.wire.link import Buffer
+from miniserve.wire.link import WritableAttachment
 from tests.support.harness import stays, wait_until
 
 CALLS = """
@@ -358,7 +358,8 @@ def test_a_full_queue_refuses_and_a_cancelled_call_leaves_it_without_running(sha
 def test_large_arrays_travel_outside_the_pickle_and_arrive_writable(root, leaf):
     array = np.arange(2_000_000, dtype=np.float32).reshape(1000, -1)
     pickled, blob = payloads.pack({"x": array})
-    assert len(pickled) < 1000 and type(blob) is Buffer and len(blob.data) == array.nbytes
+    assert len(pickled) < 1000 and type(blob) is WritableAttachment
+    assert len(blob.data) == array.nbytes
     received = bytearray(blob.data)
     assert np.shares_memory(payloads.unpack((pickled, received))["x"], np.frombuffer(received))
 
