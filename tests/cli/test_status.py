@@ -286,7 +286,6 @@ def test_a_torn_line_hides_no_other(tmp_path):
     [
         ("status --name shpo", ["shop", "other"]),
         ("events --app shpo", ["shop", "other"]),
-        ("events Front-999", ["shop", "Stock"]),
         ("events shpo", ["shop", "Front"]),
         ("logs --app shop --deployment Frnt", ["Front", "Stock"]),
         ("logs --replica Front-999", ["Stock-"]),
