@@ -14,7 +14,9 @@ from miniserve.exceptions import MiniserveError
 
 
 class RequestContext(NamedTuple):
-    """The request that the running code serves. Its handle calls inherit its id, prefix and pins.
+    """The request that the running code serves.
+
+    Its handle calls inherit its id, prefix, pins and priority.
 
     For speed, `Exchange._run` builds this by position and without the defaults. Add each new field
     there too.
@@ -35,6 +37,8 @@ class RequestContext(NamedTuple):
 
     See `Pin` in `wire/frames.py`. None outside a request.
     """
+    priority: int = 0
+    """As in `config/priority.py`, where 0 is normal."""
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,13 @@ class DeployFailedError(MiniserveError, RuntimeError):
 
 
 class BackPressureError(MiniserveError):
-    """The call was refused, because the caller already has `max_queued_requests` waiting.
+    """The call was refused, because its queue is full or it would have waited too long.
 
     The refused call did not run. If it was a nested call, the deployment that made it ran in part.
     """
+
+    retry_after_s = 1
+    """How many seconds to wait before trying again. An HTTP client gets this as `Retry-After`."""
 
 
 class DeploymentUnavailableError(MiniserveError):

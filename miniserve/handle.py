@@ -17,6 +17,7 @@ from typing_extensions import TypeVar
 
 from miniserve import _context
 from miniserve._unsupported import ADVICE, refusal, refuse_keywords
+from miniserve.config.priority import PriorityName, parse_priority
 from miniserve.routing import current, payloads
 from miniserve.routing.method_call import MethodCall
 
@@ -153,6 +154,8 @@ class DeploymentHandle(Generic[_T]):
     _model: str = ""
     """The multiplexed model id."""
     _streams: bool = False
+    _priority: int | None = None
+    """None means that of the request which makes the call."""
 
     def __repr__(self) -> str:
         return f"DeploymentHandle({self.deployment_name!r}, {self.app_name!r})"
@@ -162,21 +165,37 @@ class DeploymentHandle(Generic[_T]):
         # Pickle, copy and others probe for special methods, and must not find a handle.
         if name.startswith("__") and name != "__call__":
             raise AttributeError(name)
-        return _MethodHandle(self.deployment_name, self.app_name, name, self._model, self._streams)
+        return _MethodHandle(
+            self.deployment_name, self.app_name, name, self._model, self._streams, self._priority
+        )
 
     @overload
     def options(
-        self, *, stream: Literal[True], multiplexed_model_id: str = ...
+        self,
+        *,
+        stream: Literal[True],
+        multiplexed_model_id: str = ...,
+        priority: PriorityName = ...,
     ) -> "_StreamingHandle[_T]": ...
     @overload
     def options(
-        self, *, stream: Literal[True], method_name: str, multiplexed_model_id: str = ...
+        self,
+        *,
+        stream: Literal[True],
+        method_name: str,
+        multiplexed_model_id: str = ...,
+        priority: PriorityName = ...,
     ) -> "_StreamingHandle[Any]": ...
     @overload
-    def options(self, *, multiplexed_model_id: str = ...) -> Self: ...
+    def options(self, *, multiplexed_model_id: str = ..., priority: PriorityName = ...) -> Self: ...
     @overload
     def options(
-        self, *, stream: bool = ..., method_name: str = ..., multiplexed_model_id: str = ...
+        self,
+        *,
+        stream: bool = ...,
+        method_name: str = ...,
+        multiplexed_model_id: str = ...,
+        priority: PriorityName = ...,
     ) -> "DeploymentHandle[Any]": ...
     def options(
         self,
@@ -184,6 +203,7 @@ class DeploymentHandle(Generic[_T]):
         stream: bool | None = None,
         method_name: str | None = None,
         multiplexed_model_id: str | None = None,
+        priority: PriorityName | None = None,
         **others: Any,
     ) -> Any:
         """Return a copy of this handle with the given options changed and the others kept.
@@ -191,7 +211,8 @@ class DeploymentHandle(Generic[_T]):
         With `stream=True`, `remote` calls a generator and returns a `DeploymentResponseGenerator`.
         `method_name` selects a method, even one that is named like an attribute of the handle.
         `multiplexed_model_id` prefers a replica that has loaded that model, and is what
-        `serve.get_multiplexed_model_id()` returns there.
+        `serve.get_multiplexed_model_id()` returns there. `priority` is "high", "normal" or "low".
+        Without it, a call has the priority of the request that makes it.
         """
         refuse_keywords("options", others)
         if stream is None:
@@ -202,8 +223,16 @@ class DeploymentHandle(Generic[_T]):
             multiplexed_model_id = self._model
         if not isinstance(method_name, str) or not isinstance(multiplexed_model_id, str):
             raise TypeError("method_name and multiplexed_model_id must be strings.")
+        rank = self._priority
+        if priority is not None:
+            rank = parse_priority(priority)
         return DeploymentHandle(
-            self.deployment_name, self.app_name, method_name, multiplexed_model_id, bool(stream)
+            self.deployment_name,
+            self.app_name,
+            method_name,
+            multiplexed_model_id,
+            bool(stream),
+            rank,
         )
 
     # The types of the arguments are not checked, since a response may stand in for any of them.
@@ -249,6 +278,10 @@ class DeploymentHandle(Generic[_T]):
             inputs,
         )
         call.pins = context.pins
+        if self._priority is not None:
+            call.set_priority(self._priority)
+        elif context.priority:
+            call.set_priority(context.priority)
         call.begin((self.app_name, self.deployment_name), context.calls)
         if self._streams:
             return DeploymentResponseGenerator(call)

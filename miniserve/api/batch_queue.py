@@ -122,7 +122,7 @@ class _Batch:
     key: Hashable
     """What the calls have in common: their model id, their pins, and which arguments they give."""
     request: _context.RequestContext
-    """The request context in which the user's function runs."""
+    """The request context in which the user's function runs. It has its calls' top priority."""
     calls: list[Call] = field(default_factory=list)
     timer: asyncio.TimerHandle | None = None
     is_due: bool = False
@@ -243,6 +243,8 @@ class _Queue:
                 batch = None
         if batch is None:
             batch = self._open_batch(key, request)
+        elif request.priority > batch.request.priority:
+            batch.request = batch.request._replace(priority=request.priority)
 
         batch.calls.append(call)
         call.on_take = batch.backlog_shrank.set
@@ -275,6 +277,7 @@ class _Queue:
             route_prefix=request.route_prefix,
             model_id=request.model_id,
             pins=dict(request.pins or {}),
+            priority=request.priority,
         )
         batch = _Batch(key, shared_request)
         batch.timer = self._loop.call_later(self._batching.wait_s, self._on_timeout, batch)

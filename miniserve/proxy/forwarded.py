@@ -13,14 +13,17 @@ _MAX_HOST_CHARS = 64
 _UNKNOWN_PORT = 0
 
 
+def is_from_trusted_proxy(origin: Origin, trusted: Networks) -> bool:
+    """Whether the other end of the connection is in a trusted network."""
+    _, client, _ = origin
+    return bool(client and _is_trusted(client[0], trusted))
+
+
 def apply_forwarded_headers(
     origin: Origin, headers: list[tuple[bytes, bytes]], trusted: Networks
 ) -> Origin:
-    """Return the forwarded origin if the connection comes from a trusted proxy."""
+    """Return the forwarded origin of a connection that comes from a trusted proxy."""
     scheme, client, server = origin
-    if not client or not _is_trusted(client[0], trusted):
-        return origin
-
     schemes = _list_items(headers, b"x-forwarded-proto")
     if schemes:
         scheme = _HTTP_SCHEMES.get(schemes[-1], scheme)

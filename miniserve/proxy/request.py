@@ -27,11 +27,11 @@ import orjson
 
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
 from miniserve.proxy.client_side import ClientSide, RequestRefusedError
-from miniserve.proxy.forwarded import Origin, apply_forwarded_headers
+from miniserve.proxy.forwarded import Origin, apply_forwarded_headers, is_from_trusted_proxy
 from miniserve.proxy.prefixes import PrefixEntry
 from miniserve.proxy.request_options import OPTION_HEADERS, parse_options
 from miniserve.proxy.state import ProxyState
-from miniserve.routing.call import Call
+from miniserve.routing.call import CLIENT_LEFT, Call
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA_OVERHEAD_BYTES, WINDOW_BYTES, FrameError, Headers
 from miniserve.wire.link import Frame, inline_or_attach
@@ -50,9 +50,7 @@ _UNREAD_STREAM_TIMEOUT_S = 1.0
 _HEALTH_PATH = b"/-/healthz"
 _ROUTES_PATH = b"/-/routes"
 _BUILTIN_PATHS = {_HEALTH_PATH, _ROUTES_PATH}
-_TEXT_WITH_RETRY: Headers = (*TEXT, (b"retry-after", b"1"))
 _CALLEE_UNAVAILABLE_BODY = CALLEE_UNAVAILABLE.encode()
-_CLIENT_LEFT = 499  # The status for logs and metrics, as in nginx. No client is sent it.
 
 log = logging.getLogger("miniserve")
 
@@ -142,12 +140,15 @@ class Request(Call, Generic[ClientSideT]):
         if declared_size > proxy.options.max_body_bytes:
             raise self._body_too_large()
         self._is_body_streamed = must_stream or declared_size > BUFFER_BYTES
-        if proxy.trusted_networks:
+        is_trusted = False
+        if proxy.trusted_networks and is_from_trusted_proxy(self._origin, proxy.trusted_networks):
+            is_trusted = True
             self._origin = apply_forwarded_headers(
                 self._origin, self.headers, proxy.trusted_networks
             )
         if not OPTION_HEADERS.isdisjoint(self.headers_by_name):
-            options = parse_options(self.headers_by_name)
+            options = parse_options(self.headers_by_name, is_trusted)
+            self.set_priority(options.priority)
             self.model_id = options.model_id
             self._timeout_s = options.timeout_s
             self._outlives_client = options.outlives_client
@@ -322,7 +323,7 @@ class Request(Call, Generic[ClientSideT]):
         if isinstance(error, ReplicaDiedError | FrameError):
             self._answer_error(502, str(error))
         elif isinstance(error, BackPressureError):
-            self._answer_error(503, str(error))
+            self._answer_error(503, str(error), error.retry_after_s)
         else:  # The error may quote the deployment's own exception, which is not for clients.
             self._answer_error(503, "The deployment is unavailable. `miniserve status` says why.")
 
@@ -381,12 +382,14 @@ class Request(Call, Generic[ClientSideT]):
             return
         if self.is_answered:
             return
-        self.status = _CLIENT_LEFT
+        self.status = CLIENT_LEFT
         self._mark_answered()
         needs_client = not self._has_body_ended or self.client_side.has_sent_head
         if needs_client or not self._outlives_client:
             self.cancel()
-        elif self._timeout_s:
+            return
+        self.is_patient = True
+        if self._timeout_s:
             remaining_s = self.arrived_at + self._timeout_s - monotonic()
             self._timer = self._proxy.router.loop.call_later(remaining_s, self.cancel)
 
@@ -402,7 +405,7 @@ class Request(Call, Generic[ClientSideT]):
             self.is_excused = True
         self._end_response()
 
-    def _answer_error(self, status: int, text: str) -> None:
+    def _answer_error(self, status: int, text: str, retry_after_s: int = 1) -> None:
         """Answer with an error, or break off a response that has begun. Cancel the handler."""
         if self.is_answered:
             return
@@ -411,7 +414,8 @@ class Request(Call, Generic[ClientSideT]):
             self.client_side.abort()
             self._end_response()
         elif status == 503:
-            self._answer(status, _TEXT_WITH_RETRY, text.encode())
+            headers = (*TEXT, (b"retry-after", b"%d" % retry_after_s))
+            self._answer(status, headers, text.encode())
         else:
             self._answer(status, TEXT, text.encode())
         self.cancel()

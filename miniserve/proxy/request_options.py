@@ -1,8 +1,9 @@
-"""The headers with which a client sets options for one request. They have Ray Serve's names."""
+"""The headers with which a client sets options for one request. Most have Ray Serve's names."""
 
 from itertools import product
 from typing import NamedTuple
 
+from miniserve.config.priority import NORMAL, parse_priority
 from miniserve.proxy.client_side import RequestRefusedError
 
 # Some proxies turn underscores into hyphens, so each mixture of the two is accepted.
@@ -11,7 +12,8 @@ _MODEL_ID_HEADERS = [
 ]
 _TIMEOUT_HEADER = b"x-request-timeout-seconds"
 _OUTLIVE_HEADER = b"x-request-disconnect-disabled"
-OPTION_HEADERS = frozenset([*_MODEL_ID_HEADERS, _TIMEOUT_HEADER, _OUTLIVE_HEADER])
+_PRIORITY_HEADER = b"x-request-priority"
+OPTION_HEADERS = frozenset([*_MODEL_ID_HEADERS, _TIMEOUT_HEADER, _OUTLIVE_HEADER, _PRIORITY_HEADER])
 
 _MAX_TIMEOUT_S = 1e9  # A client may write "inf", and a timer needs a finite time.
 
@@ -22,14 +24,19 @@ class RequestOptions(NamedTuple):
     timeout_s: float | None
     outlives_client: bool
     """The handler runs to its end even if the client leaves."""
+    priority: int
 
 
-def parse_options(headers: dict[bytes, bytes]) -> RequestOptions:
-    """Read the options from headers with lower-case names. Raises RequestRefusedError."""
+def parse_options(headers: dict[bytes, bytes], is_trusted: bool) -> RequestOptions:
+    """Read the options from headers with lower-case names. Raises RequestRefusedError.
+
+    `is_trusted` is true for a request from a trusted proxy, which may raise the priority.
+    """
     return RequestOptions(
         model_id=_model_id(headers),
         timeout_s=_timeout_s(headers),
         outlives_client=headers.get(_OUTLIVE_HEADER) == b"?1",  # True, as in RFC 8941.
+        priority=_priority(headers, is_trusted),
     )
 
 
@@ -48,3 +55,14 @@ def _timeout_s(headers: dict[bytes, bytes]) -> float | None:
     if seconds > 0:
         return min(seconds, _MAX_TIMEOUT_S)
     return None
+
+
+def _priority(headers: dict[bytes, bytes], is_trusted: bool) -> int:
+    name = headers.get(_PRIORITY_HEADER, b"normal").decode("latin-1").strip().lower()
+    try:
+        priority = parse_priority(name)
+    except ValueError:
+        raise RequestRefusedError(400, "x-request-priority must be high, normal or low.") from None
+    if is_trusted:
+        return priority
+    return min(priority, NORMAL)

@@ -271,8 +271,16 @@ class Exchange:
     async def _run(self, start: frames.Start, handler: Handler) -> None:
         self._has_begun = True
         pins = start.meta.get(PINS, {})
+        priority = frames.read_priority(start.meta)
         # Every field of RequestContext, in order. Unlike its constructor, this runs no Python code.
-        fields = (start.request_id, start.route_prefix, start.model_id, self._nested_calls, pins)
+        fields = (
+            start.request_id,
+            start.route_prefix,
+            start.model_id,
+            self._nested_calls,
+            pins,
+            priority,
+        )
         _context.request.set(tuple.__new__(_context.RequestContext, fields))
         began_at = monotonic()
         result = None

@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from miniserve.config.priority import NORMAL
 from miniserve.replica.exchange import Exchange, Handler
+from miniserve.replica.priorities import SlotPriorities
 from miniserve.wire import frames
 from miniserve.wire.auth import as_server
 from miniserve.wire.frames import CALL_ID, CANCEL, CLOSE, CREDIT, DATA, DECLINE, KIND, NO_CALL, WANT
@@ -38,6 +40,11 @@ class Slots:
         """Called whenever the last running call has ended."""
         self.is_closed = False
         self.allocator = SlotAllocator(limit, _call_later)
+        self.priorities: SlotPriorities | None = None
+        """None until a router names a priority other than normal."""
+        self.last_call_began_at = 0.0
+        self.last_call_ended_at = 0.0
+        """The times of the call that has ended last. Zero if none has."""
         self._token = token
         self._connections: set[ConnectionFromRouter] = set()
         self._model_ids: Sequence[str] = ()
@@ -52,6 +59,19 @@ class Slots:
 
     def set_limit(self, limit: int) -> None:
         self.allocator.set_limit(limit)
+
+    def note_priority(self, priority: int) -> None:
+        """Begin to share the slots by priority, if this is the first that is not normal."""
+        if priority == NORMAL or self.priorities is not None:
+            return
+        self.priorities = SlotPriorities(self.running, self.allocator.offer_free_slots)
+        self.allocator.precedence = self.priorities
+        headroom = self.priorities.headroom
+        if self.last_call_ended_at:
+            duration_s = self.last_call_ended_at - self.last_call_began_at
+            headroom.record_end(NORMAL, duration_s, self.last_call_ended_at)
+        if self.running:
+            headroom.record_start(NORMAL, monotonic())
 
     def announce_models(self, model_ids: Sequence[str]) -> None:
         """Tell every router, present and future, which multiplexed models are loaded."""
@@ -117,7 +137,7 @@ class ConnectionFromRouter:
 
     def end_call(self, last_frame: Frame, began_at: float) -> None:
         """Send a call's last frame, and free its slot."""
-        del self._exchanges[last_frame[CALL_ID]]
+        exchange = self._exchanges.pop(last_frame[CALL_ID])
         # A slow handler may have blocked the loop, and the next one may be about to do the same,
         # which would hold this frame back. Calls that end together, as a batch does, still share
         # a write.
@@ -129,6 +149,11 @@ class ConnectionFromRouter:
         self.link.send_promptly(last_frame, is_slow or not self._exchanges)
 
         slots = self._slots
+        if slots.priorities is None:
+            slots.last_call_began_at = began_at
+            slots.last_call_ended_at = now
+        else:
+            slots.priorities.on_end(frames.read_priority(exchange.meta), now - began_at, now)
         slots.allocator.on_call_ended()
         if slots.on_idle is not None and not slots.running:
             slots.on_idle()
@@ -156,7 +181,13 @@ class ConnectionFromRouter:
                 start = frames.read_start(frame)
                 if call_id in self._exchanges:
                     raise frames.FrameError(f"A router started call {call_id} twice.")
-                if slots.allocator.on_start(self.side, call_id):
+                priority = NORMAL
+                if start.meta:
+                    priority = frames.read_priority(start.meta)
+                    slots.note_priority(priority)
+                if slots.allocator.on_start(self.side, call_id, priority):
+                    if slots.priorities is not None:
+                        slots.priorities.on_start(priority)
                     self._exchanges[call_id] = Exchange(self, start, slots.handlers[kind])
                     if frames.COUNT_OTHERS in start.meta:
                         count = slots.count_other_calls(self, start.meta[frames.COUNT_OTHERS])
@@ -166,7 +197,9 @@ class ConnectionFromRouter:
                 if call_id in self._exchanges:
                     self._exchanges[call_id].receive(frame)
             elif kind == WANT:
-                slots.allocator.on_want(self.side)
+                priority = frames.read_want(frame)
+                slots.note_priority(priority)
+                slots.allocator.on_want(self.side, priority)
             elif kind == DECLINE:
                 slots.allocator.on_decline(self.side)
             else:

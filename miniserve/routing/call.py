@@ -3,16 +3,23 @@
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
+from miniserve.config.priority import NORMAL
 from miniserve.exceptions import MiniserveError
 from miniserve.policy.outliers import Draw
-from miniserve.wire.frames import NO_META, PINS, Meta, Pin
+from miniserve.wire.frames import NO_META, PINS, PRIORITY, Meta, Pin
 from miniserve.wire.link import Frame, Link
+
+# The statuses of calls that were given up. No client is sent the second, which is as in nginx.
+TIMED_OUT = 408
+CLIENT_LEFT = 499
 
 
 class CallQueue(Protocol):
     """What a call needs of its DeploymentQueue, whose module imports this one."""
 
     def cancel(self, call: "Call") -> None: ...
+
+    def record_give_up(self, call: "Call", left_at: float) -> None: ...
 
 
 class Call(ABC):
@@ -35,6 +42,10 @@ class Call(ABC):
     """
     pins: dict[str, Pin] | None = None
     """The call's side of each application's canary. The calls of one request share this dict."""
+    priority = NORMAL
+    """Change it with `set_priority`, before the call is submitted."""
+    is_patient = False
+    """True if no client will give the call up, so that others' impatience must not shed it."""
     size_bytes = 0
     """The memory that the call holds while it is queued."""
     status = 0
@@ -58,6 +69,8 @@ class Call(ABC):
     arrived_at = 0.0
     sent_at = 0.0
     """Zero until a replica holds the call. Both times are from `time.monotonic`."""
+    first_byte_at = 0.0
+    """When the answer began, if that was before the call's last frame, as for a stream."""
     version = ""
     """The `app_version` of the replica that the call was last sent to."""
     is_preview = False
@@ -86,6 +99,11 @@ class Call(ABC):
         """Send a frame to the replica that holds the call. Does nothing if there is none."""
         if self.link is not None:
             self.link.send(frame)
+
+    def set_priority(self, priority: int) -> None:
+        if priority != NORMAL:
+            self.priority = priority
+            self.meta = {**self.meta, PRIORITY: priority}
 
     def pin(self, app: str, pin: Pin) -> None:
         """Keep this call, and the other calls of its request, on one side of a canary."""

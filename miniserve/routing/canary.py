@@ -106,7 +106,7 @@ class MainQueue(DeploymentQueue):
     def _split_early_calls(self) -> None:
         """Assign a side to each call that was submitted before the first route."""
         in_canary = []
-        for call in list(self._queued.values()):
+        for call in self._line.calls():
             destination = self._destination_of(call)
             if destination is self:
                 continue
@@ -120,7 +120,7 @@ class MainQueue(DeploymentQueue):
 
     def _fail_queued_previews(self) -> None:
         """Fail the previews that wait for shared replicas, once their canary has ended."""
-        for call in list(self._queued.values()):
+        for call in self._line.calls():
             if call.is_preview:
                 self._dequeue(call)
                 self.fail_unsent(call, self._preview_error())
@@ -194,7 +194,6 @@ class CanaryQueue(DeploymentQueue):
         self.is_named = False
         """True while the main route says that the deployment has canary replicas."""
         self._main = main
-        self._name = main._name
         # With one sequence of ids, a call keeps its id and its place in line when it moves.
         self._call_ids = main._call_ids
 
@@ -211,7 +210,7 @@ class CanaryQueue(DeploymentQueue):
 
     def hand_back_if_closed(self) -> None:
         """Move the queued calls to the main queue, if they may not wait here."""
-        if self._queued and not self.is_open:
+        if self._line.count and not self.is_open:
             self._main.take_back(self._dequeue_all(), self)
 
     def _queue_again(self, call: Call) -> None:

@@ -16,14 +16,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
 
-from miniserve.routing.call import Call
+from miniserve.policy.patience import LONG_WAIT_SHARE
+from miniserve.routing.call import CLIENT_LEFT, TIMED_OUT, Call
 from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad, RevisionLoad
 
-_TIMED_OUT = 408
-_CLIENT_LEFT = 499
 _REFUSED = 503
-# A call that was given up at a replica is abandoned if it spent this share of its time queued.
-_LONG_WAIT_SHARE = 0.25
 
 
 class _ServedCalls:
@@ -46,12 +43,12 @@ class _ServedCalls:
         service_s = now - call.sent_at
         self.other_times.append(service_s)
         wait_s = call.sent_at - call.arrived_at
-        is_late_from_queue = call.status == _TIMED_OUT and wait_s > service_s
-        if call.is_excused or call.status == _CLIENT_LEFT or is_late_from_queue:
+        is_late_from_queue = call.status == TIMED_OUT and wait_s > service_s
+        if call.is_excused or call.status == CLIENT_LEFT or is_late_from_queue:
             return
         request_id = call.origin_id or call.id
         self.requests.add(request_id)
-        if call.status >= 500 or call.status == _TIMED_OUT or call.has_hidden_error:
+        if call.status >= 500 or call.status == TIMED_OUT or call.has_hidden_error:
             self.failed_requests.add(request_id)
 
 
@@ -110,7 +107,7 @@ class Meter:
         status = call.status
         if version is None:
             self._unserved_statuses.append(status)
-            if status in (_TIMED_OUT, _CLIENT_LEFT):
+            if status in (TIMED_OUT, CLIENT_LEFT):
                 self._abandoned += 1
             if status != _REFUSED:
                 self._latencies.append(latency_s)
@@ -125,8 +122,9 @@ class Meter:
             return
         else:
             served.record_other_status(call, now)
-            has_waited_long = call.sent_at - call.arrived_at > _LONG_WAIT_SHARE * latency_s
-            if status in (_TIMED_OUT, _CLIENT_LEFT) and has_waited_long:
+            has_waited_long = call.sent_at - call.arrived_at > LONG_WAIT_SHARE * latency_s
+            has_left_early = status == CLIENT_LEFT and not call.first_byte_at
+            if has_waited_long and (status == TIMED_OUT or has_left_early):
                 self._abandoned += 1
         if call.sent_at == call.arrived_at:
             served.unqueued_times.append(latency_s)

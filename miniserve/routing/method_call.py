@@ -9,12 +9,13 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from miniserve.app.errors import unpack_error
 from miniserve.exceptions import MiniserveError, ReplicaDiedError, RequestCancelledError
 from miniserve.routing import payloads
-from miniserve.routing.call import Call
+from miniserve.routing.call import CLIENT_LEFT, Call, CallQueue
 from miniserve.routing.payloads import Payload
 from miniserve.routing.router import Router
 from miniserve.wire import frames
@@ -25,7 +26,8 @@ from miniserve.wire.messages import DeploymentKey
 _Failure = MiniserveError | tuple[str, bytes | None]
 """An error of the router's, or the handler's exception as `pack_error` packed it."""
 
-_CLIENT_CLOSED_REQUEST = 499  # The usual status in logs for a request that its client gave up.
+# A reader whose wait has timed out has given up, unless it waits again within this time.
+_POLLING_GRACE_S = 0.05
 
 
 class MethodCall(Call):
@@ -34,6 +36,9 @@ class MethodCall(Call):
     `inputs` holds the calls whose results are arguments of this one, by position or keyword. This
     call is submitted once they have all succeeded, and fails if one of them does.
     """
+
+    _block_count = 0
+    """How often a thread has begun to wait for the call."""
 
     def __init__(
         self,
@@ -84,13 +89,14 @@ class MethodCall(Call):
         # Set here too, because `_set_done` ignores a stream that has ended but has unread items.
         self._failure = RequestCancelledError(f"Request {self.request_id} was cancelled.")
         self.items.clear()
-        self._set_done(self._failure, _CLIENT_CLOSED_REQUEST)
+        self._set_done(self._failure, CLIENT_LEFT)
         with contextlib.suppress(RuntimeError):  # The router's loop has closed.
             # Always scheduled, since the garbage collector may call this in the middle of routing.
             self._router.loop.call_soon_threadsafe(self.cancel)
 
     def block(self, timeout_s: float | None) -> None:
         """Block this thread until there is an item or the call is done. Raises TimeoutError."""
+        self._block_count += 1
         while not (self._is_done or self.items):
             changed = threading.Event()
             self._waiters.append(changed.set)
@@ -98,6 +104,7 @@ class MethodCall(Call):
                 if self._is_done or self.items:
                     return
                 if not changed.wait(timeout_s):
+                    self._on_block_timeout()
                     raise TimeoutError(f"Request {self.request_id} has no result in {timeout_s} s.")
             finally:
                 self._waiters.remove(changed.set)
@@ -133,6 +140,14 @@ class MethodCall(Call):
         if self._failure is not None:
             raise unpack_error(*self._failure)
 
+    def _on_block_timeout(self) -> None:
+        """The call goes on, but its queue should know if nobody waits for it any more."""
+        loop = self._router.loop
+        if self._block_count == 1 and self.queue is not None:
+            with contextlib.suppress(RuntimeError):  # The router's loop has closed.
+                arguments = (self._report_give_up, self.queue, monotonic())
+                loop.call_soon_threadsafe(loop.call_later, _POLLING_GRACE_S, *arguments)
+
     def _call_on_router_loop(self, function: Callable[..., object], *args: Any) -> None:
         if asyncio._get_running_loop() is self._router.loop:
             function(*args)
@@ -155,6 +170,10 @@ class MethodCall(Call):
             waiter()
 
     # On the router's loop.
+
+    def _report_give_up(self, queue: CallQueue, left_at: float) -> None:
+        if self._block_count == 1 and not self._waiters and not self.is_cancelled:
+            queue.record_give_up(self, left_at)
 
     def _submit_when_ready(self, key: DeploymentKey) -> None:
         """Submit the call if its inputs are done. If one is not, run again when it is."""

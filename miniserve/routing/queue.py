@@ -2,20 +2,22 @@
 
 import asyncio
 import itertools
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
 from time import monotonic
 
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
+from miniserve.policy.waiting_line import WaitingLine
 from miniserve.routing.call import Call
 from miniserve.routing.meter import Meter
 from miniserve.routing.outliers import OutlierDetector
 from miniserve.routing.pool import Pool
 from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
+from miniserve.routing.shedding import Shedder
 from miniserve.wire import frames
-from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Endpoint, Route
+from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Endpoint, Route, ordinary_key
 
 # Added to the size of each queued call, so that `max_queued_bytes` also bounds empty calls.
 _CALL_OVERHEAD_BYTES = 2048
@@ -27,7 +29,7 @@ ConnectTo = Callable[["DeploymentQueue", Endpoint], ConnectionToReplica]
 
 
 class DeploymentQueue:
-    """Sends each call to a replica that has room, and queues it, first in first out, if none has.
+    """Sends each call to a replica that has room, and queues it if none has.
 
     A call enters through `submit`. It leaves through `release` if it ended at a replica, and
     through `_end_unsent` if it did not. It may also move to another queue: see `canary.py`.
@@ -39,7 +41,7 @@ class DeploymentQueue:
         self.key = key
         self.pool: Pool[ConnectionToReplica] = Pool()
         self.outliers = OutlierDetector(self.pool, report_timer.report_soon)
-        self._name = key[1]
+        self._name = ordinary_key(key)[1]
         """The deployment's name, for errors."""
         self._divert: Callable[[Call], bool] | None = None
         """Set during a canary. It gets each new call first, and returns True if it has taken it."""
@@ -49,8 +51,8 @@ class DeploymentQueue:
         self._replicas: dict[str, ConnectionToReplica] = {}
         """By replica id. Unlike the pool, this includes replicas that are draining."""
         self._call_ids = itertools.count(1)
-        self._queued: OrderedDict[int, Call] = OrderedDict()
-        """By call id, which is the order of arrival."""
+        self._line: WaitingLine[Call] = WaitingLine(self._list_running_priorities)
+        self._shedder = Shedder(self._line, self._name, self._fail_removed)
         self._queued_bytes = 0
         self._meter = Meter()
 
@@ -67,24 +69,29 @@ class DeploymentQueue:
         call.queue = self
         call.arrived_at = now
         self._meter.record_arrival(now)
-        if self.pool.with_room and not self._queued:
+        if self.pool.with_room and not self._line.count:
             self._send(call, self.outliers.choose(call, now), now)
             return
         is_queued = self._enqueue_or_fail(call)
-        if is_queued and len(self._queued) == 1 and not self.pool.candidates:
+        if is_queued and self._line.count == 1 and not self.pool.candidates:
             # The deployment may be scaled to zero, and this report makes it start a replica.
             self._report_timer.report_soon()
 
     def cancel(self, call: Call) -> None:
         """Drop a queued call. A call that was sent keeps its slot until its replica ends it."""
+        self.record_give_up(call, monotonic())
         if call.link is not None:
             call.send(frames.make_cancel(call.id))
         else:
             self._dequeue(call)
             self._end_unsent(call)
 
+    def record_give_up(self, call: Call, left_at: float) -> None:
+        """Learn from a call whose client waits no longer. The call itself goes on."""
+        self._shedder.record_give_up(call, left_at)
+
     def fail_queued(self, error: MiniserveError) -> None:
-        for call in list(self._queued.values()):
+        for call in self._line.calls():
             self._dequeue(call)
             self.fail_unsent(call, error)
 
@@ -109,7 +116,7 @@ class DeploymentQueue:
                     oldest_call = next(iter(replica.calls.values()))
                     oldest_sent_at = min(oldest_sent_at, oldest_call.sent_at)
         oldest_s = now - oldest_sent_at
-        return self._meter.end_span(self.key, now, len(self._queued), running_by_version, oldest_s)
+        return self._meter.end_span(self.key, now, self._line.count, running_by_version, oldest_s)
 
     # Routes from the controller.
 
@@ -125,6 +132,7 @@ class DeploymentQueue:
         serving = [self._replicas[endpoint.replica_id] for endpoint in route.replicas]
         self.pool.reset(serving, route.max_ongoing_requests)
         self.outliers.on_pool_reset()
+        self._line.configure(len(serving) * route.max_ongoing_requests, route.max_wait_s)
         self._schedule_disconnects()
         self.dispatch()
         # Calls that came before the first route were queued without knowing the limits. A route
@@ -199,21 +207,28 @@ class DeploymentQueue:
 
     def dispatch(self) -> None:
         """Send queued calls for as long as some replica has room."""
-        while self._queued and self.pool.with_room:
-            call = self._dequeue_next()
+        line = self._line
+        if line.has_limit and line.count:
+            self._shedder.shed_overdue()
+        while line.count and self.pool.with_room:
             now = monotonic()
+            call = self._dequeue_next(now)
             self._send(call, self.outliers.choose(call, now), now)
 
     def count_queued_for(self, replica: ConnectionToReplica) -> int:
         """How many queued calls could use an offer from the replica."""
         is_in_routing = replica.bit != 0 and not replica.is_ejected
         if is_in_routing and replica.in_flight < self.pool.limit:
-            return len(self._queued)
+            return self._line.count
         return 0
 
+    def highest_queued_priority(self) -> int:
+        return self._line.highest_priority()
+
     def send_next_call(self, replica: ConnectionToReplica) -> None:
-        """Send the first queued call to a replica that has offered a slot."""
-        self._send(self._dequeue_next(), replica, monotonic())
+        """Send the next queued call to a replica that has offered a slot."""
+        now = monotonic()
+        self._send(self._dequeue_next(now), replica, now)
 
     def release(self, call: Call, replica: ConnectionToReplica) -> None:
         """Free the slot of a call that has ended at the replica."""
@@ -221,7 +236,10 @@ class DeploymentQueue:
         call.link = None
         call.queue = None
         self.pool.add_in_flight(replica, -1)
-        self._meter.record_end(call, replica.version, monotonic())
+        now = monotonic()
+        self._meter.record_end(call, replica.version, now)
+        if self._line.count or self._line.has_limit:
+            self._shedder.record_end(call, now)
 
     def requeue(self, call: Call, replica: ConnectionToReplica) -> None:
         """Return a call that the replica has not begun to its original place in the queue."""
@@ -253,58 +271,88 @@ class DeploymentQueue:
         link.send_promptly(call.first_frame(), self._meter.in_flight == 1)
 
     def _enqueue_or_fail(self, call: Call) -> bool:
-        """Queue the call and return True, unless the route forbids it."""
-        error = self._reason_not_to_queue()
+        """Queue the call and return True, unless the route or an overload forbids it."""
+        error = self._reason_not_to_queue(call)
         if error is not None:
             self.fail_unsent(call, error)
             return False
         self._enqueue(call)
         return True
 
-    def _reason_not_to_queue(self) -> MiniserveError | None:
+    def _reason_not_to_queue(self, call: Call) -> MiniserveError | None:
+        """In a full queue, this makes room for the call by failing calls of a lower priority."""
         route = self.route
-        name = self._name
         if route.unavailable:
             return DeploymentUnavailableError(route.unavailable)
         if route.is_closing:
-            return DeploymentUnavailableError(f"Deployment {name} is being removed.")
+            return DeploymentUnavailableError(f"Deployment {self._name} is being removed.")
+        if self._line.has_limit:
+            error = self._shedder.check_arrival(call)
+            if error is not None:
+                return error
+        while True:
+            bound = self._describe_reached_bound()
+            if bound is None:
+                return None
+            text = f"The queue of {self._name} is full: {bound}."
+            displaced = self._line.displace(call.priority, monotonic())
+            if displaced is None:
+                return self._shedder.make_error(call, text)
+            self._fail_removed(displaced, self._shedder.make_error(displaced, text))
+
+    def _describe_reached_bound(self) -> str | None:
+        route = self.route
         if self._queued_bytes >= route.max_queued_bytes:
-            limit = f"max_queued_bytes is {route.max_queued_bytes}"
-            return BackPressureError(f"The queue of {name} is full: {limit}.")
+            return f"max_queued_bytes is {route.max_queued_bytes}"
         has_limit = route.max_queued_requests >= 0
-        if has_limit and len(self._queued) >= route.max_queued_requests:
+        if has_limit and self._line.count >= route.max_queued_requests:
             # Calls that wait only for a link to open do not count against the limit.
             connecting = [replica for replica in self.pool.candidates if replica.is_connecting]
-            if len(self._queued) >= route.max_queued_requests + len(connecting) * self.pool.limit:
-                limit = f"max_queued_requests is {route.max_queued_requests}"
-                return BackPressureError(f"The queue of {name} is full: {limit}.")
+            if self._line.count >= route.max_queued_requests + len(connecting) * self.pool.limit:
+                return f"max_queued_requests is {route.max_queued_requests}"
         return None
 
     def _enqueue(self, call: Call) -> None:
-        self._queued[call.id] = call
+        self._line.add(call)
         self._queued_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
+        if self._line.has_priorities:
+            self._announce_priority(call)
 
     def _enqueue_in_order(self, call: Call) -> None:
-        """Insert the call behind the older ones, which are few: they were all requeued too."""
-        older_ids = list(itertools.takewhile(lambda call_id: call_id < call.id, self._queued))
-        self._enqueue(call)
-        for call_id in reversed([*older_ids, call.id]):
-            self._queued.move_to_end(call_id, last=False)
+        self._line.put_back(call)
+        self._queued_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
+        if self._line.has_priorities:
+            self._announce_priority(call)
+
+    def _announce_priority(self, call: Call) -> None:
+        """Move this router up in the replicas' lines, if the call is the first of its priority."""
+        if self._line.is_first(call):
+            for replica in self.pool.candidates:
+                replica.raise_priority(call.priority)
 
     def _dequeue(self, call: Call) -> None:
-        del self._queued[call.id]
+        self._line.remove(call)
         self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
 
     def _dequeue_all(self) -> list[Call]:
-        calls = list(self._queued.values())
-        self._queued.clear()
-        self._queued_bytes = 0
+        calls = self._line.calls()
+        for call in calls:
+            self._dequeue(call)
         return calls
 
-    def _dequeue_next(self) -> Call:
-        _, call = self._queued.popitem(last=False)
+    def _dequeue_next(self, now: float) -> Call:
+        call = self._line.pop(now)
         self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
         return call
+
+    def _list_running_priorities(self) -> list[int]:
+        replicas = self._replicas.values()
+        return [call.priority for replica in replicas for call in replica.calls.values()]
+
+    def _fail_removed(self, call: Call, error: MiniserveError) -> None:
+        """Fail a call that the line itself has removed."""
+        self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
+        self.fail_unsent(call, error)
 
     def fail_unsent(self, call: Call, error: MiniserveError) -> None:
         """Fail a call that is neither queued nor at a replica."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Protocol
 
+from miniserve.config.priority import NORMAL
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.routing.call import Call
 from miniserve.routing.outliers import Member, OutlierDetector
@@ -57,6 +58,8 @@ class ConnectionOwner(Protocol):
 
     def count_queued_for(self, replica: "ConnectionToReplica") -> int: ...
 
+    def highest_queued_priority(self) -> int: ...
+
     def send_next_call(self, replica: "ConnectionToReplica") -> None: ...
 
     def release(self, call: Call, replica: "ConnectionToReplica") -> None: ...
@@ -87,8 +90,8 @@ class ConnectionToReplica(Member):
         self._address = address
         self._credentials = credentials
         self._side = RouterSide()
-        self._first_piece_at: dict[int, float] = {}
-        """When each call that streams its answer sent the first piece, by the call's id."""
+        self._wanted_priority = NORMAL
+        """The priority with which this router stands in the replica's line, while it is WAITING."""
         self._disconnected = asyncio.Event()
         self._has_warned = False
         task = asyncio.create_task(
@@ -111,6 +114,15 @@ class ConnectionToReplica(Member):
     def move_to(self, queue: ConnectionOwner) -> None:
         """Serve another queue from here on."""
         self._queue = queue
+
+    def raise_priority(self, priority: int) -> None:
+        """If this router is in the replica's line with a lower priority, ask with this one."""
+        if self._side.state is RouterState.WAITING and priority > self._wanted_priority:
+            self._want(priority)
+
+    def _want(self, priority: int) -> None:
+        self._wanted_priority = priority
+        self.link.send(frames.make_want(priority))
 
     def _apply(self, event: RouterEvent) -> None:
         self._side.apply(event)
@@ -169,7 +181,6 @@ class ConnectionToReplica(Member):
         This runs when the link closes and again when its task ends, so it is safe to call twice.
         """
         self._disconnected.set()
-        self._first_piece_at.clear()
         self._mark_unreachable()
         for call in list(self.calls.values()):
             call.is_excused = True
@@ -191,19 +202,17 @@ class ConnectionToReplica(Member):
                 if kind == frames.FAILED and frames.read_is_excused(frame):
                     call.is_excused = True
                 call.finish(kind, frames.read_outcome(frame))
-                answered_at = self._first_piece_at.pop(call.id, now)
                 if queue.outliers.is_active:
-                    queue.outliers.on_call_ended(self, call, answered_at, now)
+                    queue.outliers.on_call_ended(self, call, call.first_byte_at or now, now)
                 queue.release(call, self)
             elif kind in _STREAM_KINDS:
-                if call.id not in self._first_piece_at and kind in _PIECE_KINDS:
-                    self._first_piece_at[call.id] = now
+                if not call.first_byte_at and kind in _PIECE_KINDS and not call.is_cancelled:
+                    call.first_byte_at = now
                 call.receive(frame)
             elif kind == OTHERS and call.draw is not None:
                 call.draw.other_calls = frames.read_others(frame)
             elif kind == REFUSED:
-                self._apply(RouterEvent.RECEIVE_REFUSED)
-                queue.requeue(call, self)
+                self._on_refused(call)
             else:
                 call.fail(frames.FrameError(self._report_unknown_kind(frame)))
                 call.cancel()
@@ -213,7 +222,7 @@ class ConnectionToReplica(Member):
         """Handle a frame about the replica. A frame for a call that has ended is dropped."""
         kind = frame[KIND]
         if kind == OFFER:
-            self._on_offer(frames.read_offer(frame))
+            self._on_offer(*frames.read_offer(frame))
         elif kind == MODELS:
             self._queue.pool.set_models(self, frames.read_models(frame))
         elif kind == BYE:
@@ -221,17 +230,28 @@ class ConnectionToReplica(Member):
         elif frame[CALL_ID] == NO_CALL:
             self._report_unknown_kind(frame)
 
-    def _on_offer(self, is_uncontended: bool) -> None:
+    def _on_refused(self, call: Call) -> None:
+        # The refusal has put this router in line with the call's priority, unless it had a higher.
+        is_in_line = self._side.state is RouterState.WAITING
+        if not is_in_line or call.priority > self._wanted_priority:
+            self._wanted_priority = call.priority
+        self._apply(RouterEvent.RECEIVE_REFUSED)
+        self._queue.requeue(call, self)
+        self.raise_priority(self._queue.highest_queued_priority())
+
+    def _on_offer(self, is_uncontended: bool, priority: int) -> None:
+        queue = self._queue
         # Earlier frames of this read may have freed slots or requeued calls. Those go first.
-        self._queue.dispatch()
-        answer = self._side.answer_offer(self._queue.count_queued_for(self), is_uncontended)
+        queue.dispatch()
+        is_outranked = queue.highest_queued_priority() < priority
+        answer = self._side.answer_offer(queue.count_queued_for(self), is_uncontended, is_outranked)
         self._update_pool()
-        if answer is RouterEvent.DECLINE_OFFER:
+        if answer in (RouterEvent.USE_OFFER, RouterEvent.USE_OFFER_AND_WANT):
+            queue.send_next_call(self)
+        else:
             self.link.send(frames.make_decline())
-            return
-        self._queue.send_next_call(self)
-        if answer is RouterEvent.USE_OFFER_AND_WANT:
-            self.link.send(frames.make_want())
+        if self._side.state is RouterState.WAITING:
+            self._want(queue.highest_queued_priority())
 
     def _on_bye(self) -> None:
         # This may be the first frame, before `connect` has returned, so `self.link` may be unset.

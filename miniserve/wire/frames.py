@@ -16,6 +16,7 @@ and sent again, so send a new kind of stream frame only once the replica has ans
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from miniserve.config.priority import HIGH, LOW, NORMAL
 from miniserve.exceptions import MiniserveError
 from miniserve.wire.link import Frame
 
@@ -74,6 +75,9 @@ Pin = tuple[int, bool]
 
 PINS = "pins"
 """The key in `Meta` of a dict that has a Pin for each application, by its name."""
+
+PRIORITY = "priority"
+"""The key in `Meta` of the call's priority, as in `config/priority.py`. Absent if it is normal."""
 
 COUNT_OTHERS = "count_others"
 """The key in `Meta` that asks for an OTHERS frame. Its value is a number of seconds.
@@ -219,6 +223,17 @@ def read_start(frame: Frame) -> Start:
     return tuple.__new__(start_class, frame)
 
 
+def read_priority(meta: Meta) -> int:
+    if PRIORITY in meta:
+        return _nearest_priority(meta[PRIORITY])
+    return NORMAL
+
+
+def _nearest_priority(number: int) -> int:
+    """A later release may have more priorities."""
+    return max(LOW, min(number, HIGH))
+
+
 def make_cancel(call_id: int) -> Frame:
     return CANCEL, call_id
 
@@ -314,18 +329,30 @@ def read_whole(frame: Frame) -> tuple[int, Headers, bytes]:
 # Frames about the replica as a whole.
 
 
-def make_want() -> Frame:
-    return WANT, NO_CALL
+def make_want(priority: int) -> Frame:
+    return WANT, NO_CALL, priority
 
 
-def make_offer(is_uncontended: bool) -> Frame:
-    return OFFER, NO_CALL, is_uncontended
+def read_want(frame: Frame) -> int:
+    """The highest priority that waits in the router. An older router sends none."""
+    if len(frame) > 2:
+        return _nearest_priority(frame[2])
+    return NORMAL
 
 
-def read_offer(frame: Frame) -> bool:
-    """True if no other router is waiting and the replica has a further free slot."""
-    is_uncontended: bool = frame[2]
-    return is_uncontended
+def make_offer(is_uncontended: bool, priority: int = NORMAL) -> Frame:
+    return OFFER, NO_CALL, is_uncontended, priority
+
+
+def read_offer(frame: Frame) -> tuple[bool, int]:
+    """Whether the replica is uncontended, and the priority that the slot is meant for.
+
+    Uncontended means that no other router is waiting and the replica has a further free slot. An
+    older replica names no priority, so any call may use its offer.
+    """
+    if len(frame) > 3:
+        return frame[2], frame[3]
+    return frame[2], LOW
 
 
 def make_decline() -> Frame:

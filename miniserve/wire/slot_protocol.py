@@ -23,8 +23,8 @@ The frames
     BYE          replica to router   The replica is exiting, and will begin no more calls.
 
 A call that finds a free slot uses only the first two rows, and changes no state in the tables
-below. A freed slot is always offered to the first router in the line, so routers take turns
-however many calls each has queued.
+below. A freed slot is offered to the first router in the line, so routers take turns however many
+calls each has queued.
 
 An example
 ----------
@@ -48,6 +48,20 @@ router sends without asking. A WAITING router sends no call until it gets an OFF
 A uses the offer for its only queued call, so it sends no WANT and returns to OPEN. A router also
 does so when the offer says that the replica is uncontended, which means that the line is empty and
 a further slot is free.
+
+Priorities
+----------
+A router stands in line with a priority: that of its refused call, or the one in its WANT. When a
+higher call joins its queue, it sends WANT again, and keeps its place. Once a replica has met a
+priority other than normal, it asks a `Precedence` which priority gets each freed slot, and offers
+the slot to the first router that has it. The `Precedence` may also keep a free slot from a lower
+priority, whose call is then refused.
+
+A router whose own calls fill every slot has not been refused, so it is not in line. The first slot
+that it frees may therefore go to a lower call of another router.
+
+An OFFER names the priority that it is for. A router that has only lower calls by then sends DECLINE
+and WANT. An older router counts as normal, and an older replica ignores priorities.
 
 The offer deadline
 ------------------
@@ -84,10 +98,11 @@ When a link is lost, every other call on it fails with ReplicaDiedError, because
 for SlotAllocator.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import Protocol, TypeVar
 
+from miniserve.config.priority import NORMAL
 from miniserve.wire import frames
 from miniserve.wire.link import Frame
 
@@ -129,6 +144,7 @@ class RouterEvent(Enum):
     USE_OFFER = auto()
     USE_OFFER_AND_WANT = auto()
     DECLINE_OFFER = auto()
+    DECLINE_OFFER_AND_WANT = auto()
 
 
 ROUTER_TRANSITIONS: Mapping[RouterState, Mapping[RouterEvent, RouterState]] = {
@@ -154,6 +170,7 @@ ROUTER_TRANSITIONS: Mapping[RouterState, Mapping[RouterEvent, RouterState]] = {
         RouterEvent.USE_OFFER: RouterState.OPEN,
         RouterEvent.USE_OFFER_AND_WANT: RouterState.WAITING,
         RouterEvent.DECLINE_OFFER: RouterState.OPEN,
+        RouterEvent.DECLINE_OFFER_AND_WANT: RouterState.WAITING,
     },
     RouterState.DISCONNECTED: {
         RouterEvent.CONNECT: RouterState.OPEN,
@@ -177,14 +194,19 @@ class RouterSide:
         """Change state. Raises IllegalTransitionError, and then changes nothing."""
         self.state = _next_state(ROUTER_TRANSITIONS, self.state, event)
 
-    def answer_offer(self, queued: int, is_uncontended: bool) -> RouterEvent:
+    def answer_offer(
+        self, queued: int, is_uncontended: bool, is_outranked: bool = False
+    ) -> RouterEvent:
         """Receive an offer and choose the answer, which the caller must then send.
 
-        `queued` is the number of waiting calls that could go to this replica.
+        `queued` is the number of waiting calls that could go to this replica. `is_outranked` means
+        that the offer is for a higher priority than any of them has.
         """
         self.apply(RouterEvent.RECEIVE_OFFER)
         if queued == 0:
             answer = RouterEvent.DECLINE_OFFER
+        elif is_outranked:
+            answer = RouterEvent.DECLINE_OFFER_AND_WANT
         elif queued == 1 or is_uncontended:
             answer = RouterEvent.USE_OFFER
         else:
@@ -257,12 +279,26 @@ class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
+class Precedence(Protocol):
+    """What an allocator needs of the rules for priorities, which this layer cannot import."""
+
+    def may_take_slot(self, priority: int, reserved: Sequence[int], limit: int) -> bool:
+        """Whether a free slot may go to this priority. `reserved` has that of each reservation."""
+
+    def choose(self, waiting: Collection[int]) -> int:
+        """Which of the waiting priorities gets a free slot."""
+
+
 class ReplicaSide:
     """A replica's state toward one router, and the function that sends a frame to that router."""
 
     def __init__(self, send: Callable[[Frame], None]) -> None:
         self.state = LineState.IDLE
         self.send = send
+        self.priority = NORMAL
+        """The priority with which the router is in line."""
+        self.reserved_priority = NORMAL
+        """The priority of its last offer."""
 
 
 class SlotAllocator:
@@ -273,6 +309,8 @@ class SlotAllocator:
     ) -> None:
         self.limit = limit
         self.running = 0
+        self.precedence: Precedence | None = None
+        """None while every call is normal."""
         self._call_later = call_later
         # Only `_apply` changes these two, so they always agree with the routers' states.
         self._line: dict[ReplicaSide, None] = {}
@@ -280,35 +318,37 @@ class SlotAllocator:
         self._reservations: dict[ReplicaSide, Timer] = {}
         """Each router that holds a reservation, with the timer that ends it."""
 
-    def on_start(self, router: ReplicaSide, call_id: int) -> bool:
+    def on_start(self, router: ReplicaSide, call_id: int, priority: int = NORMAL) -> bool:
         """Take a slot for the call and return True, or send REFUSED and return False."""
-        if router in self._reservations:
+        is_reserved = router in self._reservations
+        if is_reserved:
             self._apply(router, LineEvent.USE_RESERVATION)
         # Even a call with a reservation is refused if the limit has been lowered since the offer.
-        if self.running + len(self._reservations) < self.limit:
+        is_slot_free = self.running + len(self._reservations) < self.limit
+        if is_slot_free and (self.precedence is None or is_reserved or self._may_take(priority)):
             self.running += 1
             return True
-        self._apply(router, LineEvent.SEND_REFUSED)
+        self._join_line(router, LineEvent.SEND_REFUSED, priority)
         router.send(frames.make_refused(call_id))
         return False
 
     def on_call_ended(self) -> None:
         self.running -= 1
         if self._line:
-            self._offer_free_slots()
+            self.offer_free_slots()
 
-    def on_want(self, router: ReplicaSide) -> None:
-        self._apply(router, LineEvent.RECEIVE_WANT)
-        self._offer_free_slots()
+    def on_want(self, router: ReplicaSide, priority: int) -> None:
+        self._join_line(router, LineEvent.RECEIVE_WANT, priority)
+        self.offer_free_slots()
 
     def on_decline(self, router: ReplicaSide) -> None:
         self._apply(router, LineEvent.RECEIVE_DECLINE)
-        self._offer_free_slots()
+        self.offer_free_slots()
 
     def on_disconnect(self, router: ReplicaSide) -> None:
         """Drop the router's place and reservation. Its running calls keep their slots."""
         self._apply(router, LineEvent.CLOSE)
-        self._offer_free_slots()
+        self.offer_free_slots()
 
     def dismiss(self, router: ReplicaSide) -> None:
         """Send BYE. Call it only when no call is running, and ignore the router's frames after."""
@@ -317,20 +357,44 @@ class SlotAllocator:
 
     def set_limit(self, limit: int) -> None:
         self.limit = limit
-        self._offer_free_slots()
+        self.offer_free_slots()
 
     def _on_offer_expired(self, router: ReplicaSide) -> None:
         self._apply(router, LineEvent.EXPIRE_OFFER)
-        self._offer_free_slots()
+        self.offer_free_slots()
 
-    def _offer_free_slots(self) -> None:
+    def offer_free_slots(self) -> None:
         while self._line:
             free = self.limit - self.running - len(self._reservations)
             if free <= 0:
                 return
-            router = next(iter(self._line))
+            router = self._choose_router()
+            if router is None:
+                return
+            router.reserved_priority = router.priority
             self._apply(router, LineEvent.SEND_OFFER)
-            router.send(frames.make_offer(is_uncontended=not self._line and free > 1))
+            is_uncontended = not self._line and free > 1
+            router.send(frames.make_offer(is_uncontended, router.priority))
+
+    def _choose_router(self) -> ReplicaSide | None:
+        if self.precedence is None:
+            return next(iter(self._line))
+        waiting = {router.priority for router in self._line}
+        allowed = [priority for priority in waiting if self._may_take(priority)]
+        if not allowed:
+            return None
+        chosen = self.precedence.choose(allowed)
+        return next(router for router in self._line if router.priority == chosen)
+
+    def _may_take(self, priority: int) -> bool:
+        assert self.precedence is not None
+        reserved = [router.reserved_priority for router in self._reservations]
+        return self.precedence.may_take_slot(priority, reserved, self.limit)
+
+    def _join_line(self, router: ReplicaSide, event: LineEvent, priority: int) -> None:
+        if router not in self._line or priority > router.priority:
+            router.priority = priority
+        self._apply(router, event)
 
     def _apply(self, router: ReplicaSide, event: LineEvent) -> None:
         """Change the router's state, and update the line and the reservations to match."""

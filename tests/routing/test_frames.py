@@ -49,7 +49,7 @@ async def link_to(slots):
 async def test_meta_travels_from_the_call_to_the_exchange():
     async with Deployment() as deployment:
         await deployment.add(replica(echo_meta).accept)
-        assert await deployment.call({"priority": "low"}) == {"priority": "low"}
+        assert await deployment.call({"colour": "red"}) == {"colour": "red"}
         assert await deployment.call() == {}
 
 
