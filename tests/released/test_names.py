@@ -27,10 +27,17 @@ FRAME_KINDS = {
     "MODELS": 15,
     "BYE": 16,
 }
+# Required parameters that have since been given a default, which breaks no caller.
+RELAXED = {
+    "public-names": {
+        "miniserve.ingress()": "requires []",
+        "miniserve.ingress(app)": "null, at position 0",
+    }
+}
 
 
 def assert_keeps(table, facts):
-    released = json.loads((GOLDEN / f"{table}.json").read_text())
+    released = json.loads((GOLDEN / f"{table}.json").read_text()) | RELAXED.get(table, {})
     assert {name: facts.get(name, "missing") for name in released} == released
 
 
