@@ -40,26 +40,28 @@ def max_ejected(replicas: int) -> int:
 
 # The alternatives: the fraction of bad calls at the suspect, and at its siblings.
 _ALTERNATIVES = ((0.99, 0.01), (0.8, 0.2), (0.95, 0.5), (0.5, 0.02), (0.15, 0.005))
-# The risk of the first comparison. A replica that fails every call is ejected after about six.
+# Their prior probabilities. The first is the most urgent.
+_PRIORS = (0.5, 0.15, 0.1, 0.15, 0.1)
+# The risk of the first comparison. A replica that fails every call is ejected after about eight.
 _FIRST_RISK = 1e-3
 # Comparisons that found nothing are forgotten after this long without another.
 _FORGET_ALIKE_S = 600
 # With this little evidence left, the comparison ends.
 _ALIKE_EVIDENCE = 0.1
 # An even share gives the most evidence for each call, and a smaller one the most for each bad call.
-# So the share drops once the suspect is probably unwell, but not within the first second, which is
-# enough for busy traffic to decide.
+# Errors are urgent, so their share is even for a second, in which busy traffic decides, and
+# after that for as long as the evidence is weak.
 _EVEN_SHARE = 1 / 2
 _EVEN_SHARE_S = 1.0
 _PROBABLE_EVIDENCE = 4
-_SMALL_SHARE = 1 / 6
+_SMALL_SHARE = 1 / 8
 # When the evidence suffices and the verdict is still open, the suspect is mostly left alone.
 _MIN_SHARE = 1 / 30
 # A verdict needs so many bad calls at the suspect, and so many good ones at its siblings.
 _MIN_CALLS = 3
 # So many good calls in a row clear a suspect. One that fails a fifth of its calls has a chance of
-# 1% to do that.
-_GOOD_STREAK = 20
+# 1% to do that. A slow one is slow in most calls.
+_GOOD_STREAK = {ERRORS: 20, SLOW: 6}
 # Siblings with so many bad calls, and at least this fraction, are no better than any suspect.
 _HOPELESS_BAD_CALLS = 2
 _HOPELESS_FRACTION = 0.7
@@ -109,14 +111,16 @@ class Comparison:
         self.siblings = Arm()
         self._needed_evidence = 1 / risk
         self._began_at = now
-        self._ratios = [1.0] * len(_ALTERNATIVES)
+        self._ratios = list(_PRIORS)
+        """The likelihood ratio of each alternative, times its prior."""
         self._evidence = 1.0
 
     def share(self, now: float) -> float:
         """The probability with which the next call should go to the suspect."""
         if self._evidence >= self._needed_evidence:
             return _MIN_SHARE
-        if self._evidence < _PROBABLE_EVIDENCE or now - self._began_at < _EVEN_SHARE_S:
+        is_early = self._evidence < _PROBABLE_EVIDENCE or now - self._began_at < _EVEN_SHARE_S
+        if self.cause == ERRORS and is_early:
             return _EVEN_SHARE
         return _SMALL_SHARE
 
@@ -131,7 +135,7 @@ class Comparison:
             overall = draw.share * if_suspect + (1 - draw.share) * if_sibling
             observed = if_suspect if draw.is_for_suspect else if_sibling
             self._ratios[index] *= observed / overall
-        self._evidence = sum(self._ratios) / len(self._ratios)
+        self._evidence = sum(self._ratios)
 
     def verdict(self) -> Verdict:
         if self._is_outlier():
@@ -161,7 +165,7 @@ class Comparison:
             return False
         if self.cause == ERRORS:
             return True
-        return self.suspect.typical_s >= SLOWDOWN * self.siblings.typical_s
+        return self.suspect.typical_s >= max(MIN_SLOW_S, SLOWDOWN * self.siblings.typical_s)
 
     def _is_futile(self) -> bool:
         siblings = self.siblings
@@ -169,7 +173,7 @@ class Comparison:
             return True
         return (
             self._evidence < _ALIKE_EVIDENCE
-            or self.suspect.good_streak >= _GOOD_STREAK
+            or self.suspect.good_streak >= _GOOD_STREAK[self.cause]
             or self.suspect.calls + siblings.calls >= _MAX_CALLS
         )
 
@@ -224,19 +228,27 @@ _WARM_UP_S = 15.0
 
 
 class _Pause:
-    """An exponential backoff, counted in a replica's calls and in seconds."""
+    """An exponential backoff, counted in seconds and in a replica's calls.
+
+    The time that the calls would usually take counts in their place, so a replica that has turned
+    ten times slower ends its pause after a tenth of them.
+    """
 
     def __init__(self) -> None:
         self._doublings = 0
-        self._until_calls = 0
         self._until = -math.inf
+        self._until_calls = 0
+        self._until_busy_s = 0.0
 
-    def is_over(self, calls: int, now: float) -> bool:
-        return calls >= self._until_calls and now >= self._until
+    def is_over(self, replica: "Screening", now: float) -> bool:
+        has_served = replica.calls >= self._until_calls or replica.busy_s > self._until_busy_s
+        return has_served and now >= self._until
 
-    def begin(self, calls: int, now: float) -> None:
-        self._until_calls = calls + _FIRST_PAUSE_CALLS * 2**self._doublings
+    def begin(self, replica: "Screening", now: float) -> None:
+        calls = _FIRST_PAUSE_CALLS * 2**self._doublings
         self._until = now + _FIRST_PAUSE_S * 2**self._doublings
+        self._until_calls = replica.calls + calls
+        self._until_busy_s = replica.busy_s + calls * replica.busy_s / replica.calls
         self._doublings = min(self._doublings + 1, _MAX_PAUSE_DOUBLINGS)
 
 
@@ -244,15 +256,18 @@ class Screening:
     """One replica's recent calls at one router, and whether they make it a suspect."""
 
     def __init__(self) -> None:
-        # The router updates these three itself, because it does so for every call.
+        # The router updates the first four itself, because it does so for every call.
         self.calls = 0
         """The calls that have ended at the replica."""
+        self.busy_s = 0.0
+        """The sum of their times."""
         self.first_call_at = math.inf
         self.times: deque[float] = deque(maxlen=_RECENT_CALLS)
+        self.speed_checks = 0
         self._errors_in_a_row = 0
         self._calls_at_last_error = 0
-        self._cleared_s = math.inf
-        """Its speed when a comparison last found it alike."""
+        self._checked_s = math.inf
+        """Its time for a call when the last comparison of its speed began."""
         self._pauses = {ERRORS: _Pause(), SLOW: _Pause()}
 
     @property
@@ -275,14 +290,20 @@ class Screening:
         self._calls_at_last_error = self.calls
 
     def is_suspect_after_error(self, now: float) -> bool:
-        return self.error_streak >= ERROR_STREAK or self._pauses[ERRORS].is_over(self.calls, now)
+        return self.error_streak >= ERROR_STREAK or self._pauses[ERRORS].is_over(self, now)
 
     def is_suspect_for_speed(self, now: float) -> bool:
         """True if it is time for a check, or if the replica has become much slower than it was."""
-        recent_s = self.recent_s
-        if recent_s < MIN_SLOW_S or len(self.times) < _RECENT_CALLS - 1:
+        if len(self.times) < _RECENT_CALLS or min(self.times) < MIN_SLOW_S:
             return False
-        return recent_s > SLOWDOWN * self._cleared_s or self._pauses[SLOW].is_over(self.calls, now)
+        has_slowed = self.recent_s > SLOWDOWN * self._checked_s
+        return has_slowed or self._pauses[SLOW].is_over(self, now)
+
+    def begin_speed_check(self) -> float:
+        """Return the time above which a call is slow in the comparison."""
+        self.speed_checks += 1
+        self._checked_s = self.recent_s
+        return max(MIN_SLOW_S, self._checked_s / SLOWDOWN)
 
     def is_colder_than(self, other: "Screening", now: float) -> bool:
         """True if it is warming up, and the other replica has had a head start."""
@@ -290,10 +311,8 @@ class Screening:
         has_head_start = other.first_call_at < self.first_call_at and other.calls > self.calls
         return has_head_start and not is_warm
 
-    def on_alike(self, comparison: Comparison, now: float) -> None:
-        self._pauses[comparison.cause].begin(self.calls, now)
-        if comparison.cause == SLOW:
-            self._cleared_s = comparison.slow_s * SLOWDOWN
+    def on_alike(self, cause: str, now: float) -> None:
+        self._pauses[cause].begin(self, now)
 
 
 # After an ejection.

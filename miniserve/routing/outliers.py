@@ -11,6 +11,8 @@ three conditions, and `policy/outliers.py` decides each change:
               more than half of its version would otherwise be ejected.
 
 A suspect still gets the calls that no sibling has room for, so a comparison costs no capacity.
+But one that keeps failing would then use up the queue, and leave nothing to draw. So after each
+such call it is held back, until a sibling has room or the router's next tick.
 """
 
 import math
@@ -24,7 +26,6 @@ from miniserve.policy.outliers import (
     ERRORS,
     MIN_SLOW_S,
     SLOW,
-    SLOWDOWN,
     Comparison,
     Draw,
     Probation,
@@ -33,12 +34,10 @@ from miniserve.policy.outliers import (
     Verdict,
     max_ejected,
 )
-from miniserve.routing.call import Call
+from miniserve.routing.call import CLIENT_LEFT, TIMED_OUT, Call
 from miniserve.routing.pool import Candidate, Pool
 from miniserve.wire.frames import COUNT_OTHERS
 
-_TIMED_OUT = 408
-_CLIENT_LEFT = 499
 # A call whose caller gave up would have taken longer, and counts as this many times its time. Just
 # under SLOWDOWN, so that a call is slow if it lasts nearly as long as one that was given up.
 _GIVEN_UP_FACTOR = 2.5
@@ -81,6 +80,9 @@ class OutlierDetector(Generic[M]):
         self._comparisons: dict[M, Comparison] = {}
         self._suspects = 0
         """The keys of `_comparisons`, as a set of the pool."""
+        self._ejected_set = 0
+        """The keys of `ejected`, in the same way."""
+        self._held_back: list[M] = []
         self._budgets = {ERRORS: RiskBudget(), SLOW: RiskBudget()}
         self._next_probe_at = math.inf
 
@@ -91,13 +93,22 @@ class OutlierDetector(Generic[M]):
             by_version[replica.version] |= replica.bit
         self._by_version = by_version
         self.is_active = len(by_version) < len(self._pool.candidates)
+        self.release_held_back()
+        self._index_ejected()
+        self.enforce_limit()
         self._comparisons = {
             replica: comparison
             for replica, comparison in self._comparisons.items()
-            if replica.bit and self.is_active
+            if replica.bit and self._siblings(replica)
         }
         self._suspects = sum(replica.bit for replica in self._comparisons)
-        self.enforce_limit()
+
+    def release_held_back(self) -> bool:
+        """Let the pool choose the suspects that were held back. True if there were any."""
+        were_any = bool(self._held_back)
+        while self._held_back:
+            self._pool.set_held_back(self._held_back.pop(), False)
+        return were_any
 
     def enforce_limit(self) -> None:
         """Return replicas to routing, the last ejected first, until at most half are ejected."""
@@ -109,6 +120,8 @@ class OutlierDetector(Generic[M]):
 
     def choose(self, call: Call, now: float) -> M:
         """Return the replica for the call. The pool's `with_room` must not be empty."""
+        if self._held_back and self._pool.with_room & ~self._suspects:
+            self.release_held_back()
         replica = self._pool.choose(call.model_id)
         if now >= self._next_probe_at:
             probed = self._probe(call, replica.version, now)
@@ -120,11 +133,15 @@ class OutlierDetector(Generic[M]):
 
     def _draw(self, call: Call, suspect: M, now: float) -> M:
         comparison = self._comparisons[suspect]
+        keeps_failing = suspect.screening.error_streak >= ERROR_STREAK
         # A sibling would have to load the call's model, which only repeated errors justify.
-        if call.model_id and suspect.screening.error_streak < ERROR_STREAK:
+        if call.model_id and not keeps_failing:
             return suspect
         siblings = self._siblings_with_room(suspect, comparison.cause)
         if not siblings:
+            if keeps_failing and self._siblings(suspect) & ~self._suspects:
+                self._held_back.append(suspect)
+                self._pool.set_held_back(suspect, True)
             return suspect
         sibling = self._pool.choose("", siblings)
         # A busier suspect is at a disadvantage, so this call would prove nothing.
@@ -136,12 +153,26 @@ class OutlierDetector(Generic[M]):
             call.draw = Draw(comparison, suspect.replica_id, share)
         return self._pool.choose(call.model_id, siblings)
 
+    def _siblings(self, replica: M) -> int:
+        """The set of the other replicas of its version, without those that are ejected."""
+        return self._by_version[replica.version] & ~(replica.bit | self._ejected_set)
+
     def _siblings_with_room(self, replica: M, cause: str) -> int:
-        """The set of replicas to compare it with. Other suspects are the last resort."""
-        siblings = self._pool.with_room & self._by_version[replica.version] & ~replica.bit
-        if cause == SLOW and not replica.is_local:
-            siblings &= ~self._pool.local  # The network alone would make the replica slower.
-        return siblings & ~self._suspects or siblings
+        """The set of replicas that can take a call of its comparison."""
+        pool = self._pool
+        siblings = self._siblings(replica)
+        if cause == ERRORS:
+            trusted = siblings & ~self._suspects
+            return pool.with_room & (trusted or siblings)
+        if not replica.is_local:
+            siblings &= ~pool.local  # The network alone would make the replica slower.
+        siblings &= pool.with_room
+        # The next oldest may be as slow. So successive checks pass over more of the older half.
+        passed_over = (replica.screening.speed_checks - 1) % max_ejected(len(pool.candidates))
+        newer = (replica.bit - 1) >> passed_over
+        if passed_over and siblings & newer:
+            return siblings & newer
+        return siblings
 
     def _probe(self, call: Call, version: str, now: float) -> M | None:
         """Return an ejected replica that is due a probe and can take this call, if there is one."""
@@ -152,7 +183,7 @@ class OutlierDetector(Generic[M]):
                 continue
             if replica.is_open and replica.in_flight < self._pool.limit:
                 probation.on_probe_sent(now)
-                self._schedule_probes()
+                self._index_ejected()
                 _mark(call, Draw(probation.comparison, replica.replica_id, share=1), replica)
                 return replica
         return None
@@ -166,12 +197,13 @@ class OutlierDetector(Generic[M]):
             screening.first_call_at = call.sent_at
         screening.calls += 1
         service_s = answered_at - call.sent_at
+        screening.busy_s += service_s
         is_ordinary = 200 <= call.status < 400 and not call.model_id
         if is_ordinary:
             screening.times.append(service_s)
             if service_s < MIN_SLOW_S and call.draw is None:
                 return  # Most calls of a busy router end here, which keeps them fast.
-        if not replica.bit:
+        if not replica.bit:  # It is draining.
             return
 
         is_error = _is_error(call, now)
@@ -185,7 +217,7 @@ class OutlierDetector(Generic[M]):
             return
         if is_error:
             self._screen_for_errors(replica, now)
-        elif now - replica.screened_at >= MIN_SLOW_S:
+        elif call.draw is None and now - replica.screened_at >= MIN_SLOW_S:
             replica.screened_at = now
             self._screen_for_speed(replica, now)
 
@@ -193,7 +225,7 @@ class OutlierDetector(Generic[M]):
         comparison = self._comparisons.get(replica)
         if comparison is not None and comparison.cause == ERRORS:
             return
-        if replica.screening.is_suspect_after_error(now):
+        if self._siblings(replica) and replica.screening.is_suspect_after_error(now):
             self._begin(replica, Comparison(ERRORS, self._budgets[ERRORS].risk(now), now))
 
     def _screen_for_speed(self, replica: M, now: float) -> None:
@@ -205,7 +237,7 @@ class OutlierDetector(Generic[M]):
             return
         if screening.is_colder_than(self._pool.choose("", siblings).screening, now):
             return
-        slow_s = screening.recent_s / SLOWDOWN
+        slow_s = screening.begin_speed_check()
         self._begin(replica, Comparison(SLOW, self._budgets[SLOW].risk(now), now, slow_s))
 
     def _count_draw(self, replica: M, call: Call, draw: Draw, service_s: float, now: float) -> None:
@@ -228,7 +260,7 @@ class OutlierDetector(Generic[M]):
             return
         self._end(suspect)
         if verdict is Verdict.ALIKE:
-            suspect.screening.on_alike(comparison, now)
+            suspect.screening.on_alike(comparison.cause, now)
             self._budgets[comparison.cause].on_alike(now)
         elif self._spare_ejections(suspect.version) > 0:
             self._eject(suspect, Probation(comparison, now))
@@ -251,7 +283,7 @@ class OutlierDetector(Generic[M]):
         probation.add(is_bad, now)
         if probation.is_passed:
             self._readmit(replica)
-        self._schedule_probes()
+        self._index_ejected()
 
     # Changes of condition.
 
@@ -273,17 +305,19 @@ class OutlierDetector(Generic[M]):
     def _eject(self, replica: M, probation: Probation) -> None:
         self.ejected[replica] = probation
         self._pool.set_ejected(replica, True)
-        self._schedule_probes()
+        self._index_ejected()
         self._on_change()
 
     def _readmit(self, replica: M) -> None:
         del self.ejected[replica]
         replica.screening.times.clear()
         self._pool.set_ejected(replica, False)
-        self._schedule_probes()
+        self._index_ejected()
         self._on_change()
 
-    def _schedule_probes(self) -> None:
+    def _index_ejected(self) -> None:
+        """Update what is derived from `ejected`."""
+        self._ejected_set = sum(replica.bit for replica in self.ejected)
         times = [probation.probe_at for probation in self.ejected.values()]
         self._next_probe_at = min(times, default=math.inf)
 
@@ -311,13 +345,13 @@ def _is_error(call: Call, now: float) -> bool:
     """True if the call failed, and its replica may be to blame."""
     if call.is_excused:
         return False
-    if call.status == _TIMED_OUT:
+    if call.status == TIMED_OUT:
         return now - call.sent_at > call.sent_at - call.arrived_at
     return call.status >= 500 or call.has_hidden_error
 
 
 def _is_given_up(call: Call) -> bool:
-    return call.status in (_CLIENT_LEFT, _TIMED_OUT)
+    return call.status in (CLIENT_LEFT, TIMED_OUT)
 
 
 def _is_bad(call: Call, cause: str, is_slow: bool, now: float) -> bool | None:

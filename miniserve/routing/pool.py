@@ -30,8 +30,10 @@ class Candidate:
         """True if the replica is connected, and calls may be sent without waiting for an offer."""
         self.is_ejected = False
         """True if the replica is an outlier, which the pool must not choose."""
+        self.is_held_back = False
+        """True if the pool must not choose it for a moment, because it may be an outlier."""
         self.is_choosable = False
-        """True if it is open and not ejected."""
+        """True if it is open, and neither ejected nor held back."""
         self.models: Sequence[str] = ()
         """The models that the replica announced, followed by the guesses: those asked for since."""
         self.announced_count = 0
@@ -126,7 +128,7 @@ class Pool(Generic[C]):
 
     def set_open(self, candidate: C, is_open: bool) -> None:
         candidate.is_open = is_open
-        candidate.is_choosable = is_open and not candidate.is_ejected
+        candidate.is_choosable = is_open and not (candidate.is_ejected or candidate.is_held_back)
         if candidate.is_choosable and candidate.in_flight < self.limit:
             self.with_room |= candidate.bit
         else:
@@ -134,6 +136,10 @@ class Pool(Generic[C]):
 
     def set_ejected(self, candidate: C, is_ejected: bool) -> None:
         candidate.is_ejected = is_ejected
+        self.set_open(candidate, candidate.is_open)
+
+    def set_held_back(self, candidate: C, is_held_back: bool) -> None:
+        candidate.is_held_back = is_held_back
         self.set_open(candidate, candidate.is_open)
 
     def set_models(self, candidate: C, model_ids: Sequence[str]) -> None:

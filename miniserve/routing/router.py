@@ -167,6 +167,8 @@ class Router:
         """Report the load of the last span. Returns whether there was any."""
         loads = []
         for queue in self._queues.values():
+            if queue.outliers.release_held_back():
+                queue.dispatch()
             load = queue.take_load(now)
             if load is not None:
                 loads.append(load)
