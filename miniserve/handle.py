@@ -160,6 +160,13 @@ class DeploymentHandle(Generic[_T]):
     def __repr__(self) -> str:
         return f"DeploymentHandle({self.deployment_name!r}, {self.app_name!r})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out an unset priority: a bound handle's pickle is part of its caller's version."""
+        state = dict(vars(self))
+        if self._priority is None:
+            state.pop("_priority", None)
+        return state
+
     def __getattr__(self, name: str) -> "DeploymentHandle[Any]":
         """Return a handle for the deployment's method of this name."""
         # Pickle, copy and others probe for special methods, and must not find a handle.
