@@ -76,7 +76,9 @@ class ReplicaContext:
 request: ContextVar[RequestContext] = ContextVar("request", default=RequestContext())  # noqa: B039
 
 is_importing = False
-"""True while a builder or a replica imports the user's module."""
+"""True while a builder or a replica imports the module that an import path names."""
+is_unpickling = False
+"""True while a replica loads what `serve.run` pickled, which may import the user's modules."""
 
 # A replica sets these three as it starts.
 replica: ReplicaContext | None = None

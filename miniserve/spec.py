@@ -99,8 +99,12 @@ class Source(Record):
     """The application's folder on the machine that deployed it."""
     archive: str | None = None
     """The name of the blob with that folder's Python files, or with all of a working_dir."""
+    extra_archives: list[str] = []
+    """The names of the blobs with the rest of the user's own code. See `app/snapshot/`."""
+    extras_changed_at: float | None = None
+    """The Unix time of the last change to their files. None if an earlier release deployed."""
     is_working_dir: bool = False
-    """True if the archive is a working_dir, so replicas run inside their copy of it."""
+    """True if `archive` is a working_dir, so replicas run inside their copy of it."""
     cwd: str = ""
     """The current folder of replicas that have no working_dir."""
     sys_path: list[str] = []
@@ -123,6 +127,8 @@ class DeploymentSpec(Record):
     """The names of the deployments that are bound among its arguments."""
     pickled: str | None = None
     """For `serve.run`: the name of the blob with the class and its arguments."""
+    definitions: str | None = None
+    """For `serve.run`: the name of the blob with the script's other classes and functions."""
     pickled_code: str = ""
     """Random if changes to the code cannot be detected, so that each run is a new version."""
     restarts: int = 0
@@ -140,12 +146,19 @@ class DeploymentSpec(Record):
         # Deploying the same code from another shell or current folder restarts nothing.
         source.pop("cwd", None)
         source.pop("sys_path", None)
+        source.pop("extras_changed_at", None)
         if self.source.is_working_dir:
             # Replicas use only the copy, so the location of the original does not matter.
             del source["folder"]
         options = options_that_restart(self.config) | {"name": self.name}
         version = digest(source, options, self.callees, self.pickled, self.pickled_code, restarts)
         return self.model_copy(update={"version": version, "restarts": restarts})
+
+    @property
+    def blobs(self) -> set[str]:
+        """The names of all blobs that its replicas need."""
+        names = [self.source.archive, *self.source.extra_archives, self.pickled, self.definitions]
+        return set(filter(None, names))
 
     @property
     def reservation(self) -> ActorOptions:

@@ -13,8 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from miniserve.app import archive, git, graph, pickling
+from miniserve.app import archive, git, graph
 from miniserve.app.deployment import Application, Deployment
+from miniserve.app.script_pickling import PickledDeployment, pickle_deployment
+from miniserve.app.snapshot.capture import Capture
 from miniserve.config import ApplicationConfig, CanaryConfig, LoggingConfig
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
@@ -53,35 +55,37 @@ def describe(run_target: RunTarget) -> Description:
     deployments = graph.flatten(
         run_target.target, make_handle=lambda callee: DeploymentHandle(callee, config.name)
     )
-    source = Source(cwd=os.getcwd(), sys_path=[os.path.abspath(path) for path in sys.path])
-    blobs = []
+    pickles = [_pickle(deployment) for deployment in deployments]
+    capture = Capture(folder="", sys_path=[os.path.abspath(path) for path in sys.path])
 
     snapshot_failed = False
     folder = _find_source_folder(deployments)
     if folder is not None:
         try:
-            snapshot = archive.pack(folder)
+            capture.add_folder(folder)
         except ConfigError as error:
             log.warning(
                 "No copy of the source is kept, so a rollback would use the files: %s", error
             )
             snapshot_failed = True
-        else:
-            source.folder = folder
-            source.archive = archive.blob_name(snapshot)
-            blobs.append(snapshot)
+    capture.add_imported_code(module for pickled in pickles for module in pickled.modules)
+    for warning in capture.warnings:
+        log.warning("%s", warning)
+    blobs = capture.blobs
 
-    spec = graph.describe(deployments, config.name, source)
+    spec = graph.describe(deployments, config.name, Source(**capture.source))
     spec.route_prefix = config.route_prefix
     spec.logging_config = config.logging_config
     spec.deploy_options = DeployOptions(canary=config.canary, message=run_target.message)
     if folder is not None:
         spec.deploy_options.git_commit = git.commit_of(folder)
-    for deployment, deployment_spec in zip(deployments, spec.deployments, strict=True):
-        data, has_code = _pickle(deployment)
-        blobs.append(data)
-        deployment_spec.pickled = archive.blob_name(data)
-        if has_code or snapshot_failed:
+    for pickled, deployment_spec in zip(pickles, spec.deployments, strict=True):
+        blobs.append(pickled.data)
+        deployment_spec.pickled = archive.blob_name(pickled.data)
+        if pickled.definitions:
+            blobs.append(pickled.definitions)
+            deployment_spec.definitions = archive.blob_name(pickled.definitions)
+        if pickled.has_code or snapshot_failed:
             # No hash tells reliably whether this code has changed, so each run is a new version.
             deployment_spec.pickled_code = os.urandom(8).hex()
     return Description(spec, blobs)
@@ -113,12 +117,9 @@ def _canary_options(canary: Canary | None) -> CanaryConfig | dict[str, Any] | No
     return {"steps": [canary]}
 
 
-def _pickle(deployment: graph.BoundDeployment) -> tuple[bytes, bool]:
-    """Return the pickle that the deployment's replicas load, and whether it contains code."""
+def _pickle(deployment: graph.BoundDeployment) -> PickledDeployment:
     try:
-        return pickling.dumps_noting_code(
-            (deployment.func_or_class, deployment.args, deployment.kwargs)
-        )
+        return pickle_deployment((deployment.func_or_class, deployment.args, deployment.kwargs))
     except Exception as error:
         raise TypeError(
             f"Deployment {deployment.name} or one of its arguments cannot be serialised: {error}. "

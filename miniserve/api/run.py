@@ -16,7 +16,9 @@ from typing import Any, TypeVar
 from miniserve import _context
 from miniserve._unsupported import refuse_keywords
 from miniserve.api.describe import Canary, RunTarget, describe
+from miniserve.app import graph
 from miniserve.app.deployment import Application
+from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING
 from miniserve.config import HTTPOptions, LoggingConfig, ProxyLocation, ServeConfig
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
@@ -65,6 +67,8 @@ def start(
     options = {name: value for name, value in arguments.items() if value is not None}
     config = ServeConfig.parse(options | {"applications": []}, "serve.start")
     _refuse_during_import()
+    if _context.is_unpickling:
+        return
     if Client.find() is None:
         _launch(**config.model_dump(mode="json", exclude={"applications"}))
     elif options:
@@ -120,6 +124,9 @@ def run_many(
     refuse_keywords("run_many", others)
     began_at = time.monotonic()
     _refuse_during_import()
+    if _context.is_unpickling:
+        # A replica is importing the package that has deployed it. It must not deploy again.
+        return [_handle_of(target) for target in targets]
     client = Client.find()
     # Before the launch, so that a wrong argument starts no instance.
     descriptions = [describe(target) for target in targets]
@@ -131,6 +138,9 @@ def run_many(
         client.require_deploy_options("a canary")
     if any(target.message for target in targets) and not client.knows_deploy_options():
         log.warning("The instance runs an earlier release of miniserve, which keeps no message.")
+    has_extras = any(one.source.extra_archives for spec in specs for one in spec.deployments)
+    if has_extras and not client.knows_deploy_options():
+        log.warning(NO_EXTRAS_WARNING)
 
     for description in descriptions:
         for blob in description.blobs:
@@ -191,6 +201,11 @@ def shutdown() -> None:
 def owns_running_instance() -> bool:
     """True if this process has launched an instance, and that instance is still running."""
     return _own_worker is not None and _own_worker.is_running
+
+
+def _handle_of(target: RunTarget) -> DeploymentHandle[Any]:
+    ingress = graph.flatten(target.target, make_handle=str)[-1]
+    return DeploymentHandle(ingress.name, target.name)
 
 
 def _log_outcome(app: Json) -> None:

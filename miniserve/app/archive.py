@@ -1,7 +1,6 @@
-"""Takes a snapshot of an application's folder, as a zip file.
+"""Packs a folder into a zip file, and unpacks it on a node.
 
-With its snapshot, a version can start again after its files have changed, or on another node. The
-zip's hash is part of the version, so equal files must give equal bytes, in every release.
+The zip's hash is part of a version, so equal files must give equal bytes, in every release.
 """
 
 import contextlib
@@ -13,8 +12,9 @@ import stat
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from miniserve.app.snapshot.own_code import MINISERVE_FOLDER
 from miniserve.exceptions import ConfigError
 from miniserve.instance import home
 
@@ -33,12 +33,27 @@ _MODE_SHIFT = 16
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 # A folder that has one of these is a virtual environment, a conda environment or a MINISERVE_HOME.
 _SKIPPED_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", home.LOCK_FILE)
-_OWN_PACKAGE = os.path.realpath(Path(__file__).parents[1])
+# In a worktree or a submodule, this is a file, which has the path of that one checkout.
+_GIT_FILE = ".git"
+# A bare `.so` may be any shared library, so it is copied only if an import statement names it.
+_TAGGED_EXTENSION = re.compile(r"\.(cpython-[\w-]+|abi3)\.so$")
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
+    """A file on this machine."""
+
     path: str
-    is_executable: bool
+    is_executable: bool = False
+
+
+class Link(NamedTuple):
+    """A symlink to a folder of the same archive. The target is relative to the link's folder."""
+
+    target: str
+
+
+Entry = File | Link | str
+"""What goes into a zip under one name. A string is the text of a file."""
 
 
 def blob_name(data: bytes) -> str:
@@ -46,119 +61,178 @@ def blob_name(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def resolve_path(name: str, folders: Sequence[str]) -> str:
-    """Make a config's path absolute, in the first folder that has it, or else in the first."""
-    paths = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
-    for path in paths:
-        if os.path.exists(path):
-            return os.path.abspath(path)
-    return os.path.abspath(paths[0])
-
-
-def capture(
-    app: Mapping[str, Any], folders: Sequence[str], keep: Callable[[bytes], object]
-) -> dict[str, Any]:
-    """Take the snapshot of one application of a config, and return the fields of its `Source`.
-
-    The snapshot is of the working_dir, or else of the first of `folders` that has the application's
-    module. `keep` is called to store it. An installed module needs no snapshot.
-    """
-    runtime_env = app.get("runtime_env", {})
-    pip = runtime_env.get("pip", [])
-    if isinstance(pip, str):
-        pip = _read_requirements(resolve_path(pip, folders))
-    source = {"folder": folders[0], "cwd": os.getcwd(), "pip": pip}
-
-    working_dir = runtime_env.get("working_dir")
-    folder: str | None
-    if working_dir:
-        folder = resolve_path(working_dir, folders)
-        source["is_working_dir"] = True
-    else:
-        folder = _find_module_folder(app["import_path"], folders)
-    if folder is None:
-        return source
-
-    data = pack(folder, is_working_dir=bool(working_dir))
-    keep(data)
-    source["folder"] = folder
-    source["archive"] = blob_name(data)
-    return source
-
-
-def pack(folder: str, *, is_working_dir: bool = False) -> bytes:
+def pack(folder: str, *, is_working_dir: bool = False, excludes: Sequence[str] = ()) -> bytes:
     """Return a zip of the folder's Python files, or of all the files of a working_dir.
 
-    Raises ConfigError if the folder is missing or too large.
+    `excludes` has gitignore patterns. Raises ConfigError if the folder is missing or too large.
     """
     if not os.path.isdir(folder):
         raise ConfigError(f"there is no folder {folder}.")
-    files = _list_files(folder, is_working_dir)
+    if is_working_dir:
+        return write_zip(_Walk(folder, _WORKING_DIR, excludes).list_entries())
+    return write_zip(_Walk(folder, _PYTHON_FILES, excludes).list_entries())
+
+
+def list_package(folder: str) -> dict[str, File | Link]:
+    """A package's modules, by their absolute paths. Raises ConfigError if it is too large."""
+    entries = _Walk(folder, _MODULES, excludes=()).list_entries()
+    return {os.path.join(folder, name): entry for name, entry in entries.items()}
+
+
+def write_zip(entries: Mapping[str, Entry]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        # A fixed order, ZipInfo's fixed date and only two modes keep the bytes reproducible.
-        for file in sorted(files):
-            info = zipfile.ZipInfo(os.path.relpath(file.path, folder))
-            mode = 0o755 if file.is_executable else 0o644
-            info.external_attr = mode << _MODE_SHIFT
+        # A fixed order, ZipInfo's fixed date and only three modes keep the bytes reproducible.
+        for name in sorted(entries):
             # What cannot be read here could not be imported or opened either.
             with contextlib.suppress(FileNotFoundError, PermissionError, UnicodeError):
-                info.filename.encode()  # Fails before anything is written, if it is not UTF-8.
-                archive.writestr(info, Path(file.path).read_bytes())
+                name.encode()  # Fails before anything is written, if it is not UTF-8.
+                mode, data = _mode_and_data(entries[name])
+                info = zipfile.ZipInfo(name)
+                info.external_attr = mode << _MODE_SHIFT
+                archive.writestr(info, data)
+    return buffer.getvalue()
+
+
+def _mode_and_data(entry: Entry) -> tuple[int, bytes]:
+    if isinstance(entry, str):
+        return 0o644, entry.encode()
+    if isinstance(entry, Link):
+        return stat.S_IFLNK | 0o755, entry.target.encode()
+    data = Path(entry.path).read_bytes()
+    if entry.is_executable:
+        return 0o755, data
+    return 0o644, data
+
+
+def names_in(data: bytes) -> list[str]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return archive.namelist()
+
+
+def without_git_files(data: bytes) -> bytes:
+    """Return the zip that `pack` makes today, for one in which an earlier release kept `.git`."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(buffer, "w") as new:
+        for info in old.infolist():
+            if os.path.basename(info.filename) != _GIT_FILE:
+                new.writestr(info, old.read(info))
     return buffer.getvalue()
 
 
 def unpack(data: bytes, folder: Path) -> None:
-    """Extract a zip from `pack` into a new folder, with the modes of its files."""
-    folder.mkdir()
+    """Extract a zip into a folder, with its links and the modes of its files."""
+    folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         for info in archive.infolist():
-            path = archive.extract(info, folder)
-            os.chmod(path, info.external_attr >> _MODE_SHIFT)
+            mode = info.external_attr >> _MODE_SHIFT
+            if stat.S_ISLNK(mode):
+                _make_link(folder, info.filename, archive.read(info).decode())
+            else:
+                os.chmod(archive.extract(info, folder), mode)
 
 
-def _read_requirements(path: str) -> list[str]:
+def _make_link(folder: Path, name: str, target: str) -> None:
+    link = folder / name
+    for path in (link, link.parent / target):
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise ConfigError(f"the link {name!r} to {target!r} leaves the application's folder.")
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # Another archive of the snapshot has this path.
+        link.symlink_to(target)
+
+
+class _Selection(NamedTuple):
+    """The files that one kind of archive takes."""
+
+    noun: str
+    is_wanted: Callable[[os.DirEntry[str]], bool]
+    max_bytes: int = MAX_SOURCE_BYTES
+    keeps_modes: bool = False
+
+
+class _Walk:
+    """One walk through a folder. It follows symlinks, and enters each folder once."""
+
+    def __init__(self, root: str, selection: _Selection, excludes: Sequence[str]) -> None:
+        self._root = root
+        self._selection = selection
+        self._is_excluded = _matcher(excludes)
+        self._entered: dict[str, str] = {}
+        """From the real path of each folder to its path below the root."""
+        self._links: dict[str, str] = {}
+        """From the second path by which a folder was reached to the first."""
+
+    def list_entries(self) -> dict[str, File | Link]:
+        """The entries by their paths below the root. Raises ConfigError once they pass a limit."""
+        selection = self._selection
+        entries: dict[str, File | Link] = {}
+        total_bytes = 0
+        for name, entry in self._walk(self._root, prefix=""):
+            with contextlib.suppress(OSError):  # For example, an editor has just removed the file.
+                if selection.is_wanted(entry):
+                    status = entry.stat()
+                    is_executable = selection.keeps_modes and bool(status.st_mode & stat.S_IXUSR)
+                    entries[name] = File(entry.path, is_executable)
+                    total_bytes += status.st_size
+            if len(entries) > MAX_FILES or total_bytes > selection.max_bytes:
+                raise ConfigError(
+                    f"{self._root} holds more than {MAX_FILES:,} {selection.noun} or "
+                    f"{selection.max_bytes // _MEGABYTE} MB of them, and every version keeps a "
+                    "copy. Give the app a folder of its own, or list excludes in its runtime_env."
+                )
+        if self._links:
+            folders = {str(parent) for name in entries for parent in Path(name).parents}
+            for name, target in self._links.items():
+                if target in folders:
+                    entries[name] = Link(os.path.relpath(target, Path(name).parent))
+        return entries
+
+    def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        self._entered[os.path.realpath(folder)] = os.path.normpath(prefix)
+        try:
+            # Symlinks go last, so that a folder beside a link to it is archived under its own name.
+            entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
+        except OSError:
+            return
+        for entry in entries:
+            name = prefix + entry.name
+            # `entry.is_file` needs no system call, which counts in a folder of a million images.
+            # But it raises on a symlink that loops.
+            is_file = os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+            if is_file:
+                if not self._is_excluded(name):
+                    yield name, entry
+            elif _is_app_folder(entry) and not self._is_excluded(name + os.sep):
+                real_path = os.path.realpath(entry)
+                if real_path in self._entered:
+                    self._links[name] = self._entered[real_path]
+                elif real_path != MINISERVE_FOLDER:
+                    yield from self._walk(entry.path, name + os.sep)
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """A test of whether gitignore patterns match a path. A folder's path ends with a slash."""
+    if not patterns:
+        return lambda path: False
+    import pathspec
+
     try:
-        return Path(path).read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"pip is neither a list nor a file to read: {error}") from None
+        return pathspec.GitIgnoreSpec.from_lines(patterns).match_file
+    except ValueError as error:
+        raise ConfigError(f"excludes should be gitignore patterns: {error}") from None
 
 
-def _find_module_folder(import_path: str, folders: Sequence[str]) -> str | None:
-    """Return the first folder that has the top-level module or package of the import path."""
-    top_level = re.split("[.:]", import_path)[0]
-    if not top_level:
-        return None
-    for folder in folders:
-        path = os.path.join(folder, top_level)
-        if os.path.isdir(path) or os.path.isfile(f"{path}.py"):
-            return os.path.dirname(path)
-    return None
+def _is_python_file(entry: os.DirEntry[str]) -> bool:
+    return entry.name.endswith(".py")
 
 
-def _list_files(folder: str, is_working_dir: bool) -> list[_File]:
-    """List the files for a snapshot. Raises ConfigError as soon as they exceed a limit."""
-    if is_working_dir:
-        max_bytes = MAX_WORKING_DIR_BYTES
-        kind = "files"
-    else:
-        max_bytes = MAX_SOURCE_BYTES
-        kind = "Python files"
-    files = []
-    total_bytes = 0
-    for entry in _walk(folder, visited={_OWN_PACKAGE}):
-        with contextlib.suppress(OSError):  # For example, an editor has just removed the file.
-            if entry.name.endswith(".py") or (is_working_dir and not _is_serve_config(entry)):
-                status = entry.stat()
-                is_executable = is_working_dir and bool(status.st_mode & stat.S_IXUSR)
-                files.append(_File(entry.path, is_executable))
-                total_bytes += status.st_size
-        if len(files) > MAX_FILES or total_bytes > max_bytes:
-            raise ConfigError(
-                f"{folder} holds more than {MAX_FILES:,} {kind} or {max_bytes // _MEGABYTE} MB of "
-                "them, and every version keeps a copy. Give the app a folder of its own."
-            )
-    return files
+def _is_module_file(entry: os.DirEntry[str]) -> bool:
+    return _is_python_file(entry) or bool(_TAGGED_EXTENSION.search(entry.name))
+
+
+def _is_working_dir_file(entry: os.DirEntry[str]) -> bool:
+    return entry.name != _GIT_FILE and not _is_serve_config(entry)
 
 
 def _is_serve_config(entry: os.DirEntry[str]) -> bool:
@@ -173,26 +247,13 @@ def _is_serve_config(entry: os.DirEntry[str]) -> bool:
     return lists_applications and "import_path:" in text
 
 
-def _walk(folder: str, visited: set[str]) -> Iterator[os.DirEntry[str]]:
-    """Yield the files below `folder`, following symlinks. `visited` has the real paths to skip."""
-    visited.add(os.path.realpath(folder))
-    try:
-        # Symlinks go last, so that a folder beside a link to it is archived under its own name.
-        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
-    except OSError:
-        return
-    for entry in entries:
-        # `entry.is_file` needs no system call, which counts in a folder of a million images. But
-        # it raises on a symlink that loops.
-        is_file = os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
-        if is_file:
-            yield entry
-        elif _is_app_folder(entry) and os.path.realpath(entry) not in visited:
-            yield from _walk(entry.path, visited)
-
-
 def _is_app_folder(entry: os.DirEntry[str]) -> bool:
     """True for a folder, unless it is hidden or holds caches, packages or miniserve's state."""
     if not os.path.isdir(entry) or entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS:
         return False
     return not any(os.path.exists(os.path.join(entry, name)) for name in _SKIPPED_FOLDER_MARKERS)
+
+
+_PYTHON_FILES = _Selection("Python files", _is_python_file)
+_MODULES = _Selection("modules", _is_module_file)
+_WORKING_DIR = _Selection("files", _is_working_dir_file, MAX_WORKING_DIR_BYTES, keeps_modes=True)

@@ -5,23 +5,29 @@ ever imports a user's code. `serve.run` needs no builder: see `api/describe.py`.
 """
 
 import logging
+import os
 import socket
 from logging.handlers import BufferingHandler
 from typing import NoReturn
 
 from miniserve import _context
 from miniserve.app import graph, importing
+from miniserve.app.snapshot.activation import activate
+from miniserve.app.snapshot.import_watch import ImportWatch
 from miniserve.app.tracebacks import has_user_frames, user_traceback
 from miniserve.exceptions import ConfigError
 from miniserve.instance import child
 from miniserve.instance.child import Launch
-from miniserve.spec import AppSpec
+from miniserve.instance.client import Client
+from miniserve.spec import AppSpec, Source
 from miniserve.wire.channel import Channel
 from miniserve.wire.event_loop import run
 from miniserve.wire.messages import Answer, Build, Message
 
 # The log handler discards what it holds when it reaches this many records.
 _MAX_WARNINGS = 1000
+
+log = logging.getLogger("miniserve")
 
 
 def main(parent: socket.socket) -> NoReturn:
@@ -39,26 +45,52 @@ def _build(launch: Launch) -> Answer:
     assert isinstance(task, Build)
     _context.is_importing = True
     log_handler = BufferingHandler(_MAX_WARNINGS)
-    logging.getLogger("miniserve").handlers = [log_handler]
+    log.handlers = [log_handler]
+    tree = activate(task.source, launch)
+    watch = ImportWatch(tree, launch.archive)
     try:
-        spec = _import_and_describe(task, launch.archive)
+        spec = _import_and_describe(task)
+        added_files = _complete_snapshot(task.source, watch, launch)
     except BaseException as error:  # The user's module may even raise SystemExit.
-        text = _explain(error, task)
+        text = _explain(error, task) + _missing_folder_hint(watch)
         return Answer(ref=0, error=text, is_bad_input=isinstance(error, ConfigError))
+    for deployment in spec.deployments:
+        deployment.source = task.source
     warnings = sorted({record.getMessage() for record in log_handler.buffer})
-    return Answer(ref=0, value={"spec": spec.model_dump(mode="json"), "warnings": warnings})
+    value = {"spec": spec.model_dump(mode="json"), "warnings": warnings, "added_files": added_files}
+    return Answer(ref=0, value=value)
 
 
-def _import_and_describe(task: Build, archive: str | None) -> AppSpec:
+def _import_and_describe(task: Build) -> AppSpec:
     source = task.source
     assert source.import_path is not None
-    importing.set_up_paths(source, archive)
     # The path is part of the version, so `main`, `main.app` and `main:app` must become one form.
     source.import_path, _ = importing.find_target(source.import_path)
     app = importing.load_application(source.import_path, source.args)
     # No constructor runs here, so a name can stand in for each handle.
     deployments = graph.flatten(app, make_handle=str)
     return graph.describe(deployments, task.app, source)
+
+
+def _complete_snapshot(source: Source, watch: ImportWatch, launch: Launch) -> list[str]:
+    """Add to `source` the code that the import has shown to be missing, and return its paths."""
+    scan = watch.scan()
+    source.extras_changed_at = max(source.extras_changed_at or 0, scan.extra.changed_at())
+    if scan.extra:
+        source.extra_archives.append(Client.of_node(launch.settings).upload(scan.extra.pack()))
+    for warning in scan.warnings:
+        log.warning("%s", warning)
+    return sorted(scan.extra.files)
+
+
+def _missing_folder_hint(watch: ImportWatch) -> str:
+    missing = [folder for folder in watch.added_folders() if not os.path.exists(folder)]
+    if not missing:
+        return ""
+    return (
+        f"\nThe application adds {missing[0]} to sys.path, and the head has no such folder. "
+        "To have a folder's code copied, put it on PYTHONPATH when you deploy."
+    )
 
 
 def _explain(error: BaseException, task: Build) -> str:

@@ -15,33 +15,10 @@ from typing import Any
 
 import pydantic
 
-from miniserve.app import snapshot_importer
 from miniserve.app.annotations import is_pydantic_model, parameter_type, signature
 from miniserve.app.deployment import Application, Deployment
 from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import ConfigError
-from miniserve.spec import Source
-
-
-def set_up_paths(source: Source, archive: str | None) -> None:
-    """Give this process the application's working folder and `sys.path`.
-
-    `archive` is the path on this node of the snapshot's zip file, or of the unpacked working_dir.
-    """
-    if source.is_working_dir and archive:
-        app_folder = archive
-        cwd = archive
-    else:
-        app_folder = source.folder
-        cwd = source.cwd
-        if archive:
-            snapshot_importer.install(app_folder, archive)
-    if os.path.isdir(cwd):  # It may exist only on the machine that deployed.
-        os.chdir(cwd)
-    paths = source.sys_path + sys.path
-    if app_folder:
-        paths.insert(0, app_folder)
-    sys.path[:] = dict.fromkeys(paths)  # Keeps the first of each.
 
 
 def find_target(import_path: str) -> tuple[str, Any]:

@@ -24,21 +24,14 @@ import cloudpickle
 from miniserve.app.annotations import quote_undefined_annotations
 from miniserve.app.deployment import Deployment
 
-_PROTOCOL = 5
+PROTOCOL = 5
 _CachedFunction: Any = type(functools.cache(len))
 
 
 def dumps(value: Any) -> bytes:
-    data, _ = dumps_noting_code(value)
-    return data
-
-
-def dumps_noting_code(value: Any) -> tuple[bytes, bool]:
-    """Return the pickle, and whether a class or a function had to be copied into it."""
     file = io.BytesIO()
-    pickler = Pickler(file, _PROTOCOL)
-    pickler.dump(value)
-    return file.getvalue(), pickler.has_code
+    Pickler(file, PROTOCOL).dump(value)
+    return file.getvalue()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -46,6 +39,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     has_code = False
     """True once a class or a function has been pickled by value."""
+    scripts = frozenset({"__main__"})
+    """The modules that the process which loads the pickle cannot import."""
     _fastapi_attribute_ids: frozenset[int] = frozenset()
     """The id of each attribute of the FastAPI routing objects that have been pickled so far."""
 
@@ -53,7 +48,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # This runs for each object in a handle call, so the cases are inline and not functions.
         type_module = type(value).__module__
         is_code = isinstance(value, type | FunctionType)
-        if is_code and value.__module__ != "__main__":
+        if is_code and value.__module__ not in self.scripts:
             # After `@serve.deployment`, the name in the module is the Deployment and not the class,
             # so pickle would not find the class there.
             module_member = getattr(sys.modules.get(value.__module__), value.__qualname__, None)
@@ -67,7 +62,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             module = sys.modules[type_module]
             if value is vars(module).get("_Unset"):
                 return getattr, (module, "_Unset")
-        elif type(value) is _CachedFunction and value.__module__ == "__main__":
+        elif type(value) is _CachedFunction and value.__module__ in self.scripts:
             # Pickle would refer to it by name, but a replica's `__main__` is not the script.
             self.has_code = True
             return _cached, (value.__wrapped__, value.cache_parameters())

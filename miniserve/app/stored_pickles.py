@@ -55,10 +55,10 @@ MOVED = {
 
 def loads(data: bytes) -> Any:
     """Like `pickle.loads`, but it also finds the names in `MOVED`."""
-    return _Unpickler(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data)).load()
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     """Looks up each name of a pickle in `MOVED` before it imports it."""
 
     def find_class(self, module: str, name: str) -> Any:

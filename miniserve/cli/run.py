@@ -154,7 +154,8 @@ class _Runner:
 
         while True:
             try:
-                self._deploy(read(), _RELOAD_OPTIONS, on_status=raise_if_saved)
+                submission = replace(read(), on_copied=watcher.follow)
+                self._deploy(submission, _RELOAD_OPTIONS, on_status=raise_if_saved)
             except _SavedAgain:
                 continue
             except UnreachableError:

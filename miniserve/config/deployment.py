@@ -72,9 +72,10 @@ class ActorOptions(Options):
         if gpus is not None and gpus > 1 and gpus % 1 != 0:
             message = f"num_gpus above 1 must be whole, got {gpus}."
             problems.append(option_error(["num_gpus"], message))
-        if self.runtime_env and self.runtime_env.working_dir:
-            message = "working_dir belongs in the application's runtime_env."
-            problems.append(option_error(["runtime_env"], message))
+        for name in ("working_dir", "excludes"):
+            if self.runtime_env and getattr(self.runtime_env, name):
+                message = f"{name} belongs in the application's runtime_env."
+                problems.append(option_error(["runtime_env"], message))
         if problems:
             raise all_of(problems)
         return self

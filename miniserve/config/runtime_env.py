@@ -34,6 +34,9 @@ class RuntimeEnv(Options):
         "Their values appear in no status or log.",
     )
     working_dir: str | None = option(None, "A folder to run in. It is copied to every node.")
+    excludes: list[str] = option(
+        [], "Files to leave out of the copy of the application's folder, as gitignore patterns."
+    )
     pip: list[str] | str = option(
         [], "Packages for a virtual environment: a list, or a requirements file."
     )

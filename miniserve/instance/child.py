@@ -24,9 +24,13 @@ class Launch(Message):
     task: StartReplica | Build | None = None
     """The controller's command, for a replica or a builder."""
     archive: str | None = None
-    """The path of the source's archive on this node, or of its unpacked working_dir."""
+    """The path of the unpacked working_dir on this node."""
+    tree: str | None = None
+    """The root of the rest of the snapshot on this node. See `app/snapshot/tree.py`."""
     pickled: str | None = None
     """The path of the pickled deployment on this node, if it came from `serve.run`."""
+    definitions: str | None = None
+    """The path of the other definitions of the script that called `serve.run`."""
 
 
 def start_up(parent: socket.socket) -> Launch:

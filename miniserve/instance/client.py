@@ -11,13 +11,16 @@ import os
 import time
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
 from miniserve.instance import home
 from miniserve.instance.deploy_result import DeployResult
 from miniserve.wire.auth import client_context
+
+if TYPE_CHECKING:
+    from miniserve.instance.settings import NodeSettings
 
 Json = dict[str, Any]
 
@@ -87,6 +90,13 @@ class Client:
                 "`miniserve start` or `miniserve run MODULE:APP`, or name one with --address."
             )
         return client
+
+    @classmethod
+    def of_node(cls, settings: "NodeSettings") -> "Client":
+        """Return a client for the instance that a node belongs to."""
+        host, port = settings.join or (settings.admin_host, settings.admin_port)
+        tls_ca = settings.tls_ca or settings.tls_cert
+        return cls(host, port, settings.token, tls_ca, uses_tls=bool(tls_ca))
 
     @classmethod
     def _at_address(cls, address: str) -> "Client":

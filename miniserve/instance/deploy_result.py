@@ -38,5 +38,7 @@ class DeployResult(TypedDict):
     http_options: list[str]
     """Each HTTP option that changes, in words."""
     warnings: list[str]
+    added_files: NotRequired[list[str]]
+    """The paths of the code that a builder has copied from the head's disk, if there is any."""
     last_event: int
     """The id of the last event before the change. The events after it describe the rollout."""

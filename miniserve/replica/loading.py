@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from miniserve import _context
 from miniserve.app import graph, importing, stored_pickles
+from miniserve.app.script_loading import Script
+from miniserve.app.snapshot.activation import activate
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.child import Launch
 from miniserve.wire.messages import StartReplica
@@ -21,16 +23,26 @@ class BoundDeployment(NamedTuple):
 def load_deployment(command: StartReplica, launch: Launch) -> BoundDeployment:
     """Import the application by its import path, or else unpickle what `serve.run` sent."""
     source = command.spec.source
-    importing.set_up_paths(source, launch.archive)
+    activate(source, launch)
+    if not source.import_path:
+        return _unpickle(launch)
     _context.is_importing = True
-    if source.import_path:
-        app = importing.load_application(source.import_path, source.args)
-        deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, command.app))
-        by_name = {deployment.name: deployment for deployment in deployments}
-        deployment = by_name[command.spec.name]
-        bound = BoundDeployment(deployment.func_or_class, deployment.args, deployment.kwargs)
-    else:
-        assert launch.pickled is not None
-        bound = BoundDeployment(*stored_pickles.loads(Path(launch.pickled).read_bytes()))
+    app = importing.load_application(source.import_path, source.args)
     _context.is_importing = False
-    return bound
+    deployments = graph.flatten(app, lambda callee: DeploymentHandle(callee, command.app))
+    by_name = {deployment.name: deployment for deployment in deployments}
+    deployment = by_name[command.spec.name]
+    return BoundDeployment(deployment.func_or_class, deployment.args, deployment.kwargs)
+
+
+def _unpickle(launch: Launch) -> BoundDeployment:
+    assert launch.pickled is not None
+    _context.is_unpickling = True
+    if launch.definitions:
+        script = Script(launch.pickled, launch.definitions)
+        script.expose()
+        loaded = script.load_deployment()
+    else:
+        loaded = stored_pickles.loads(Path(launch.pickled).read_bytes())
+    _context.is_unpickling = False
+    return BoundDeployment(*loaded)

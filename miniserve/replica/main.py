@@ -119,9 +119,7 @@ class Replica:
         )
         current.use(router)
         self._tasks.start_soon(router.run)
-        host, port = settings.join or (settings.admin_host, settings.admin_port)
-        tls_ca = settings.tls_ca or settings.tls_cert
-        client.own = client.Client(host, port, settings.token, tls_ca, uses_tls=bool(tls_ca))
+        client.own = client.Client.of_node(settings)
 
     async def _start_up(self, bound: BoundDeployment) -> None:
         _context.announce_models = self._slots.announce_models

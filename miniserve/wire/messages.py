@@ -135,7 +135,7 @@ class Shutdown(Message):
 
 
 class Build(Question):
-    """Import an application in a builder. The answer's value has a `spec` and `warnings`."""
+    """Import an application in a builder. The answer has `spec`, `warnings` and `added_files`."""
 
     app: str
     source: Source

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import anyio
@@ -32,31 +32,42 @@ class BlobCache:
     def unpin(self, owner: object) -> None:
         self._pins.pop(owner, None)
 
-    async def get(self, name: str, *, unpack: bool) -> str:
-        """The path of a blob's file, or with `unpack` of a folder that holds its contents."""
+    async def file(self, name: str) -> str:
+        """The path of a file with the blob's bytes."""
         path = self._folder / name
-        if unpack:
-            path = self._folder / f"{name}.d"
         async with self._fetch_locks[name]:
             if not path.exists():
                 data = await self._fetch(name)
-                pinned = set().union(*self._pins.values())
-                await anyio.to_thread.run_sync(
-                    self._store, path, data, unpack, pinned, limiter=self._single_writer
-                )
+                await self._store(path, lambda draft: draft.write_bytes(data))
         return str(path)
 
-    def _store(self, path: Path, data: bytes, unpack: bool, pinned: set[str]) -> None:
-        """Make room, and write a blob so that its path appears only when it is complete."""
-        self._folder.mkdir(exist_ok=True)
-        self._evict(pinned)
-        draft = path.with_suffix(".draft")
-        shutil.rmtree(draft, ignore_errors=True)  # A full disk may have left one.
-        if unpack:
-            archive.unpack(data, draft)
-        else:
-            draft.write_bytes(data)
-        draft.rename(path)
+    async def unpacked(self, name: str, archives: Mapping[str, str]) -> str:
+        """The path of a folder that is pinned as `name`. `archives` has each blob's place in it."""
+        path = self._folder / f"{name}.d"
+        async with self._fetch_locks[name]:
+            if not path.exists():
+                contents = [(await self._fetch(blob), place) for blob, place in archives.items()]
+
+                def unpack(draft: Path) -> None:
+                    for data, place in contents:
+                        archive.unpack(data, draft / place)
+
+                await self._store(path, unpack)
+        return str(path)
+
+    async def _store(self, path: Path, write: Callable[[Path], object]) -> None:
+        """Make room, and write a file or a folder so that it appears only when it is complete."""
+        pinned = set().union(*self._pins.values())
+
+        def store() -> None:
+            self._folder.mkdir(exist_ok=True)
+            self._evict(pinned)
+            draft = path.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)  # A full disk may have left one.
+            write(draft)
+            draft.rename(path)
+
+        await anyio.to_thread.run_sync(store, limiter=self._single_writer)
 
     def _evict(self, pinned: set[str]) -> None:
         oldest_first = sorted(self._folder.iterdir(), key=os.path.getmtime)

@@ -7,8 +7,6 @@ import anyio
 
 from miniserve.exceptions import MiniserveError
 from miniserve.instance import entry_points
-from miniserve.instance.child import Launch
-from miniserve.instance.settings import NodeSettings
 from miniserve.wire.messages import Answer, Build, Message
 from miniserve.worker.environments import Environment, Environments
 from miniserve.worker.logs import NodeLogs
@@ -20,10 +18,7 @@ _BUILD_TIMEOUT_S = 600
 class Builders:
     """Answers each of the controller's Build questions with a new builder."""
 
-    def __init__(
-        self, settings: NodeSettings, spawner: Spawner, environments: Environments, logs: NodeLogs
-    ) -> None:
-        self._settings = settings
+    def __init__(self, spawner: Spawner, environments: Environments, logs: NodeLogs) -> None:
         self._spawner = spawner
         self._environments = environments
         self._logs = logs
@@ -32,9 +27,7 @@ class Builders:
         """Return the builder's answer, or an answer that says why it gave none."""
         owner = object()
         try:
-            environment = await self._environments.prepare(
-                owner, build.source, pickled=None, reservation=None
-            )
+            environment = await self._environments.prepare(owner, build, reservation=None)
             answer = await self._run_builder(build, environment)
         except Exception as error:  # One application's failure must not end the node.
             return Answer(ref=build.ref, error=str(error) or repr(error))
@@ -46,7 +39,7 @@ class Builders:
         received: list[Message] = []
         builder = await self._spawner.spawn(
             entry_points.BUILDER,
-            Launch(settings=self._settings, task=build, archive=environment.archive),
+            environment.launch,
             self._logs.for_process("builder", build.app),
             on_message=lambda channel, message: received.append(message),
             setup=environment.setup,

@@ -6,9 +6,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from miniserve.app.snapshot import tree
 from miniserve.instance import home
+from miniserve.instance.child import Launch
 from miniserve.instance.settings import NodeSettings
-from miniserve.spec import Source
+from miniserve.spec import DeploymentSpec, Source, digest
+from miniserve.wire.messages import Build, StartReplica
 from miniserve.worker import variables, virtualenvs
 from miniserve.worker.blobs import BlobCache
 from miniserve.worker.spawner import ProcessSetup
@@ -19,10 +22,8 @@ from miniserve.worker.variables import Reservation
 class Environment:
     """What a process starts with on this node."""
 
-    archive: str | None
-    """The snapshot of the code, or the folder into which a working_dir was unpacked."""
-    pickled: str | None
-    """The pickled deployment from `serve.run`."""
+    launch: Launch
+    """Its first message, with the paths of its code."""
     setup: ProcessSetup
 
 
@@ -32,37 +33,48 @@ class Environments:
     def __init__(
         self, settings: NodeSettings, fetch_blob: Callable[[str], Awaitable[bytes]]
     ) -> None:
+        self._settings = settings
         self._blobs = BlobCache(Path(settings.blobs_folder), fetch_blob)
         self._virtualenvs_folder = Path(settings.home, home.ENVIRONMENTS_FOLDER)
 
     async def prepare(
-        self, owner: object, source: Source, pickled: str | None, reservation: Reservation | None
+        self, owner: object, task: StartReplica | Build, reservation: Reservation | None
     ) -> Environment:
         """Fetch the blobs and install the packages. Raises MiniserveError or OSError.
 
         Whether or not this succeeds, call `release(owner)` once no process needs the result.
         """
-        self._blobs.pin(owner, {name for name in (source.archive, pickled) if name})
-        archive_path = None
-        if source.archive:
-            archive_path = await self._blobs.get(source.archive, unpack=source.is_working_dir)
-        setup = await self._setup_for(source, archive_path, reservation)
-        pickled_path = None
-        if pickled:
-            pickled_path = await self._blobs.get(pickled, unpack=False)
-        return Environment(archive_path, pickled_path, setup)
+        if isinstance(task, Build):
+            spec = DeploymentSpec(name=task.app, source=task.source)
+        else:
+            spec = task.spec
+        source = spec.source
+        tree_archives = _archives_of_tree(source)
+        tree_name = digest(tree_archives)
+        self._blobs.pin(owner, {tree_name, *spec.blobs})
+
+        launch = Launch(settings=self._settings, task=task)
+        if tree_archives:
+            launch.tree = await self._blobs.unpacked(tree_name, tree_archives)
+        if source.archive and source.is_working_dir:
+            launch.archive = await self._blobs.unpacked(source.archive, {source.archive: ""})
+        if spec.pickled:
+            launch.pickled = await self._blobs.file(spec.pickled)
+        if spec.definitions:
+            launch.definitions = await self._blobs.file(spec.definitions)
+        return Environment(launch, await self._setup_for(source, launch.archive, reservation))
 
     def release(self, owner: object) -> None:
         self._blobs.unpin(owner)
 
     async def _setup_for(
-        self, source: Source, archive_path: str | None, reservation: Reservation | None
+        self, source: Source, working_dir: str | None, reservation: Reservation | None
     ) -> ProcessSetup:
         app_folder = source.folder or source.cwd
         working_folder = None
-        if archive_path and source.is_working_dir:
-            app_folder = archive_path
-            working_folder = archive_path
+        if working_dir:
+            app_folder = working_dir
+            working_folder = working_dir
         elif os.path.isdir(source.cwd):  # It may exist only on the machine that deployed.
             working_folder = source.cwd
 
@@ -77,3 +89,11 @@ class Environments:
         return await virtualenvs.with_packages(
             setup, source.pip, list(source.env_vars), app_folder, self._virtualenvs_folder
         )
+
+
+def _archives_of_tree(source: Source) -> dict[str, str]:
+    """From each archive of the snapshot's tree to the folder in the tree that it is unpacked in."""
+    archives = {}
+    if source.archive and not source.is_working_dir:
+        archives[source.archive] = tree.FILES + os.path.abspath(source.folder)
+    return archives | dict.fromkeys(source.extra_archives, "")

@@ -46,7 +46,7 @@ class Worker:
         self._supervisor = Supervisor(settings, self._state, spawner, logs)
         self._link = ControllerLink(settings, self._state, self._replicas, self._handle_message)
         self._environments = Environments(settings, self._link.fetch_blob)
-        self._builders = Builders(settings, spawner, self._environments, logs)
+        self._builders = Builders(spawner, self._environments, logs)
         self._tasks: TaskGroup
 
     async def run(self) -> None:

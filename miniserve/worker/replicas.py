@@ -29,7 +29,6 @@ from collections.abc import Callable
 import anyio
 
 from miniserve.instance import entry_points
-from miniserve.instance.child import Launch
 from miniserve.instance.settings import NodeSettings
 from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
@@ -94,18 +93,11 @@ class ReplicaProcess:
         self._report_exit(error)
 
     async def _spawn(self, spawner: Spawner, environments: Environments) -> Child:
-        spec = self._command.spec
         reservation = Reservation(self._command.cpus, self._command.gpus)
-        environment = await environments.prepare(self, spec.source, spec.pickled, reservation)
-        launch = Launch(
-            settings=self._settings,
-            task=self._command,
-            archive=environment.archive,
-            pickled=environment.pickled,
-        )
+        environment = await environments.prepare(self, self._command, reservation)
         return await spawner.spawn(
             entry_points.REPLICA,
-            launch,
+            environment.launch,
             self._output,
             on_message=self._handle_message,
             setup=environment.setup,

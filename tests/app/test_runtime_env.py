@@ -112,7 +112,7 @@ def test_a_snapshot_has_the_python_files_and_no_environment_and_survives_odd_ent
     (tmp_path / "itself.py").symlink_to("itself.py")
     os.mkfifo(tmp_path / "pipe.py")
     data = archive.pack(str(tmp_path))
-    assert zipfile.ZipFile(io.BytesIO(data)).namelist() == kept
+    assert zipfile.ZipFile(io.BytesIO(data)).namelist() == [*kept, "parts/loop"]
     os.utime(tmp_path / "main.py", (0, 0))
     assert archive.pack(str(tmp_path)) == data
 

@@ -6,12 +6,13 @@ application. The command never imports the user's code: a builder on the head do
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from miniserve.app import archive, git
+from miniserve.app import git
+from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING, capture_app
 from miniserve.cli.inputs import flags
 from miniserve.cli.output.console import warn
 from miniserve.exceptions import ConfigError
@@ -29,6 +30,8 @@ class Submission:
     folders: list[str]
     """Where the config's modules are looked for, in order."""
     config_file: Path | None = None
+    on_copied: Callable[[Iterable[str]], None] = lambda paths: None
+    """Is told the paths of the files that a deploy copies, also if the deploy then fails."""
 
     @property
     def app_names(self) -> list[str]:
@@ -50,20 +53,26 @@ class Submission:
         if options.get("canary") or any(app.get("canary") for app in self.config["applications"]):
             client.require_deploy_options("a canary")
 
-        sources = self._upload_code(client)
+        sources, warnings = self._upload_code(client)
         body: Json = {"sources": sources, "prune": prune, "dry_run": dry_run}
         if client.knows_deploy_options():
             body["options"] = options | {"git_commits": _git_commits(sources)}
-        elif "message" in options:
-            warn("the instance runs an earlier release of miniserve, which keeps no --message.")
+        else:
+            if "message" in options:
+                warn("the instance runs an earlier release of miniserve, which keeps no --message.")
+            if any("extra_archives" in source for source in sources.values()):
+                warn(NO_EXTRAS_WARNING)
         result: DeployResult = self._submit(client, "deploy", body, began_at)
+        self.on_copied(result.get("added_files", []))
+        # A builder on this machine gives the same warnings.
+        result["warnings"] += [text for text in warnings if text not in result["warnings"]]
         return result
 
     def build(self, client: Client) -> Json:
         """Return the config with the options that the code sets. Nothing is deployed."""
         began_at = time.monotonic()
-        body = {"sources": self._upload_code(client)}
-        config: Json = self._submit(client, "build", body, began_at)
+        sources, _ = self._upload_code(client)
+        config: Json = self._submit(client, "build", {"sources": sources}, began_at)
         return config
 
     def _submit(self, client: Client, path: str, fields: Json, began_at: float) -> Any:
@@ -73,22 +82,27 @@ class Submission:
         except ConfigError as error:
             raise self._explain(error) from None
 
-    def _upload_code(self, client: Client) -> dict[str, Json]:
-        """Upload each application's code, and return the fields of its Source by its name."""
+    def _upload_code(self, client: Client) -> tuple[dict[str, Json], list[str]]:
+        """Upload each application's code. Return each Source by its name, and the warnings."""
         python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         sys_path = [os.path.abspath(folder) for folder in python_path if folder]
         sources = {}
+        warnings = []
         errors = []
         for index, app in enumerate(self.config["applications"]):
             try:
-                source = archive.capture(app, self.folders + sys_path, client.upload)
+                capture = capture_app(app, self.folders, sys_path)
             except ConfigError as error:
                 errors.append(ConfigError(str(error), ["applications", index, "runtime_env"]))
                 continue
-            sources[self.app_names[index]] = source | {"sys_path": sys_path}
+            self.on_copied(capture.files)
+            for data in capture.blobs:
+                client.upload(data)
+            sources[self.app_names[index]] = capture.source
+            warnings += capture.warnings
         if errors:
             raise self._explain(ConfigError.combine(errors))
-        return sources
+        return sources, warnings
 
     def _explain(self, error: ConfigError) -> ConfigError:
         """Return the error in terms of what the user wrote: a line in a file, or flags."""

@@ -4,12 +4,12 @@ The builder is a separate process, so the controller never imports the user's co
 """
 
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import anyio
 import anyio.to_thread
 
-from miniserve.app import archive
+from miniserve.app.snapshot.capture import capture_app
 from miniserve.config import ApplicationConfig, ServeConfig
 from miniserve.config.base import LENIENT
 from miniserve.controller.admin.specs import apply_config
@@ -33,6 +33,8 @@ class BuildResult:
     specs: list[AppSpec] = field(default_factory=list)
     """One for each application, in the order of the config."""
     warnings: list[str] = field(default_factory=list)
+    added_files: list[str] = field(default_factory=list)
+    """As in `DeployResult`."""
 
 
 class Builds:
@@ -54,14 +56,16 @@ class Builds:
 
         async def build_app(index: int, app: ApplicationConfig) -> None:
             try:
-                built, warnings = await self._run_builder(app, sources.get(app.name))
+                answer = await self._run_builder(app, sources.get(app.name))
+                built = AppSpec.model_validate(answer["spec"], context=LENIENT)
                 spec = apply_config(built, app)
             except MiniserveError as error:
                 errors[index] = error
                 return
             spec.logging_config = app.logging_config or config.logging_config
             specs[index] = spec
-            result.warnings += warnings
+            result.warnings += answer["warnings"]
+            result.added_files += answer["added_files"]
 
         async with anyio.create_task_group() as tasks:
             for index, app in enumerate(config.applications):
@@ -71,10 +75,8 @@ class Builds:
         result.specs = [specs[index] for index in sorted(specs)]
         return result
 
-    async def _run_builder(
-        self, app: ApplicationConfig, source: Source | None
-    ) -> tuple[AppSpec, list[str]]:
-        """Return the spec that the code describes, and the builder's warnings."""
+    async def _run_builder(self, app: ApplicationConfig, source: Source | None) -> dict[str, Any]:
+        """Return the value of the builder's answer."""
         if source is None:
             source = await self._capture_on_head(app)
         source = source.model_copy(
@@ -86,10 +88,12 @@ class Builds:
         )
         try:
             head = await self._head_channel()
-            answer = await head.ask(Build(app=app.name, source=source), _BUILD_TIMEOUT_S)
+            answer: dict[str, Any] = await head.ask(
+                Build(app=app.name, source=source), _BUILD_TIMEOUT_S
+            )
         except OSError:  # A lost link, or a timeout.
             raise MiniserveError("the head's worker did not answer.") from None
-        return AppSpec.model_validate(answer["spec"], context=LENIENT), answer["warnings"]
+        return answer
 
     async def _head_channel(self) -> Channel:
         """Wait for the head's worker to be connected. Raises TimeoutError if it is not."""
@@ -102,17 +106,15 @@ class Builds:
 
     async def _capture_on_head(self, app: ApplicationConfig) -> Source:
         """Snapshot the code of an application that came without an upload, from the head's disk."""
-        archives: list[bytes] = []
-        source_fields = await anyio.to_thread.run_sync(
-            archive.capture, app.model_dump(), self._code_folders(app.name), archives.append
-        )
+        folders = self._code_folders(app.name)
+        capture = await anyio.to_thread.run_sync(capture_app, app.model_dump(), folders)
 
-        def store_archives() -> None:
-            for data in archives:
+        def store_blobs() -> None:
+            for data in capture.blobs:
                 self._cluster.store.put_blob(data)
 
-        await self._mailbox.ask(store_archives)
-        return Source(**source_fields)
+        await self._mailbox.ask(store_blobs)
+        return Source(**capture.source)
 
     def _code_folders(self, app_name: str) -> list[str]:
         """Return where the application's code was before, then where the instance started."""

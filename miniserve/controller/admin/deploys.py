@@ -16,6 +16,7 @@ from miniserve.controller.admin.deploy_options import (
     ignored_canary_warnings,
     refuse_checks_without_http,
 )
+from miniserve.controller.admin.earlier_snapshots import keep_unchanged_versions
 from miniserve.controller.admin.spec_diff import diff_specs
 from miniserve.controller.admin.specs import batch_size_warnings, check_route_prefixes, finalize
 from miniserve.controller.core import Controller
@@ -75,6 +76,8 @@ class Deploys:
             def store() -> DeployResult:
                 result = self._store_deploy(built.specs, pending, dry_run=dry_run)
                 result["warnings"] += built.warnings
+                if built.added_files:
+                    result["added_files"] = built.added_files
                 result["warnings"] += self._ignored_option_warnings(config)
                 if change.sets_http_options and pending.has_outdated_http_options:
                     result["warnings"].append("a later deploy set http_options, so those stay.")
@@ -154,7 +157,12 @@ class Deploys:
         specs = []
         for spec in built_specs:
             spec.logging_config = spec.logging_config or self._cluster.settings.logging_config
-            specs.append(finalize(spec, self._current_spec(spec.name)))
+            current = self._current_spec(spec.name)
+            finalized = finalize(spec, current)
+            if current is not None:
+                record = self._controller.apps[spec.name].record
+                finalized = keep_unchanged_versions(finalized, record, self._cluster.store)
+            specs.append(finalized)
 
         names = {spec.name for spec in specs}
         left_out = [

@@ -13,6 +13,7 @@ from miniserve.spec import AppSpec, DeploymentSpec, digest
 # The fields of Source that a user would recognise as a cause of a restart, with their labels.
 _SOURCE_LABELS = {
     "archive": "code",
+    "extra_archives": "code",
     "import_path": "import_path",
     "args": "args",
     "env_vars": "env_vars",
@@ -86,7 +87,7 @@ def _changed_source(old: DeploymentSpec, new: DeploymentSpec) -> list[str]:
     ]
     if old.pickled != new.pickled or old.pickled_code != new.pickled_code:
         labels.append("code or arguments")
-    return labels
+    return list(dict.fromkeys(labels))
 
 
 def _format_value(value: Any) -> str:

@@ -102,7 +102,7 @@ class AppRegistry:
         self.apps[name].replace_record(record)
         self._cluster.record_event("deploy", message, app=name)
 
-    def _blobs_in_use(self) -> set[str | None]:
+    def _blobs_in_use(self) -> set[str]:
         """The blobs of every spec that runs, or that a rollback could return to."""
         specs = [deployment.spec for deployment in self.deployments()]
         for app in self.apps.values():
@@ -112,7 +112,7 @@ class AppRegistry:
             for app_spec in app_specs:
                 if app_spec is not None:
                     specs += app_spec.deployments
-        return {spec.source.archive for spec in specs} | {spec.pickled for spec in specs}
+        return {name for spec in specs for name in spec.blobs}
 
     # The pass
 
