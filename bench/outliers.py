@@ -1,23 +1,20 @@
 """Outlier ejection on a real instance, each case against its bound.
 
-    python bench/outliers.py [raising] [slow] [crowded] [uneven] [--minutes 10]
+    python bench/outliers.py [raising] [slow] [crowded] [uneven]
 
 With no name it runs all four. `uneven` takes ten minutes. It fails if any case misses its bound.
 """
 
-import argparse
-import contextlib
-import io
 import random
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.harness import Instance, wait_until
+from bench.cases import run_cases
+from tests.support.harness import wait_until
 
 APP = """
 @serve.deployment(num_replicas=4)
@@ -83,7 +80,7 @@ def ejections(instance):
     return [event for event in instance.events() if "is ejected from routing" in event["message"]]
 
 
-def raising(instance, options):
+def raising(instance):
     instance.serve(APP)
     has_passed = True
     for rate in (40, 20):
@@ -101,7 +98,7 @@ def raising(instance, options):
     return has_passed
 
 
-def slow(instance, options):
+def slow(instance):
     instance.serve(APP)
     oldest = instance.pids()[0]
     instance.open_gate(f"slow-{oldest}")
@@ -112,7 +109,7 @@ def slow(instance, options):
     return count <= 12
 
 
-def crowded(instance, options):
+def crowded(instance):
     instance.serve(CROWDED_APP)
     with instance.traffic(clients=6) as traffic:
         time.sleep(60)
@@ -120,42 +117,19 @@ def crowded(instance, options):
     return not ejections(instance)
 
 
-def uneven(instance, options):
+def uneven(instance, minutes=10):
     instance.start()
     for name in UNEVEN_TRAFFIC:
         instance.deploy(APP, "--name", name, "--route-prefix", f"/{name}")
     with ThreadPoolExecutor() as threads:
         futures = []
         for name, (rate, length_s) in UNEVEN_TRAFFIC.items():
-            count = int(rate * 60 * options.minutes)
+            count = int(rate * 60 * minutes)
             futures.append(threads.submit(send, instance, rate, count, length_s, f"/{name}"))
     answered = sum(answer.status == 200 for future in futures for answer in future.result())
     print(f"uneven: {len(ejections(instance))} ejections in {answered} requests")
     return not ejections(instance)
 
 
-def main():
-    cases = {case.__name__: case for case in (raising, slow, crowded, uneven)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(cases))
-    parser.add_argument("--minutes", type=float, default=10, help="the length of `uneven`")
-    options = parser.parse_args()
-    unknown = set(options.names) - set(cases)
-    if unknown:
-        parser.error(f"there is no case {unknown.pop()!r}")
-    missed = []
-    for name in options.names or cases:
-        with tempfile.TemporaryDirectory() as folder:
-            instance = Instance(Path(folder))
-            try:
-                if not cases[name](instance, options):
-                    missed.append(name)
-            finally:
-                with contextlib.redirect_stdout(io.StringIO()):  # It prints all that it has logged.
-                    instance.__exit__()
-    if missed:
-        sys.exit(f"Missed: {', '.join(missed)}")
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, raising, slow, crowded, uneven)

@@ -5,7 +5,6 @@
 With no name it runs all five. It fails if any misses its bound.
 """
 
-import argparse
 import asyncio
 import contextlib
 import json
@@ -15,7 +14,6 @@ import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -24,7 +22,8 @@ import psutil
 import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.harness import Instance, wait_until
+from bench.cases import run_cases
+from tests.support.harness import wait_until
 
 APP = """
 @serve.deployment(max_ongoing_requests={slots}, max_queued_requests={queue})
@@ -182,27 +181,5 @@ def cycles(instance, warm_up=10, count=200):
     return is_flat(what, before, after) and not traffic.failures and has - had < 20
 
 
-def quietly(function):
-    with contextlib.redirect_stdout(None):
-        function()
-
-
-def main():
-    checks = {check.__name__: check for check in (overload, idle, steady, million, cycles)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(checks))
-    names = parser.parse_args().names or [*checks]
-    if unknown := set(names) - set(checks):
-        parser.error(f"there is no check {unknown.pop()!r}")
-    missed = []
-    for name in names:
-        with contextlib.ExitStack() as stack:
-            instance = Instance(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            # As it ends, an instance prints all that it has logged.
-            stack.callback(quietly, instance.__exit__)
-            missed += [name] * (not checks[name](instance))
-    sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, overload, idle, steady, million, cycles)

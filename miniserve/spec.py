@@ -256,6 +256,8 @@ class ReplicaConfig(Record):
     health_check_period_s: float
     health_check_timeout_s: float
     logging_config: LoggingConfig | None = None
+    max_replica_memory: int | None = None
+    """The replica's worker enforces this."""
 
     @property
     def id(self) -> str:

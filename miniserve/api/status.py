@@ -30,6 +30,15 @@ class Status(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class Problem:
+    """Something that is wrong with a deployment's requests or replicas, whatever its status."""
+
+    kind: str
+    """One of "failing", "shedding", "stuck", "ejected", "over memory" or "cannot be placed"."""
+    message: str
+
+
+@dataclass(frozen=True)
 class DeploymentStatus:
     """The status of one deployment."""
 
@@ -39,6 +48,7 @@ class DeploymentStatus:
     replica_states: dict[Status, int]
     """The number of replicas in each state. A state that no replica is in is absent."""
     message: str
+    problems: list[Problem] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -95,4 +105,5 @@ def _parse_deployment(deployment: dict[str, Any]) -> DeploymentStatus:
         status_trigger=deployment["status_trigger"],
         replica_states=dict(replica_states),
         message=deployment["message"],
+        problems=[Problem(one["kind"], one["message"]) for one in deployment.get("problems", [])],
     )

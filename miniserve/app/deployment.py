@@ -51,6 +51,7 @@ class DeploymentOptions(TypedDict, total=False):
     max_latency_ratio: float | None
     health_check_period_s: float
     health_check_timeout_s: float
+    max_replica_memory: float | str | None
     graceful_shutdown_timeout_s: float
     graceful_shutdown_wait_loop_s: float
     logging_config: LoggingConfig | dict[str, Any] | None

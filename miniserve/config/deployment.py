@@ -3,7 +3,13 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.autoscaling import AutoscalingConfig
@@ -28,6 +34,8 @@ AUTO_SCALING = AutoscalingConfig(min_replicas=1, max_replicas=100)
 # A replica needs a node that has its accelerator type, but does not use that resource up. It
 # reserves a token amount, so that 1,000 replicas fit into one unit.
 _ACCELERATOR_DEMAND = 0.001
+# No Python process is this small, so a lower limit was meant in another unit.
+_MIN_MEMORY_LIMIT = 10**6
 
 
 def check_fraction(value: Any) -> Any:
@@ -38,6 +46,18 @@ def check_fraction(value: Any) -> Any:
     if has_percent_sign or is_out_of_range:
         raise ValueError("should be a fraction above 0 and at most 1 (20% is written 0.2)")
     return value
+
+
+def parse_memory_limit(value: Any) -> int:
+    """The bytes in a number, or in text such as "512MiB"."""
+    advice = "should be a number of bytes, or a size such as '512MiB' or '2GB', of at least 1MB"
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(value))
+    except (ValueError, OverflowError):
+        raise ValueError(advice) from None
+    if size < _MIN_MEMORY_LIMIT:
+        raise ValueError(advice)
+    return size
 
 
 class ActorOptions(Options):
@@ -53,7 +73,7 @@ class ActorOptions(Options):
         None, "The GPUs to reserve: a fraction of one device, or a whole number of devices."
     )
     memory: Amount | None = option(
-        None, "The bytes of memory to reserve. The amount is not enforced as a limit."
+        None, "The bytes of memory to reserve. For a limit, see max_replica_memory."
     )
     resources: dict[str, Amount] | None = option(
         None, "The amounts of custom resources to reserve, by name."
@@ -162,9 +182,22 @@ class DeploymentConfig(Options):
     )
     health_check_period_s: Float = option(10.0, "The time between health checks.", gt=0)
     health_check_timeout_s: Float = option(
-        30.0, "A health check fails if it takes longer than this.", gt=0
+        30.0,
+        "A health check fails if it takes longer than this. A replica is stuck if calls whose "
+        "callers have left hold all its slots for this long.",
+        gt=0,
     )
-    graceful_shutdown_timeout_s: Float = option(20.0, "How long a replica may take to drain.", ge=0)
+    max_replica_memory: Annotated[int, BeforeValidator(parse_memory_limit)] | None = option(
+        None,
+        "A replica is replaced if it and its child processes use more memory than this: bytes, or "
+        "a size such as `512MiB` or `2GB`.",
+    )
+    graceful_shutdown_timeout_s: Float = option(
+        20.0,
+        "How long a replica may take to drain. If unset, an automatic scale-down first waits up to "
+        "an hour for running requests.",
+        ge=0,
+    )
     graceful_shutdown_wait_loop_s: Float = option(
         2.0, "No effect: a replica exits as soon as its work ends.", ge=0
     )

@@ -45,14 +45,14 @@ class CallStats:
 
     @property
     def errors(self) -> int:
-        return _count_errors(self.statuses)
+        return count_errors(self.statuses)
 
     def add(self, statuses: Mapping[str, int], duration_counts: list[int], sum_s: float) -> None:
         self.statuses.update(statuses)
         self.durations.add(duration_counts, sum_s)
         self._durations_this_second.add(duration_counts, sum_s)
         self._calls_this_second += sum(statuses.values())
-        self._errors_this_second += _count_errors(statuses)
+        self._errors_this_second += count_errors(statuses)
 
     def end_second(self, span_s: float) -> Figures:
         """Close the present second, which really lasted `span_s`, and return its figures."""
@@ -92,6 +92,6 @@ class CallStats:
         )
 
 
-def _count_errors(statuses: Mapping[str, int]) -> int:
+def count_errors(statuses: Mapping[str, int]) -> int:
     """How many calls failed through the service's fault: any 5xx, and 408 for a timeout."""
     return sum(count for status, count in statuses.items() if status >= "500" or status == "408")

@@ -138,8 +138,11 @@ class Replica(Stored):
     """False if it is leaving, and another deployment needs its resources. See `scale_down.py`."""
     blockage: Blockage | None = Field(default=None, exclude=True)
     """As in its worker's latest report, which a new controller gets again."""
+    memory_warning: str = Field(default="", exclude=True)
+    """As in its worker's latest report."""
     has_had_call: bool = Field(default=False, exclude=True)
     """As in its worker's latest report."""
+    last_traceback_at: float = Field(default=0, exclude=True)
     last_traceback: str = Field(default="", exclude=True)
     """The latest exception of one of its handlers."""
 

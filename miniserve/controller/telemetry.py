@@ -33,6 +33,7 @@ class UserTelemetry:
         if replica is None:
             return
         replica.last_traceback = error.traceback
+        replica.last_traceback_at = self._cluster.now
         origin = {"time": self._cluster.now, "app": replica.app, "deployment": replica.deployment}
         self.errors.append(origin | error.model_dump())
 

@@ -20,6 +20,8 @@ class Totals:
     def __init__(self) -> None:
         self.calls = CallStats()
         self.queue_waits = Histogram()
+        self.shed = 0
+        self.abandoned = 0
         self.by_version: dict[str, CallStats] = {}
         """The calls that reached a replica, without queueing. The least recently used is first."""
 
@@ -27,6 +29,8 @@ class Totals:
         """Count a router's report. `app_versions` has an entry for each of its revisions."""
         self.calls.add(load.statuses, load.latencies, load.latency_s)
         self.queue_waits.add(load.waits, load.wait_s)
+        self.shed += load.shed
+        self.abandoned += load.abandoned
         for part in load.revisions:
             version = app_versions[part.version]
             if version is None:

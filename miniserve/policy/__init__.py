@@ -11,6 +11,8 @@ therefore run the same code, and tests need no processes.
     waiting_line.py   which queued call goes next, and which are shed
     patience.py       how long calls may wait, judging by the clients that give up
     priority.py       how priorities share slots
+    memory.py         whether to replace a replica that is over its memory limit
+    problems.py       whether a deployment is failing or shedding
     stop_order.py     which replicas to stop first
     placement.py      which node a replica runs on
     resources.py      how amounts are rounded, and how GPUs are shared

@@ -70,6 +70,8 @@ class Meter:
         self._arrivals = 0
         self._shed = 0
         self._abandoned = 0
+        self._unanswered = 0
+        self._cut_off: Counter[str] = Counter()
         # Only for calls that waited or were never sent. `end_span` adds the others.
         self._latencies: list[float] = []
         self._waits: list[float] = []
@@ -97,6 +99,10 @@ class Meter:
     def record_shed(self) -> None:
         """Count a call that the queue has refused. It must also pass through `record_end`."""
         self._shed += 1
+
+    def record_cut_off(self, replica_id: str) -> None:
+        """Count a call that is lost with its replica. It must also pass through `record_end`."""
+        self._cut_off[replica_id] += 1
 
     def record_end(self, call: Call, version: str | None, now: float) -> None:
         """Record a call that ended at a replica of `version`, or in the queue if that is None."""
@@ -126,6 +132,8 @@ class Meter:
             has_left_early = status == CLIENT_LEFT and not call.first_byte_at
             if has_waited_long and (status == TIMED_OUT or has_left_early):
                 self._abandoned += 1
+            elif has_left_early:
+                self._unanswered += 1
         if call.sent_at == call.arrived_at:
             served.unqueued_times.append(latency_s)
         else:
@@ -140,6 +148,7 @@ class Meter:
         queued: int,
         running_by_version: Mapping[str, int],
         oldest_s: float,
+        awaited_s: dict[str, float],
     ) -> DeploymentLoad | None:
         """Sum up the span and begin the next. Returns None if no call was in flight during it."""
         if not self._peak:
@@ -165,8 +174,11 @@ class Meter:
             completed=statuses.total() - len(self._unserved_statuses),
             shed=self._shed,
             abandoned=self._abandoned,
+            unanswered=self._unanswered,
             service_s=self._passed_on_refusal_s + sum(revision.service_s for revision in revisions),
             oldest_s=oldest_s,
+            awaited_s=awaited_s,
+            cut_off=self._cut_off,
             statuses=statuses,
             latencies=_histogram(self._latencies),
             latency_s=sum(self._latencies),

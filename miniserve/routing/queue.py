@@ -109,14 +109,20 @@ class DeploymentQueue:
         """Return the load since the previous report, or None if there was none."""
         running_by_version: Counter[str] = Counter()
         oldest_sent_at = now
+        awaited_s = {}
         if self._meter.in_flight:  # An idle deployment may have many replicas to loop over.
             for replica in self._replicas.values():
                 if replica.calls:
                     running_by_version[replica.version] += len(replica.calls)
                     oldest_call = next(iter(replica.calls.values()))
                     oldest_sent_at = min(oldest_sent_at, oldest_call.sent_at)
+                    awaited_call = replica.oldest_awaited_call()
+                    if awaited_call is not None:
+                        awaited_s[replica.replica_id] = now - awaited_call.sent_at
         oldest_s = now - oldest_sent_at
-        return self._meter.end_span(self.key, now, self._line.count, running_by_version, oldest_s)
+        return self._meter.end_span(
+            self.key, now, self._line.count, running_by_version, oldest_s, awaited_s
+        )
 
     # Routes from the controller.
 
@@ -240,6 +246,10 @@ class DeploymentQueue:
         self._meter.record_end(call, replica.version, now)
         if self._line.count or self._line.has_limit:
             self._shedder.record_end(call, now)
+
+    def record_cut_off(self, replica: ConnectionToReplica) -> None:
+        """Count a call that is lost with its replica while its caller waits."""
+        self._meter.record_cut_off(replica.replica_id)
 
     def requeue(self, call: Call, replica: ConnectionToReplica) -> None:
         """Return a call that the replica has not begun to its original place in the queue."""

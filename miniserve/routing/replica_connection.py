@@ -62,6 +62,8 @@ class ConnectionOwner(Protocol):
 
     def send_next_call(self, replica: "ConnectionToReplica") -> None: ...
 
+    def record_cut_off(self, replica: "ConnectionToReplica") -> None: ...
+
     def release(self, call: Call, replica: "ConnectionToReplica") -> None: ...
 
     def requeue(self, call: Call, replica: "ConnectionToReplica") -> None: ...
@@ -114,6 +116,10 @@ class ConnectionToReplica(Member):
     def move_to(self, queue: ConnectionOwner) -> None:
         """Serve another queue from here on."""
         self._queue = queue
+
+    def oldest_awaited_call(self) -> Call | None:
+        """The oldest call at the replica that has not been cancelled."""
+        return next((call for call in self.calls.values() if not call.is_cancelled), None)
 
     def raise_priority(self, priority: int) -> None:
         """If this router is in the replica's line with a lower priority, ask with this one."""
@@ -183,6 +189,8 @@ class ConnectionToReplica(Member):
         self._disconnected.set()
         self._mark_unreachable()
         for call in list(self.calls.values()):
+            if not call.is_cancelled:
+                self._queue.record_cut_off(self)
             call.is_excused = True
             call.fail(ReplicaDiedError(f"Replica {self.replica_id} died during the call."))
             self._queue.release(call, self)

@@ -186,6 +186,8 @@ class ReplicaReport(Message):
     blockage: Blockage | None = None
     memory_excess: str = ""
     """A sentence, once the replica has grown past max_replica_memory."""
+    memory_warning: str = ""
+    """A sentence, while the replica is kept because that limit is too low for a fresh one."""
     has_had_call: bool = False
 
 
@@ -315,6 +317,8 @@ class DeploymentLoad(Record):
     Those that had reached a replica are also among `completed`. An older router counts neither
     these nor `shed`.
     """
+    unanswered: int = 0
+    """The other calls that lost their client at a replica, before any of the answer."""
     service_s: float = 0
     """The total time that the completed calls spent at replicas."""
     oldest_s: float = 0

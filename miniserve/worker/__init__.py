@@ -7,7 +7,7 @@ Start at `main.py` and `node.py`, which have the node's start-up and shutdown. T
     state.py            whether the node has joined, is leaving, or is stopping
     supervisor.py       keeps the controller and the proxies running
     controller_link.py  connects to the controller, and reports to it
-    replicas.py         runs one replica, with health.py and cpu.py
+    replicas.py         runs one replica, with health.py, cpu.py and memory.py
     builders.py         runs one builder
     environments.py     provides their code (blobs.py), their variables (variables.py) and their
                         pip packages (virtualenvs.py, requirements.py)

@@ -17,6 +17,7 @@ from miniserve.worker.claims import Listeners
 from miniserve.worker.controller_link import ControllerLink
 from miniserve.worker.environments import Environments
 from miniserve.worker.logs import NodeLogs
+from miniserve.worker.memory import MemoryWatch
 from miniserve.worker.replicas import ReplicaProcess
 from miniserve.worker.spawner import Spawner
 from miniserve.worker.state import NodeState
@@ -43,6 +44,7 @@ class Worker:
         self._on_ready = on_ready
         self._state = NodeState()
         self._replicas: dict[str, ReplicaProcess] = {}
+        self._memory_watch = MemoryWatch()
         self._supervisor = Supervisor(settings, self._state, spawner, logs)
         self._link = ControllerLink(settings, self._state, self._replicas, self._handle_message)
         self._environments = Environments(settings, self._link.fetch_blob)
@@ -70,6 +72,7 @@ class Worker:
             self._start_proxies()
         self._tasks.start_soon(self._link.run)
         self._tasks.start_soon(self._link.send_heartbeats)
+        self._tasks.start_soon(self._memory_watch.run)
 
     def _on_welcome(self, welcome: messages.Welcome) -> None:
         """Finish the start-up. The controller also sends Welcome after each reconnection."""
@@ -141,7 +144,9 @@ class Worker:
         if command.replica_id in self._replicas or self._state.is_stopping:
             return
         output = self._logs.for_process(command.replica_id, command.app, command.spec.name)
-        replica = ReplicaProcess(command, self._settings, output, self._link.send)
+        replica = ReplicaProcess(
+            command, self._settings, output, self._memory_watch, self._link.send
+        )
         self._replicas[command.replica_id] = replica
         self._tasks.start_soon(self._run_replica, replica)
 

@@ -17,6 +17,9 @@ Two more come from the replica, and are events that leave the state as it is:
     failed      The import, the constructor or the first health check raised. The process exits
                 next, and the worker puts the error in its `exited` report.
 
+The worker repeats its report, in the same state, when the replica has its first call, is blocked
+(`replica/stuck.py`) or has outgrown its memory limit (`memory.py`).
+
 In the controller, `Deployment.handle_report` turns these reports into the events of
 `controller/rollout/lifecycle.py`.
 """
@@ -33,7 +36,9 @@ from miniserve.instance.settings import NodeSettings
 from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
+    BlockageReport,
     ConfigureReplica,
+    FirstCall,
     HandlerError,
     Message,
     ReplicaMetrics,
@@ -46,6 +51,7 @@ from miniserve.worker.cpu import CPUMeter
 from miniserve.worker.environments import Environments
 from miniserve.worker.health import HealthChecker
 from miniserve.worker.logs.capture import ProcessLog
+from miniserve.worker.memory import MemoryFindings, MemoryGuard, MemoryWatch
 from miniserve.worker.spawner import Child, Spawner
 from miniserve.worker.variables import Reservation
 
@@ -58,6 +64,7 @@ class ReplicaProcess:
         command: StartReplica,
         settings: NodeSettings,
         output: ProcessLog,
+        memory_watch: MemoryWatch,
         send_to_controller: Callable[[Message], None],
     ) -> None:
         self.id = command.replica_id
@@ -75,6 +82,9 @@ class ReplicaProcess:
         self._has_been_ready = False
         self._health = HealthChecker(command.config, lambda: self.report.state == "ready")
         self._cpu: CPUMeter | None = None
+        self._memory_watch = memory_watch
+        self._memory_limit = command.config.max_replica_memory
+        self._memory: MemoryGuard | None = None
 
     async def run(self, spawner: Spawner, environments: Environments) -> None:
         """Start the process, watch it until it exits or must be killed, and report the exit."""
@@ -121,6 +131,7 @@ class ReplicaProcess:
     async def _clean_up(self, child: Child) -> None:
         child.kill()
         await child.wait()
+        self._stop_guarding_memory()
         with contextlib.suppress(OSError):
             os.unlink(self._settings.replica_socket(child.pid))
 
@@ -130,6 +141,7 @@ class ReplicaProcess:
             self._output.write(
                 "WARNING Killed at graceful_shutdown_timeout_s, with work unfinished."
             )
+            error = "It was killed at graceful_shutdown_timeout_s."
         if self.metrics:
             # Sent again because, of exited replicas, the controller keeps the latest to report.
             self._send_to_controller(self.metrics)
@@ -140,6 +152,11 @@ class ReplicaProcess:
 
     def configure(self, command: ConfigureReplica) -> None:
         self._health.configure(command.config)
+        if command.config.max_replica_memory != self._memory_limit:
+            self._memory_limit = command.config.max_replica_memory
+            self._stop_guarding_memory()
+            self._report_memory(MemoryFindings())
+            self._guard_memory()
         self._send_to_replica(command)
 
     def stop(self, timeout_s: float | None = None) -> None:
@@ -168,6 +185,28 @@ class ReplicaProcess:
         if self._child:
             self._child.channel.send(message)
 
+    # The memory limit.
+
+    def _guard_memory(self) -> None:
+        if self._memory_limit is not None and self._child and self._has_been_ready:
+            self._memory = MemoryGuard(
+                self._memory_watch,
+                self._child.pid,
+                self._command.spec.version,
+                self._memory_limit,
+                self._report_memory,
+            )
+
+    def _stop_guarding_memory(self) -> None:
+        if self._memory:
+            self._memory.close()
+            self._memory = None
+
+    def _report_memory(self, findings: MemoryFindings) -> None:
+        for sentence in filter(None, findings):
+            self._output.write(f"WARNING {sentence}")
+        self._update_report(**findings._asdict())
+
     # Messages from the replica.
 
     def _handle_message(self, channel: Channel, message: Message) -> None:
@@ -177,6 +216,12 @@ class ReplicaProcess:
                 self._send_to_controller(message)
             case HandlerError():
                 self._send_to_controller(message)
+            case FirstCall():
+                if self._memory:
+                    self._memory.budget.on_first_call(anyio.current_time())
+                self._update_report(has_had_call=True)
+            case BlockageReport():
+                self._update_report(blockage=message.blockage)
             case ReplicaReport(state="ready"):
                 self._on_ready(message)
             case ReplicaReport(state="configured"):
@@ -190,7 +235,11 @@ class ReplicaProcess:
         if self.report.state == "unhealthy" or self._kill_scope.cancel_called:
             return  # It is too late to keep this replica.
         self._kill_scope.deadline = math.inf  # A resumed replica has a deadline from its stop.
-        self._has_been_ready = True
+        if not self._has_been_ready:
+            self._has_been_ready = True
+            self._guard_memory()
+            if self._memory:
+                self._memory.measure_fresh_replica()
         # Metering begins here, so that the work of starting does not count as load.
         self._cpu = CPUMeter(self.report.pid)
         self._update_report(

@@ -91,5 +91,5 @@ def test_which_statuses_count_for_and_against_a_version(status, wait_s, requests
     meter = Meter()
     meter.record_arrival(0)
     meter.record_end(call, "new", 1)
-    (new,) = meter.end_span(("app", "Model"), 1, 0, {}, 0).revisions
+    (new,) = meter.end_span(("app", "Model"), 1, 0, {}, 0, {}).revisions
     assert (new.requests, new.errors) == (requests, errors)

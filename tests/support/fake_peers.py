@@ -169,6 +169,8 @@ class Router(Peer):
         self.fresh = set()
         """The deployments whose route arrived on the present connection."""
         self.in_flight = {}
+        self.awaited_s = {}
+        """By replica id, the age of a call there. Reported for the deployments in `in_flight`."""
         self.acked = 0
         self.caught_up_at = 0
 
@@ -181,7 +183,7 @@ class Router(Peer):
 
     def report(self):
         loads = [
-            DeploymentLoad(key=key, area=count, peak=count, queued=count)
+            DeploymentLoad(key=key, area=count, peak=count, queued=count, awaited_s=self.awaited_s)
             for key, count in self.in_flight.items()
             if count
         ]

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -264,11 +265,14 @@ class Instance:
     def post(self, path="/", body=None, **how):
         return fetch(self.port, path, "POST", body, **how)
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
     def processes(self):
         return family(self.launcher.pid)
 
-    def traffic(self, clients=4, path="/", pause_s=0.0):
-        return Traffic(self.port, clients, path, pause_s)
+    def traffic(self, clients=4, path="/", pause_s=0.0, timeout_s=60):
+        return Traffic(self.port, clients, path, pause_s, timeout_s)
 
 
 def family(pid):
@@ -293,8 +297,9 @@ class Traffic:
 
     MAX_REQUESTS_A_CLIENT = 100_000
 
-    def __init__(self, port, clients=4, path="/", pause_s=0.0):
+    def __init__(self, port, clients=4, path="/", pause_s=0.0, timeout_s=60):
         self.outcomes = []
+        self._timeout_s = timeout_s
         self._stop = threading.Event()
         self._threads = [
             threading.Thread(target=self._send, args=(port, path, pause_s)) for _ in range(clients)
@@ -320,7 +325,8 @@ class Traffic:
         wait_until(lambda: len(self.outcomes) >= wanted)
 
     def _send(self, port, path, pause_s):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, 60)) as connection:
+        connection = http.client.HTTPConnection("127.0.0.1", port, self._timeout_s)
+        with contextlib.closing(connection):
             for _ in range(self.MAX_REQUESTS_A_CLIENT):
                 request_id, began = uuid.uuid4().hex, time.monotonic()
                 try:

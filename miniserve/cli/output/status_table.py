@@ -98,6 +98,7 @@ def _deployment_table(app: Json) -> list[Text]:
     for row, deployment in zip(rows, deployments, strict=True):
         lines.append(Text(_INDENT) + row)
         lines += [Text(2 * _INDENT) + line for line in _version_table(app, deployment)]
+        lines += _notes(_describe_problems(deployment), 2 * _INDENT, "red")
         lines += _notes(_explanation(deployment), 2 * _INDENT, "dim")
     return lines
 
@@ -117,9 +118,12 @@ def _deployment_row(deployment: Json) -> list[Text]:
     latency = deployment["recent"]
     if len(sides) > 1:  # Two percentiles cannot be added. The table of versions has both.
         latency = {"p50_s": None, "p99_s": None}
+    status = _coloured_status(deployment["status"])
+    if any(side.get("problems") for side in sides):
+        status.style = "red"
     return [
         _escaped(deployment["name"], "bold"),
-        _coloured_status(deployment["status"]),
+        status,
         Text(f"{ready}/{deployment['target_num_replicas']}"),
         Text(f"{sum(side['running'] for side in sides):,}"),
         Text(f"{queued:,}", "yellow" if queued else ""),
@@ -178,6 +182,15 @@ def _count_ready(replicas: list[Json]) -> int:
 
 def _error_rate(error_rps: float) -> Text:
     return Text(f"{error_rps:,.1f}", "red" if error_rps else "")
+
+
+def _describe_problems(deployment: Json) -> str:
+    lines = []
+    for side in _sides(deployment):
+        label = "problem" if side is deployment else "canary problem"
+        for problem in side.get("problems", []):
+            lines.append(f"{label}: {problem['kind']}: {problem['message']}")
+    return "\n".join(lines)
 
 
 def _explanation(deployment: Json) -> str:

@@ -38,6 +38,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
         "status_trigger": condition.trigger,
         "message": condition.message,
         "progress": condition.progress,
+        "problems": [problem._asdict() for problem in deployment.problems.current()],
         "can_serve": can_serve(deployment),
         "version": deployment.spec.version,
         "app_version": ids[deployment.spec.version],

@@ -19,6 +19,7 @@ from miniserve.controller.core import Controller
 from miniserve.controller.histogram import Histogram
 from miniserve.controller.records import AppRecord, Replica
 from miniserve.controller.rollout.deployment import Deployment
+from miniserve.controller.rollout.problems import ProblemKind
 from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.telemetry import MetricFamily
 from miniserve.controller.totals import Totals
@@ -41,6 +42,9 @@ _SUFFIXES: dict[MetricType, list[str]] = {
 _OWN_METRICS: dict[str, tuple[MetricType, str]] = {
     "requests": ("counter", "Requests and handle calls that have ended, by status."),
     "errors": ("counter", "Requests and handle calls that ended with 5xx or 408."),
+    "requests_shed": ("counter", "Calls that a queue refused because of overload."),
+    "requests_abandoned": ("counter", "Calls whose clients gave up after waiting in a queue."),
+    "problems": ("gauge", "The problems that the status lists, by kind."),
     "request_duration_seconds": ("histogram", "From arrival to the end, queue wait included."),
     "queue_wait_seconds": ("histogram", "From arrival until sent to a replica."),
     "requests_running": ("gauge", "Requests that replicas are working on."),
@@ -110,12 +114,17 @@ class Prometheus:
         for status, count in statuses.items():
             yield _Sample("requests", "_total", labels | {"status": status}, count)
         yield _Sample("errors", "_total", labels, totals.calls.errors)
+        yield _Sample("requests_shed", "_total", labels, totals.shed)
+        yield _Sample("requests_abandoned", "_total", labels, totals.abandoned)
         yield from _histogram_samples("request_duration_seconds", labels, totals.calls.durations)
         yield from _histogram_samples("queue_wait_seconds", labels, totals.queue_waits)
 
         sides = [side for side in app.all_deployments if side.spec.name == deployment.spec.name]
         yield _Sample("requests_running", "", labels, sum(side.traffic.running for side in sides))
         yield _Sample("requests_queued", "", labels, sum(side.traffic.queued for side in sides))
+        problems = Counter(problem.kind for side in sides for problem in side.problems.current())
+        for kind in get_args(ProblemKind):
+            yield _Sample("problems", "", labels | {"kind": kind}, problems[kind])
         replicas = [replica for side in sides for replica in side.replicas]
         states = Counter(shown_replica_state(self._cluster, replica) for replica in replicas)
         for state in get_args(ShownReplicaState):

@@ -14,6 +14,7 @@ The parts of a deployment each have a module:
     health.py         failed starts, crashes and backoff
     sick.py           running replicas that must be replaced
     ejections.py      the outliers that routers have ejected
+    problems.py       what the status lists as wrong
     route.py          what the routers are told
 """
 
@@ -26,6 +27,7 @@ from miniserve.controller.rollout.ejections import Ejections
 from miniserve.controller.rollout.faults import headline
 from miniserve.controller.rollout.health import Crash, Health
 from miniserve.controller.rollout.pacing import Pacer, ReplicaGroups
+from miniserve.controller.rollout.problems import Problems
 from miniserve.controller.rollout.reconfiguring import Reconfiguring
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.controller.rollout.revision import Revisions
@@ -71,6 +73,7 @@ class Deployment:
         self.health = Health(cluster, self._record_event)
         self.sick = SickReplicas(cluster, self.replicas, self._route, self._record_event)
         self.ejections = Ejections(cluster, self.replicas, self.sick, self._record_event)
+        self.problems = Problems(cluster, self.replicas, self._record_event)
         self.traffic = Traffic(cluster.now)
         self.totals = Totals()
         """Empty for a canary, whose calls count in the application's own deployment."""
@@ -117,8 +120,6 @@ class Deployment:
         """
         if self.census.old or self.reconfiguring.behind:
             return False
-        if self.census.sick and self.sick.has_memory_excess and not self.health.has_started:
-            return False  # The limit may be too low for a successor too, which fails the deploy.
         needed = min(self.record.target, self.spec.config.initial_count)
         if self.record.needs_trial:
             needed = max(needed, 1)
@@ -164,6 +165,7 @@ class Deployment:
         else:
             self.target_control.on_new_spec(old_spec.config)
         self.health = Health(self._cluster, self._record_event)
+        self.problems.outcomes.end_streak()
         self.reconfiguring = Reconfiguring(self.replicas, spec)
         self.retiring_since = None
         self._failure_reason = None
@@ -194,6 +196,7 @@ class Deployment:
     def handle_load(self, router: ConnectedRouter, load: DeploymentLoad, span_s: float) -> None:
         self.traffic.add(router, load, span_s, self._cluster.now)
         self.sick.handle_load(load)
+        self.problems.handle_load(load)
         for part in load.revisions:
             revision = self.revisions.get(part.version)
             # A revision can be dropped before its last calls are reported.
@@ -210,6 +213,7 @@ class Deployment:
         if span_s is not None:
             for revision in self.revisions:
                 revision.calls.end_second(span_s)
+        self.problems.tick()
         if not self.is_retiring:
             self.target_control.autoscale(sample)
 
@@ -312,6 +316,8 @@ class Deployment:
             groups = self._group_replicas()
         self.reconfiguring.advance(groups.serving, self.pacer.step_size(count))
         self._record_progress(groups.census, count)
+        self.problems.follow_starts(self.health, self.shortage)
+        self.problems.follow_replicas(self.ejections)
         self.revisions.drop_unused()
         self._publish_route()
 

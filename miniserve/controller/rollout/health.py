@@ -24,8 +24,6 @@ class Health:
     def __init__(self, cluster: Cluster, record_event: RecordEvent) -> None:
         self.failed_starts = 0
         """How many starts in a row have failed."""
-        self.has_started = False
-        """True once a replica has started under this spec."""
         self.error = ""
         """Why the last replica failed to start or crashed."""
         self.crashed_at: float | None = None
@@ -42,7 +40,6 @@ class Health:
         if self.failed_starts:
             message = f"{replica.id} started, after {self.failed_starts} failed starts"
             self._record_event("health", message)
-        self.has_started = True
         self.failed_starts = 0
         self.retry_at = 0.0
 

@@ -34,10 +34,6 @@ class SickReplicas:
         """The sickness of each replica that is being replaced, until its process has exited."""
         return {replica.id: replica.sickness for replica in self._replicas if replica.sickness}
 
-    @property
-    def has_memory_excess(self) -> bool:
-        return any(sickness.cause == "memory" for sickness in self.by_id().values())
-
     def handle_report(self, replica: Replica, report: ReplicaReport) -> None:
         """Follow what a worker says of a ready replica's blockage and memory."""
         replica.blockage = report.blockage
@@ -52,6 +48,9 @@ class SickReplicas:
             self.replace(replica, "memory", report.memory_excess)
         else:
             self.keep(replica, "memory")
+        if report.memory_warning and report.memory_warning != replica.memory_warning:
+            self._record_event("health", f"{replica.id} is over its limit: {report.memory_warning}")
+        replica.memory_warning = report.memory_warning
 
     def handle_load(self, load: DeploymentLoad) -> None:
         """A blocked replica is stuck once other calls have to wait, or are refused."""

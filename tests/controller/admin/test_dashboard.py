@@ -144,6 +144,15 @@ def test_an_error_is_shown_as_text_with_its_traceback_which_stays_open(page, ser
     assert not page.each("main img, main b")
 
 
+def test_it_shows_that_a_healthy_deployment_is_failing(page, served):
+    for _ in range(5):
+        served.get("/fail")
+    page.wait_for("#notice .bad", "failing: ")
+    page.wait_for("#notice", f"The latest exception: ValueError: {MARKUP}")
+    assert page.each("#apps button .bad")
+    assert not page.each("main img")
+
+
 def test_it_follows_the_systems_theme_unless_one_is_chosen(page):
     def is_dark():
         [colour] = page.each("body", "getComputedStyle(one).backgroundColor")

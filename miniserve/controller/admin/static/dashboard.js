@@ -123,6 +123,10 @@ function replicasOf(deployment) {
   return sidesOf(deployment).flatMap((side) => side.replicas);
 }
 
+function problemsOf(deployment) {
+  return sidesOf(deployment).flatMap((side) => side.problems);
+}
+
 function countReady(deployment) {
   return replicasOf(deployment).filter((replica) => replica.state === "RUNNING").length;
 }
@@ -235,9 +239,12 @@ function appCard(app, selectedDeployment) {
 }
 
 function deploymentButton(app, deployment, isSelected) {
+  const [problem] = problemsOf(deployment);
   const button = html(
     "button.row",
-    dot(colourOf(deployment.status), formatStatus(deployment.status)),
+    problem
+      ? dot("bad", problem.kind)
+      : dot(colourOf(deployment.status), formatStatus(deployment.status)),
     html("span", deployment.name),
     html("span.end.muted.small", `${countReady(deployment)}/${deployment.target_num_replicas}`),
   );
@@ -325,9 +332,11 @@ function keyFigure(label, text, colour) {
 }
 
 /** Show the application's message. One of several lines is folded below its first line. */
-function showNotice(app) {
-  const [firstLine, ...otherLines] = [app.message, ...app.warnings].join("\n").trim().split("\n");
-  const colour = colourOf(app.status) === "bad" ? "bad" : "busy";
+function showNotice(app, deployment) {
+  const problems = problemsOf(deployment).map(({ kind, message }) => `${kind}: ${message}`);
+  const notes = [app.message, ...problems, ...app.warnings].filter(Boolean);
+  const [firstLine, ...otherLines] = notes.join("\n").trim().split("\n");
+  const colour = problems.length > 0 || colourOf(app.status) === "bad" ? "bad" : "busy";
   if (!firstLine) {
     show("notice");
   } else if (otherLines.length === 0) {
@@ -664,7 +673,7 @@ function draw({ status, events, errors, apps, app, deployment, seconds, timeline
 
   showTitle(app, deployment);
   showFigures(deployment);
-  showNotice(app);
+  showNotice(app, deployment);
   showRollout(app);
   const chartEvents = events
     .filter((event) => event.time > timeline.now - seconds)
