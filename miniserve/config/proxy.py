@@ -47,6 +47,13 @@ class HTTPOptions(Options):
         "A request gets 408 if its headers, or the next piece of its body, take longer than this.",
         gt=0,
     )
+    ws_ping_interval_s: Amount = option(
+        20.0, "The time between two pings to a WebSocket's client. 0 turns pings off."
+    )
+    ws_ping_timeout_s: Amount = option(
+        20.0,
+        "A WebSocket is closed if its client is silent this long after a ping. 0 means no limit.",
+    )
     max_header_bytes: Int = option(
         2**16,
         "The maximum size of the request line and headers. A larger request gets 431.",

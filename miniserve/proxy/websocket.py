@@ -23,6 +23,7 @@ from miniserve.proxy.client_side import RequestRefusedError
 from miniserve.proxy.http1_response import Http1Response
 from miniserve.proxy.http1_response_head import validate_headers
 from miniserve.proxy.request import Request
+from miniserve.proxy.websocket_keepalive import Keepalive
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA_OVERHEAD_BYTES, Headers
 from miniserve.wire.link import Frame
@@ -45,6 +46,8 @@ class WebSocketRequest(Request[Http1Response]):
     """What the client sent after its handshake, before the application accepted."""
     _is_text_message = False
     _delayed_pong = b""
+    _keepalive: Keepalive
+    """Set when the application accepts."""
 
     # The handshake.
 
@@ -91,6 +94,7 @@ class WebSocketRequest(Request[Http1Response]):
         self.client_side.has_sent_head = True
         self._is_accepted = True
         self._buffered_bytes = 0
+        self._keepalive = Keepalive(self._proxy, self._send_ping, self._is_held_up, self._drop)
         self._protocol.send_response(self._handshake_response)
         self.add_body(self._early_input)
 
@@ -101,6 +105,7 @@ class WebSocketRequest(Request[Http1Response]):
         if self.is_answered:
             return
         if self._is_accepted:
+            self._keepalive.on_input()
             self._parse_messages(piece)
             self._forward_buffer()
             self._flush()
@@ -113,8 +118,12 @@ class WebSocketRequest(Request[Http1Response]):
         self._protocol.receive_data(data)
         try:
             for event in self._protocol.events_received():
-                if isinstance(event, Fragment) and event.opcode in DATA_OPCODES:
+                if not isinstance(event, Fragment):
+                    continue
+                if event.opcode in DATA_OPCODES:
                     self._add_fragment(event)
+                elif event.opcode is Opcode.PONG:
+                    self._keepalive.on_pong(bytes(event.data))
         except UnicodeDecodeError:
             self._protocol.fail(CloseCode.INVALID_DATA, "A text message was not UTF-8.")
 
@@ -167,6 +176,7 @@ class WebSocketRequest(Request[Http1Response]):
             else:
                 self._protocol.send_binary(message)
         self._credit_owed += len(message) + DATA_OVERHEAD_BYTES
+        self._keepalive.sent_bytes += len(message)
         self._flush()
         self.grant_credit()
 
@@ -190,6 +200,21 @@ class WebSocketRequest(Request[Http1Response]):
         if self._protocol.close_sent and not self.is_answered:
             self._send_close_to_replica()
             self._end_response()
+
+    # Called by the keepalive.
+
+    def _send_ping(self, payload: bytes) -> None:
+        if not self.client_side.is_congested():  # Pings would pile up behind the unread output.
+            self._protocol.send_ping(payload)
+            self._flush()
+
+    def _is_held_up(self) -> bool:
+        """Whether backpressure keeps a ping from reaching the client, or a pong from being read."""
+        return self.client_side.is_congested() or self.is_buffer_full()
+
+    def _drop(self) -> None:
+        self._protocol.fail(CloseCode.INTERNAL_ERROR, "keepalive ping timeout")
+        self._flush()
 
     # Closing.
 
@@ -237,3 +262,8 @@ class WebSocketRequest(Request[Http1Response]):
             self.send(frames.make_close(self.id, int(close.code), close.reason))
         else:
             self.send(frames.make_close(self.id, int(CloseCode.ABNORMAL_CLOSURE), ""))
+
+    def _mark_answered(self) -> None:
+        if self._is_accepted:
+            self._keepalive.stop()
+        super()._mark_answered()

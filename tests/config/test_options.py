@@ -80,6 +80,8 @@ HTTP_IN_PLACE = {
     "request_timeout_s": 41,
     "keep_alive_timeout_s": 42,
     "read_timeout_s": 43,
+    "ws_ping_interval_s": 48,
+    "ws_ping_timeout_s": 49,
     "max_header_bytes": 4400,
     "max_body_bytes": 4500,
     "max_connections": 46,
