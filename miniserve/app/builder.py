@@ -4,8 +4,10 @@ The worker starts one for each `Build` message, so that neither the controller n
 ever imports a user's code. `serve.run` needs no builder: see `api/describe.py`.
 """
 
+import atexit
 import logging
 import os
+import signal
 import socket
 from logging.handlers import BufferingHandler
 from typing import NoReturn
@@ -26,6 +28,7 @@ from miniserve.wire.messages import Answer, Build, Message
 
 # The log handler discards what it holds when it reaches this many records.
 _MAX_WARNINGS = 1000
+_EXIT_HOOKS_TIMEOUT_S = 5
 
 log = logging.getLogger("miniserve")
 
@@ -36,7 +39,14 @@ def main(parent: socket.socket) -> NoReturn:
     # Before any event loop starts, since a module may run one of its own as it is imported.
     answer = _build(launch)
     run(_send_answer(parent, answer))
+    _run_exit_hooks()
     child.exit_now(0)
+
+
+def _run_exit_hooks() -> None:
+    """Clean up after the import, which may have made a temporary directory, for example."""
+    signal.alarm(_EXIT_HOOKS_TIMEOUT_S)  # The deploy waits for this process to end.
+    vars(atexit)["_run_exitfuncs"]()
 
 
 def _build(launch: Launch) -> Answer:

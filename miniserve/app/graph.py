@@ -26,6 +26,8 @@ _MAX_DEPTH = 50
 _OPAQUE_TYPES = (str, bytes, int, float, type, ModuleType, logging.Logger)
 _COLLECTION_TYPES = (list, tuple, set, frozenset)
 
+_MAX_MIDDLEWARE_DEPTH = 50
+
 
 @dataclass(frozen=True)
 class BoundDeployment:
@@ -91,8 +93,18 @@ def describe(deployments: list[BoundDeployment], app_name: str, source: Source) 
         )
         specs.append(spec)
     ingress = deployments[-1]
-    docs_path = getattr(get_asgi_app(ingress.func_or_class), "docs_url", None)
+    docs_path = docs_path_of(get_asgi_app(ingress.func_or_class))
     return AppSpec(name=app_name, deployments=specs, docs_path=docs_path)
+
+
+def docs_path_of(asgi_app: object) -> str | None:
+    """The path of a FastAPI app's interactive documentation, even if middleware wraps the app."""
+    for _ in range(_MAX_MIDDLEWARE_DEPTH):
+        path = getattr(asgi_app, "docs_url", None)
+        if isinstance(path, str):
+            return path
+        asgi_app = getattr(asgi_app, "app", None)
+    return None
 
 
 def _refuse_rank_parameter(deployment: BoundDeployment) -> None:

@@ -185,6 +185,8 @@ class DeploymentRecord(Stored):
     """How many running replicas of the current revision have died or turned unhealthy."""
     startup_s: float | None = None
     """A moving average of the time that a replica takes to become ready."""
+    docs_path: str | None = None
+    """As the latest replica reported it. A spec lacks it if a function builds the app."""
     stop_first_from: int | None = None
     """The most replicas that have served since an update found no room for an extra one."""
     baseline: list[CallChunk] = []

@@ -52,7 +52,7 @@ class ConfigInForce:
         # FastAPI runs each plain `def` route in one of anyio's threads, so each slot needs one.
         threads = anyio.to_thread.current_default_thread_limiter()
         threads.total_tokens = max(threads.total_tokens, limit)
-        logs.configure(self.options.logging_config, include_root=True)
+        logs.configure(self.options.logging_config)
 
 
 def _id_to_report(command: StartReplica | ConfigureReplica) -> str:

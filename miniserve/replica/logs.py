@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
 
 from miniserve import _context
@@ -54,20 +55,64 @@ _handler = logging.StreamHandler()
 _handler.setFormatter(_formatter)
 
 
-def configure(config: LoggingConfig | None, *, include_root: bool) -> None:
-    """Apply a logging config to miniserve's loggers.
+class _OwnLevel(int):
+    """A level that was set here. Any other level of the root logger is the user's choice."""
 
-    With `include_root` it also applies to the root logger, unless the user's code has set that up.
-    Pass False until the user's code has had the chance to do so.
+
+class _EnabledLogger(logging.Logger):
+    """`dictConfig` and `fileConfig` disable every existing logger, which would hide tracebacks."""
+
+    @property
+    def disabled(self) -> bool:
+        return False
+
+    @disabled.setter
+    def disabled(self, value: bool) -> None:
+        pass
+
+
+def configure_for_start_up(config: LoggingConfig | None) -> None:
+    """Log the records of the import and the constructor, and leave the root logger to the user.
+
+    The root logger gets no handler yet, since `logging.basicConfig` would then do nothing.
     """
+    _configure_own_loggers(config)
+    logging.lastResort = _handler
+    logging.root.setLevel(_own_level())
+
+
+def configure(config: LoggingConfig | None) -> None:
+    """Apply a logging config, also to what the user's code has left unset of the root logger."""
+    _configure_own_loggers(config)
+    root = logging.root
+    has_own_level = isinstance(root.level, _OwnLevel)
+    if root.handlers in ([], [_handler]) or (has_own_level and _is_default_config(root.handlers)):
+        root.handlers = [_handler]
+        if has_own_level:
+            root.setLevel(_own_level())
+    elif has_own_level:
+        root.setLevel(logging.WARNING)  # Python's default.
+
+
+def _configure_own_loggers(config: LoggingConfig | None) -> None:
     _formatter.config = config or LoggingConfig()
-    loggers = [logging.getLogger(name) for name in _LOGGER_NAMES]
-    if include_root and logging.root.handlers in ([], [_handler]):
-        loggers.append(logging.root)
-    for logger in loggers:
+    for logger in map(logging.getLogger, _LOGGER_NAMES):
+        logger.__class__ = _EnabledLogger
         logger.handlers = [_handler]
         logger.propagate = False
         logger.setLevel(_formatter.config.log_level)
+
+
+def _own_level() -> _OwnLevel:
+    return _OwnLevel(logging.getLogger("miniserve").level)
+
+
+def _is_default_config(handlers: list[logging.Handler]) -> bool:
+    """True for the result of `basicConfig()`, which a mere `logging.info(...)` also calls."""
+    handler, *others = handlers
+    if others or type(handler) is not logging.StreamHandler or handler.stream is not sys.stderr:
+        return False
+    return handler.formatter is not None and handler.formatter._fmt == logging.BASIC_FORMAT
 
 
 def logs_calls() -> bool:

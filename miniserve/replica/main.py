@@ -1,7 +1,8 @@
 """A replica's life, in the order that it happens.
 
 `main` imports the user's code. `Replica.run` then starts the replica, serves until the worker stops
-it, and shuts it down. `worker/replicas.py` describes the states that a replica reports on the way.
+it, and shuts it down. `exiting.py` ends the process. `worker/replicas.py` describes the states that
+a replica reports on the way.
 """
 
 import asyncio
@@ -10,17 +11,20 @@ import os
 import socket
 from collections.abc import Awaitable
 from functools import partial
+from time import monotonic
 from typing import Literal, NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
 
 from miniserve import _context
+from miniserve.app import graph
 from miniserve.app.tracebacks import user_traceback
 from miniserve.instance import child, client
 from miniserve.instance.settings import NodeSettings
-from miniserve.replica import background, ingress, logs, methods, web
+from miniserve.replica import background, exiting, ingress, logs, methods, web
 from miniserve.replica.configuring import ConfigInForce
+from miniserve.replica.interruption import Interruption
 from miniserve.replica.lifespan import Lifespan
 from miniserve.replica.loading import BoundDeployment, load_deployment
 from miniserve.replica.reporting import Reporter
@@ -35,6 +39,7 @@ from miniserve.wire import event_loop
 from miniserve.wire.channel import Channel
 from miniserve.wire.frames import HTTP, METHOD, WEBSOCKET
 from miniserve.wire.messages import (
+    FAILED_CLEAN_UP_S,
     Answer,
     CheckHealth,
     ConfigureReplica,
@@ -56,22 +61,43 @@ def main(parent: socket.socket) -> NoReturn:
     assert isinstance(command, StartReplica)
     replica_id = _context.ReplicaID(command.replica_id)
     _context.replica = _context.ReplicaContext(command.app, command.spec.name, replica_id)
-    logs.configure(command.config.logging_config, include_root=False)
+    logs.configure_for_start_up(command.config.logging_config)
+    exiting.register_last_steps()
+    # The replica is made in another function, so that no frame holds its objects at the exit.
+    code, deadline = _load_and_run(parent, command, launch)
+    exiting.exit_process(code, deadline)
 
+
+def _load_and_run(
+    parent: socket.socket, command: StartReplica, launch: child.Launch
+) -> tuple[int, float]:
+    """Return the exit code, and the time by which the process must have ended."""
+    interruption = Interruption()
     # The import comes before the loop, since a module may run a loop of its own as it is imported.
     # An error is kept until there is a link to report it on.
     loaded: BoundDeployment | BaseException
     try:
-        loaded = load_deployment(command, launch)
+        with interruption.allowed():
+            loaded = load_deployment(command, launch)
     except BaseException as error:
         loaded = error
-    event_loop.run(Replica(command, launch.settings).run(parent, loaded))
+    replica = Replica(command, launch.settings, interruption)
+    code = event_loop.run_without_waiting(replica.run(parent, loaded))
+    return code, replica.deadline
 
 
 class Replica:
     """Hosts the user's object, and carries out the worker's commands."""
 
-    def __init__(self, command: StartReplica, settings: NodeSettings) -> None:
+    def __init__(
+        self, command: StartReplica, settings: NodeSettings, interruption: Interruption
+    ) -> None:
+        self.deadline = monotonic()
+        """When the worker kills the process. Set once the replica is stopping."""
+        self._interruption = interruption
+        self._stop_timeout_s = command.spec.config.graceful_shutdown_timeout_s
+        self._is_shutting_down = False
+        self._has_ended = False
         self._id = command.replica_id
         self._own_side = OwnSide(command.app, command.canary_id)
         self._settings = settings
@@ -79,32 +105,30 @@ class Replica:
         self._config = ConfigInForce(command, self._slots)
         self._socket_path = settings.replica_socket(os.getpid())
         self._port = 0
+        self._docs_path: str | None = None
+        self._user: UserObject | None = None
         self._lifespan: Lifespan | None = None
         self._drained = anyio.Event()
         self._worker: Channel
         self._reporter: Reporter
-        self._user: UserObject
         self._tasks: TaskGroup
 
-    async def run(self, parent: socket.socket, loaded: BoundDeployment | BaseException) -> NoReturn:
-        self._worker = await Channel(self._handle_message, child.on_worker_lost).adopt(parent)
+    async def run(self, parent: socket.socket, loaded: BoundDeployment | BaseException) -> int:
+        """Return the exit code."""
+        self._worker = await Channel(self._handle_message, self._on_worker_lost).adopt(parent)
         self._reporter = Reporter(self._id, self._worker)
         async with anyio.create_task_group() as self._tasks:
             self._connect_to_instance()
-            try:
-                if isinstance(loaded, BaseException):
-                    raise loaded
-                await self._start_up(loaded)
-            except BaseException as error:
-                self._report("failed", user_traceback(error))
-                await self._exit(1)
-            self._report("ready")
-
-            await self._drained.wait()
-
+            is_ready = await self._try_to_start(loaded)
+            if is_ready:
+                await self._drained.wait()
             await self._shut_down()
-            await self._exit(0)
-        raise AssertionError("the task group ends only with the process")
+            self._tasks.cancel_scope.cancel()
+        await exiting.cancel_other_tasks(self.deadline)
+        self._reporter.send_metrics()
+        await self._reporter.flush()
+        self._has_ended = True
+        return 0 if is_ready else 1
 
     # Start-up.
 
@@ -121,6 +145,25 @@ class Replica:
         self._tasks.start_soon(router.run)
         client.own = client.Client.of_node(settings)
 
+    async def _try_to_start(self, loaded: BoundDeployment | BaseException) -> bool:
+        """Report how the start has ended, and return True if the replica is ready."""
+        try:
+            if isinstance(loaded, BaseException):
+                raise loaded
+            with self._interruption.allowed(asyncio.current_task()):
+                await self._start_up(loaded)
+        except BaseException as error:
+            if self._interruption.is_requested:
+                self.deadline = monotonic() + self._stop_timeout_s
+                self._report("stopping")
+            else:
+                self.deadline = monotonic() + FAILED_CLEAN_UP_S
+                self._report("failed", user_traceback(error))
+            return False
+        self._interruption.close()
+        self._report("ready")
+        return True
+
     async def _start_up(self, bound: BoundDeployment) -> None:
         _context.announce_models = self._slots.announce_models
         self._slots.on_error = self._reporter.send_handler_error
@@ -128,13 +171,14 @@ class Replica:
         asyncio.get_running_loop().set_default_executor(executor)
 
         ingress.allow_awaiting_super(bound.func_or_class)
-        self._user = UserObject(bound.func_or_class)
-        await self._user.construct(bound.args, bound.kwargs)
+        user = UserObject(bound.func_or_class)
+        self._user = user
+        await user.construct(bound.args, bound.kwargs)
         self._config.apply_options()
-        await self._install_handlers()
+        await self._install_handlers(user)
         if self._config.options.user_config is not None:
-            await self._user.call_hook("reconfigure", self._config.options.user_config)
-        await self._user.call_hook("check_health")
+            await user.call_hook("reconfigure", self._config.options.user_config)
+        await user.call_hook("check_health")
 
         self._reporter.announce_first_call(self._slots.handlers)
         await self._listen()
@@ -142,20 +186,22 @@ class Replica:
         self._tasks.start_soon(watch.run)
         self._reporter.start_sending_metrics()
 
-    async def _install_handlers(self) -> None:
+    async def _install_handlers(self, user: UserObject) -> None:
         """Choose what answers each kind of call. If that is an ASGI app, start its lifespan."""
         handlers = self._slots.handlers
-        handlers[METHOD] = partial(methods.answer, self._user)
+        handlers[METHOD] = partial(methods.answer, user)
         background.run_tasks_of_cut_responses()
-        app = await ingress.asgi_app_of(self._user.instance)
+        app = await ingress.asgi_app_of(user.instance)
         if app is None:
-            handlers[HTTP] = web.PlainHandler(self._user).answer
+            handlers[HTTP] = web.PlainHandler(user).answer
             handlers[WEBSOCKET] = web.refuse_websocket
             return
-        self._lifespan = Lifespan(app, self._tasks)
-        await self._lifespan.start_up()
-        handlers[HTTP] = partial(web.answer_with_app, app, self._lifespan.state)
-        handlers[WEBSOCKET] = partial(web.answer_websocket, app, self._lifespan.state)
+        self._docs_path = graph.docs_path_of(app)
+        lifespan = Lifespan(app, self._tasks)
+        await lifespan.start_up()
+        self._lifespan = lifespan
+        handlers[HTTP] = partial(web.answer_with_app, app, lifespan.state)
+        handlers[WEBSOCKET] = partial(web.answer_websocket, app, lifespan.state)
 
     async def _listen(self) -> None:
         """Accept routers' links: on a Unix socket from this node, and on TCP from other nodes."""
@@ -174,17 +220,23 @@ class Replica:
     # Serving.
 
     def _handle_message(self, channel: Channel, message: Message) -> None:
+        if self._is_shutting_down:
+            return
         match message:
             case CheckHealth():
                 self._tasks.start_soon(self._check_health, message)
             case ConfigureReplica():
                 self._tasks.start_soon(self._configure, message)
             case StopReplica():
+                self._stop_timeout_s = message.timeout_s
+                self.deadline = monotonic() + message.timeout_s
+                self._interruption.on_stop_message()
                 self._begin_draining()
             case ResumeReplica():
                 self._resume()
 
     async def _check_health(self, question: CheckHealth) -> None:
+        assert self._user is not None
         # A check that runs in a thread cannot be cancelled, so a timer answers at the deadline.
         # The worker takes the first answer and ignores the other.
         timeout_s = self._config.options.health_check_timeout_s
@@ -199,6 +251,7 @@ class Replica:
         timer.cancel()
 
     async def _configure(self, command: ConfigureReplica) -> None:
+        assert self._user is not None
         try:
             await self._config.update(command, self._user)
         except BaseException as error:
@@ -206,7 +259,9 @@ class Replica:
         else:
             self._report("configured")
 
-    def _report(self, state: Literal["ready", "configured", "failed"], error: str = "") -> None:
+    def _report(
+        self, state: Literal["ready", "configured", "failed", "stopping"], error: str = ""
+    ) -> None:
         report = ReplicaReport(
             replica_id=self._id,
             state=state,
@@ -214,6 +269,7 @@ class Replica:
             socket=self._socket_path,
             port=self._port,
             config_id=self._config.id,
+            docs_path=self._docs_path,
         )
         self._worker.send(report)
 
@@ -237,15 +293,16 @@ class Replica:
         self._drained.set()
 
     async def _shut_down(self) -> None:
+        self._is_shutting_down = True
         await self._slots.close()
         if self._lifespan:
             await _log_errors(self._lifespan.shut_down())
-        await _log_errors(self._user.call_hook("__del__"))
+        if self._user:
+            await _log_errors(self._user.destroy())
 
-    async def _exit(self, code: int) -> NoReturn:
-        self._reporter.send_metrics()
-        await self._reporter.flush()
-        child.exit_now(code)
+    def _on_worker_lost(self, channel: Channel) -> None:
+        if not self._has_ended:  # Otherwise the link closes with the loop.
+            child.on_worker_lost(channel)
 
 
 async def _log_errors(clean_up: Awaitable[None]) -> None:

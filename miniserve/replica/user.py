@@ -1,5 +1,6 @@
 """The user's object: constructing it, finding its methods, and calling its hooks."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ class UserObject:
         self.instance: Any = (
             func_or_class.__new__(func_or_class) if self._is_class else func_or_class
         )
+        self._is_constructed = False
         _context.get_replica_context().servable_object = self.instance
 
     async def construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -29,6 +31,19 @@ class UserObject:
         result = self.instance.__init__(*args, **kwargs)
         if inspect.isawaitable(result):
             await result
+        self._is_constructed = True
+
+    async def destroy(self) -> None:
+        """Call `__del__`, if the class has it. Python then does not call it a second time."""
+        if not self._is_class or not hasattr(type(self.instance), "__del__"):
+            return
+        try:
+            await self.call_hook("__del__")
+        except AttributeError:
+            if self._is_constructed:  # Otherwise the attribute was probably never set.
+                raise
+        finally:
+            _skip_finalizer_of(self.instance)
 
     def method(self, name: str) -> Callable[..., Any]:
         """The method that a call names. A deployment's function is its `__call__`."""
@@ -52,3 +67,16 @@ class UserObject:
     def _public_method_names(self) -> list[str]:
         members = inspect.getmembers_static(type(self.instance), inspect.isfunction)
         return [name for name, _ in members if name == "__call__" or not name.startswith("_")]
+
+
+def _skip_finalizer_of(destroyed: object) -> None:
+    cls: Any = type(destroyed)
+    original = cls.__del__
+    destroyed_id = id(destroyed)  # A reference would keep the object, and all that it holds.
+
+    def finalize(self: object) -> None:
+        if id(self) != destroyed_id:
+            original(self)
+
+    with contextlib.suppress(TypeError):  # A class that is written in C cannot be changed.
+        cls.__del__ = finalize

@@ -165,6 +165,10 @@ class Blockage(Record):
     """True if other calls have had to wait inside the replica, where routers cannot see it."""
 
 
+FAILED_CLEAN_UP_S = 2.0
+"""How long a replica may clean up after it has reported `failed`. The report waits for its exit."""
+
+
 class ReplicaReport(Message):
     """A replica's state has changed. The replica also sends this to its worker.
 
@@ -189,6 +193,8 @@ class ReplicaReport(Message):
     memory_warning: str = ""
     """A sentence, while the replica is kept because that limit is too low for a fresh one."""
     has_had_call: bool = False
+    docs_path: str | None = None
+    """Where the replica's FastAPI app has its interactive documentation."""
 
 
 class NodeHello(Message):

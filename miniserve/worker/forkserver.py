@@ -3,8 +3,8 @@
 It has imported the framework and nothing else, and it has no threads. A child therefore costs only
 a fork, and shares this process's memory. The worker asks for children by `fork_protocol.py`.
 
-Each child leads a process group. When the worker ends, for whatever reason, the fork server kills
-those groups and removes the node's folder.
+Each child leads a process group, and the rest of the group ends with the child. When the worker
+ends, for whatever reason, the fork server kills those groups and removes the node's folder.
 """
 
 import contextlib
@@ -29,6 +29,12 @@ _FORK_IS_SAFE = sys.platform != "darwin"
 _IMPORTED_ON_FIRST_USE = ("anyio._backends._asyncio", "encodings.idna", "encodings.cp437")
 """Importing these in each child would take half of its start-up time."""
 _HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM)
+_GROUP_GRACE_S = 1.0
+"""The time between SIGTERM and SIGKILL for the processes that a child has left behind.
+
+One of those may be multiprocessing's resource tracker, which then removes the shared memory.
+"""
+_GROUP_POLL_S = 0.01
 _REAP_TIMEOUT_S = 2
 _REAP_POLL_S = 0.002
 _REMOVE_ATTEMPTS = 20
@@ -57,8 +63,16 @@ def serve(worker_descriptor: str) -> NoReturn:
 
 def kill_group(pid: int) -> None:
     """Kill a child and every process that it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    _signal_group(pid, signal.SIGKILL)
+
+
+def _signal_group(pid: int, number: int) -> bool:
+    """Return False if the group has no process left."""
+    try:
+        os.killpg(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 class ForkServer:
@@ -67,6 +81,8 @@ class ForkServer:
     def __init__(self, worker: socket.socket) -> None:
         self._worker = worker
         self._children: set[int] = set()
+        self._unreported: dict[Exited, float] = {}
+        """The exits of the children whose groups are ending, and when each group is killed."""
         self._node_folder = ""
         # A signal does nothing but write to this pipe, which wakes `select`. SIGINT and SIGTERM
         # must not end this process, since it has to outlive the worker.
@@ -86,6 +102,8 @@ class ForkServer:
         finally:
             for pid in self._children:
                 kill_group(pid)
+            for pid, _ in self._unreported:
+                kill_group(pid)
             _wait_for_children()
             # After any other error the worker starts a new fork server, and needs the folder.
             if worker_has_gone and self._node_folder:
@@ -93,10 +111,14 @@ class ForkServer:
             os._exit(0)
 
     def _handle_events(self) -> None:
-        readable, _, _ = select.select([self._worker.fileno(), self._wakeup_reader], [], [])
+        timeout_s = _GROUP_POLL_S if self._unreported else None
+        readable, _, _ = select.select(
+            [self._worker.fileno(), self._wakeup_reader], [], [], timeout_s
+        )
         if self._wakeup_reader in readable:
             os.read(self._wakeup_reader, 4096)
             self._reap()
+        self._report_exits()
         if self._worker.fileno() in readable:
             request, descriptors = fork_protocol.receive_request(self._worker)
             self._node_folder = request.folder
@@ -110,8 +132,18 @@ class ForkServer:
             if pid == 0:
                 return
             self._children.discard(pid)
-            kill_group(pid)  # The processes that a child started end with it.
-            fork_protocol.send_reply(self._worker, Exited(pid, os.waitstatus_to_exitcode(status)))
+            _signal_group(pid, signal.SIGTERM)
+            exited = Exited(pid, os.waitstatus_to_exitcode(status))
+            self._unreported[exited] = time.monotonic() + _GROUP_GRACE_S
+
+    def _report_exits(self) -> None:
+        """Report each exit once its group has ended, so that a successor finds its ports free."""
+        for exited, kill_at in list(self._unreported.items()):
+            pid, _ = exited
+            if time.monotonic() >= kill_at or not _signal_group(pid, 0):
+                kill_group(pid)
+                del self._unreported[exited]
+                fork_protocol.send_reply(self._worker, exited)
 
     def _fork(self, request: ForkRequest, descriptors: list[int]) -> None:
         try:

@@ -5,7 +5,8 @@ The worker keeps the controller informed with `ReplicaReport`s, in these states:
     starting    The worker is preparing the code, or the process is running the constructor.
     ready       The replica accepts calls. It reports this after its first health check, and
                 again if it takes back a stop.
-    stopping    The replica was told to stop, and is finishing its calls.
+    stopping    The replica was told to stop, and is finishing its calls. One that was starting is
+                interrupted (`replica/interruption.py`), and confirms that with the same report.
     unhealthy   The replica failed its health checks, so the worker is stopping it. Only `exited`
                 can follow.
     exited      The process has ended, or could not be started. This is always the last report.
@@ -36,6 +37,7 @@ from miniserve.instance.settings import NodeSettings
 from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
+    FAILED_CLEAN_UP_S,
     BlockageReport,
     ConfigureReplica,
     FirstCall,
@@ -54,6 +56,9 @@ from miniserve.worker.logs.capture import ProcessLog
 from miniserve.worker.memory import MemoryFindings, MemoryGuard, MemoryWatch
 from miniserve.worker.spawner import Child, Spawner
 from miniserve.worker.variables import Reservation
+
+# A start-up that does not react to its interruption within this time is killed.
+_INTERRUPT_TIMEOUT_S = 1.0
 
 
 class ReplicaProcess:
@@ -79,6 +84,8 @@ class ReplicaProcess:
         self._child: Child | None = None
         self._kill_scope = anyio.CancelScope()
         """The process is killed at this scope's deadline, which `stop` sets."""
+        self._clean_up_deadline = math.inf
+        """Replaces the deadline of a replica that has left its start-up when it was interrupted."""
         self._has_been_ready = False
         self._health = HealthChecker(command.config, lambda: self.report.state == "ready")
         self._cpu: CPUMeter | None = None
@@ -161,15 +168,26 @@ class ReplicaProcess:
 
     def stop(self, timeout_s: float | None = None) -> None:
         """Have the replica finish its calls and exit. It is killed if that exceeds the timeout."""
-        if not self._has_been_ready:
-            timeout_s = 0  # There are no calls to finish.
-        elif timeout_s is None:
+        if timeout_s is None:
             timeout_s = self._command.spec.config.graceful_shutdown_timeout_s
-        deadline = anyio.current_time() + timeout_s
-        self._kill_scope.deadline = min(self._kill_scope.deadline, deadline)
+        if self._has_been_ready:
+            self._kill_within(timeout_s)
+        elif self._child is None:
+            self._kill_within(0)
+        elif self.report.state == "starting" and not self.report.error:
+            self._clean_up_deadline = anyio.current_time() + timeout_s
+            self._kill_within(min(timeout_s, _INTERRUPT_TIMEOUT_S))
+            self._child.interrupt()
+        else:
+            self._clean_up_deadline = min(self._clean_up_deadline, anyio.current_time() + timeout_s)
+            self._kill_within(timeout_s)
         self._send_to_replica(StopReplica(replica_id=self.id, timeout_s=timeout_s))
         if self.report.state != "unhealthy":
             self._update_report(state="stopping")
+
+    def _kill_within(self, timeout_s: float) -> None:
+        deadline = anyio.current_time() + timeout_s
+        self._kill_scope.deadline = min(self._kill_scope.deadline, deadline)
 
     def resume(self, command: ResumeReplica) -> None:
         """Ask the replica to take back a stop. If it still can, it reports `ready` again."""
@@ -230,10 +248,16 @@ class ReplicaProcess:
             case ReplicaReport(state="failed"):
                 self._output.write(f"ERROR It could not start:\n{message.error}", echo=False)
                 self.report.error = message.error
+                self._kill_within(FAILED_CLEAN_UP_S)
+            case ReplicaReport(state="stopping"):
+                self._kill_scope.deadline = self._clean_up_deadline
 
     def _on_ready(self, report: ReplicaReport) -> None:
         if self.report.state == "unhealthy" or self._kill_scope.cancel_called:
             return  # It is too late to keep this replica.
+        if self._clean_up_deadline < math.inf:  # It became ready as it was being interrupted.
+            self._kill_scope.deadline = self._clean_up_deadline
+            return
         self._kill_scope.deadline = math.inf  # A resumed replica has a deadline from its stop.
         if not self._has_been_ready:
             self._has_been_ready = True
@@ -243,7 +267,11 @@ class ReplicaProcess:
         # Metering begins here, so that the work of starting does not count as load.
         self._cpu = CPUMeter(self.report.pid)
         self._update_report(
-            state="ready", socket=report.socket, port=report.port, config_id=report.config_id
+            state="ready",
+            socket=report.socket,
+            port=report.port,
+            config_id=report.config_id,
+            docs_path=report.docs_path,
         )
 
     def _update_report(self, **changes: object) -> None:

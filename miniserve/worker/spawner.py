@@ -60,6 +60,12 @@ class Child:
         if self.pid and self._exit_code is None:
             forkserver.kill_group(self.pid)
 
+    def interrupt(self) -> None:
+        """Send SIGINT to the child alone."""
+        if self.pid and self._exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGINT)
+
     def on_exit(self, code: int) -> None:
         self._exit_code = code
         self._exited.set()

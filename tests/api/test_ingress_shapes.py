@@ -288,6 +288,8 @@ def test_an_app_is_built_in_the_replica_by_a_function_or_a_method(shared):
     shared.script(PREAMBLE + textwrap.dedent(source))
     assert answers(shared, "built", "answer") == {"answer": "callee"}
     assert answers(shared, "late", "answer", "unbound") == {"answer": "late", "unbound": "late"}
+    apps = shared.status()["applications"]
+    assert [apps[name]["docs_path"] for name in ("built", "late")] == ["/manual", "/late"]
 
 
 def test_an_ingress_without_an_app_is_refused_with_the_way_out(shared):

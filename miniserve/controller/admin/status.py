@@ -98,6 +98,14 @@ def _node_status(node: ClusterNode) -> Json:
     }
 
 
+def _docs_path(app: Application) -> str | None:
+    spec = app.record.spec
+    ingress = app.deployments.get(spec.ingress)
+    if spec.docs_path is None and ingress is not None:
+        return ingress.record.docs_path
+    return spec.docs_path
+
+
 def _app_status(cluster: Cluster, app: Application) -> Json:
     """If building the details raises, the application is shown without them, and with the cause."""
     record = app.record
@@ -114,7 +122,7 @@ def _app_status(cluster: Cluster, app: Application) -> Json:
         "warnings": list(record.warnings.values()),
         "route_prefix": spec.route_prefix,
         "ingress": spec.ingress,
-        "docs_path": spec.docs_path,
+        "docs_path": _docs_path(app),
         "last_deployed_time_s": record.history[-1].time,
         "deployed_app_config": None,
         "source": "declarative" if spec.config else "imperative",

@@ -177,6 +177,7 @@ class Deployment:
         self.target_control.raise_to(canary.record.target, "as the canary had")
         self.record.crashes = canary.record.crashes
         self.record.startup_s = canary.record.startup_s
+        self.record.docs_path = canary.record.docs_path
         self.replicas.take_over(canary.replicas)
         self.sick.may_have_blockage |= canary.sick.may_have_blockage
 
@@ -262,6 +263,7 @@ class Deployment:
             if record.startup_s:
                 startup_s = (startup_s + record.startup_s) / 2
             record.startup_s = startup_s
+            record.docs_path = report.docs_path
             self._cluster.store.put(record)
         self.replicas.on_ready(replica, report)
 
