@@ -32,6 +32,7 @@ FIXED = {
     "max_ongoing_requests": 7,
     "max_queued_requests": 11,
     "max_wait_s": 4.5,
+    "max_replica_memory": 2**34,
     "user_config": {"on": "no", "big": 2**70, "list": [1.5, None, "é"]},
     "ray_actor_options": {
         "num_cpus": 0.01,

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -53,4 +54,5 @@ def test_the_release_loads_the_public_options_that_this_code_pickles(released):
         ProxyLocation.HeadOnly,
     ]
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer), end='')"
-    assert run_released(released, script, pickle.dumps(options)).decode() == repr(options)
+    loaded = run_released(released, script, pickle.dumps(options)).decode()
+    assert loaded == re.sub(r"ws_ping_\w+=20.0, ", "", repr(options))  # The release lacks these.

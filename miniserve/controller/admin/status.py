@@ -4,6 +4,7 @@
 reads the controller's state.
 """
 
+import math
 import os
 from collections import defaultdict
 
@@ -223,7 +224,8 @@ def _is_watched(app: Application) -> bool:
 def _rollback_window_left_s(cluster: Cluster, app: Application) -> float:
     if app.record.previous_stable is None:
         return 0
-    return round(max(0, app.record.watch_until - cluster.now), 1)
+    left_s = max(0, app.record.watch_until - cluster.now)
+    return math.ceil(10 * left_s) / 10  # Rounded up, so that 0 means that the window has ended.
 
 
 def _deploy_status(deploy: Deploy) -> Json:

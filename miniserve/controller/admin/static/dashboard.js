@@ -334,7 +334,7 @@ function keyFigure(label, text, colour) {
 /** Show the application's message. One of several lines is folded below its first line. */
 function showNotice(app, deployment) {
   const problems = problemsOf(deployment).map(({ kind, message }) => `${kind}: ${message}`);
-  const notes = [app.message, ...problems, ...app.warnings].filter(Boolean);
+  const notes = [...problems, app.message, ...app.warnings].filter(Boolean);
   const [firstLine, ...otherLines] = notes.join("\n").trim().split("\n");
   const colour = problems.length > 0 || colourOf(app.status) === "bad" ? "bad" : "busy";
   if (!firstLine) {
