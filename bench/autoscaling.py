@@ -1,4 +1,4 @@
-"""Cost and lateness of the adaptive policy beside models of its peers, and the simulator's speed.
+"""Cost and lateness of the adaptive policy beside its peers and fixed counts, in the simulator.
 
     python bench/autoscaling.py FOLDER [--shapes]
 
@@ -8,6 +8,8 @@ https://github.com/Azure/AzurePublicDataset (CC BY 4.0). The exit code is 1 if a
 
 import argparse
 import csv
+import functools
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -20,8 +22,9 @@ from miniserve.tools.simulate.simulator import Simulation
 from miniserve.tools.trace import read_trace
 
 STARTUPS_S = (2, 10, 30)
-# No drain is cut short, so that every policy does all the work.
-CONFIG = DeploymentConfig.parse({"num_replicas": "auto", "graceful_shutdown_timeout_s": 86400})
+# A fixed count with more late requests than this is skipped, to save time.
+HOPELESS_LATE_SHARE = 0.6
+CONFIG = DeploymentConfig.parse({"num_replicas": "auto"})
 
 
 def azure(folder, name):
@@ -35,8 +38,8 @@ def azure(folder, name):
     return read_trace(path).arrivals, durations
 
 
-def score(traffic, startup_s, model=None):
-    result = Simulation(CONFIG, startup_s, autoscaler=model and model()).run(*traffic)
+def score(traffic, startup_s, model=None, config=CONFIG):
+    result = Simulation(config, startup_s, autoscaler=model and model()).run(*traffic)
     return result.replica_seconds, result.late_fraction
 
 
@@ -63,6 +66,43 @@ def compare(title, traffics):
             cells = " | ".join(f"{cost:,.0f}, {late:.1%}" for cost, late in (ours, *peers.values()))
             missed = "; ".join(misses(ours, peers))
             print(f"| {name} | {startup_s} s | {cells} | {missed} |", flush=True)
+            all_met = all_met and not missed
+    return all_met
+
+
+def better_fixed_counts(traffic, startup_s, fixed):
+    """Each N that is over 5% cheaper and less late than adaptive with `initial_replicas=N`."""
+    for count in itertools.count(1):
+        fixed_cost, fixed_late = fixed(count)
+        scaling = {"max_replicas": 100, "initial_replicas": count}
+        config = DeploymentConfig.parse({"autoscaling_config": scaling})
+        if fixed_late > HOPELESS_LATE_SHARE:
+            continue
+        cost, late = score(traffic, startup_s, config=config)
+        if fixed_cost >= cost:
+            return  # Each further replica adds more to the fixed count's cost than to adaptive's.
+        if fixed_cost < 0.95 * cost and fixed_late < late:
+            yield f"fixed {count} is better at both: {fixed_cost:,.0f}, {fixed_late:.2%}"
+
+
+def compare_with_fixed(title, traffics):
+    """Print adaptive beside the smallest fixed count that is under 5% late. Check every count."""
+    print(f"\n| {title} | Start-up | N | Fixed N | Adaptive from N | Goals missed |\n{'|---' * 6}|")
+    all_met = True
+    for name, traffic in traffics.items():
+
+        @functools.cache
+        def fixed(count, traffic=traffic):
+            return score(traffic, 0, config=DeploymentConfig.parse({"num_replicas": count}))
+
+        count = next(count for count in itertools.count(1) if fixed(count)[1] < 0.05)
+        scaling = {"max_replicas": 100, "initial_replicas": count}
+        config = DeploymentConfig.parse({"autoscaling_config": scaling})
+        for startup_s in STARTUPS_S:
+            scores = fixed(count), score(traffic, startup_s, config=config)
+            cells = " | ".join(f"{cost:,.0f}, {late:.2%}" for cost, late in scores)
+            missed = "; ".join(better_fixed_counts(traffic, startup_s, fixed))
+            print(f"| {name} | {startup_s} s | {count} | {cells} | {missed} |", flush=True)
             all_met = all_met and not missed
     return all_met
 
@@ -94,10 +134,14 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shapes", action="store_true", help="also report on synthetic traffic")
     arguments = parser.parse_args()
-    met = compare("Trace", {name: azure(arguments.folder, name) for name in ("conv", "code")})
+    traces = {name: azure(arguments.folder, name) for name in ("conv", "code")}
+    met = compare("Trace", traces)
+    met = compare_with_fixed("Trace", traces) and met
     if arguments.shapes:
         compare("Tuned on", {name: make() for name, make in TUNING.items()})
-        compare("Held out", {name: make() for name, make in HELD_OUT.items()})
+        held_out = {name: make() for name, make in HELD_OUT.items()}
+        compare("Held out", held_out)
+        compare_with_fixed("Held out", held_out)
     sys.exit(0 if speed() and met else 1)
 
 

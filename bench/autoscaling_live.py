@@ -1,4 +1,4 @@
-"""The adaptive policy on real replicas: a step, a CPU-bound handler, and a simulated replay.
+"""The adaptive policy on real replicas: a step, CPU, batches, a slow callee, and a replay.
 
 python bench/autoscaling_live.py [TRACE.csv] [--seconds 120]
 
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
@@ -41,6 +42,41 @@ def burns():
         pass
 
 
+@serve.deployment(autoscaling_config={"max_replicas": 4, "target_wait_s": 0.1})
+class Batches:
+    @serve.batch(max_batch_size=32)
+    async def run(self, items):
+        await asyncio.sleep(0.1 + 0.04 * len(items))
+        return items
+
+    async def __call__(self):
+        return await self.run("ok")
+
+
+@serve.deployment(max_ongoing_requests=5)
+class Callee:
+    def __init__(self):
+        self.calls = 0
+
+    async def __call__(self):
+        self.calls += 1
+        await asyncio.sleep(0.02 if self.calls < 100 else 1)
+
+
+@serve.deployment(num_replicas="auto")
+class Caller:
+    def __init__(self, callee):
+        self.callee = callee
+
+    async def __call__(self):
+        await self.callee.remote()
+
+
+def ingress_status(client):
+    deployments = client.status()["applications"]["default"]["deployments"]
+    return deployments.get("Caller") or next(iter(deployments.values()))
+
+
 def watch(url, *load_flags):
     """Run `load`. Returns its report, and (seconds, ready, all) from the first request on."""
     client, samples, began = Client.require(), [], None
@@ -48,7 +84,7 @@ def watch(url, *load_flags):
         [*MINISERVE, "load", url, "--json", *load_flags], stdout=subprocess.PIPE
     )
     while load.poll() is None:
-        (found,) = client.status()["applications"]["default"]["deployments"].values()
+        found = ingress_status(client)
         if began is None and (found["running"] or found["queued"]):
             began = time.monotonic() - 0.25  # A router's first report comes this much later.
         if began:
@@ -80,6 +116,29 @@ def cpu_bound():
         f"most {max(count for *_, count in samples)} on {len(os.sched_getaffinity(0))} cores, "
         f"{report['errors']} errors"
     )
+
+
+def batches():
+    with TestClient(Batches.bind()) as app:
+        report, samples = watch(app.url, "--rate", "22", "--poisson", "--duration", "60")
+        reason = ingress_status(Client.require())["scalings"][-1]["message"]
+    print(
+        f"Batches at 22 requests/s: a second replica after {first_time_with(samples, 2)}, "
+        f"{samples[-1][2]} at the end, p99 {report['latency_s']['p99']:.2f} s ({reason})"
+    )
+
+
+def slow_callee():
+    with TestClient(Caller.bind(Callee.bind())) as app:
+        with ThreadPoolExecutor() as pool:
+            load = pool.submit(
+                watch, app.url, "--rate", "20", "--duration", "30", "--timeout", "25"
+            )
+            time.sleep(25)
+            reason = ingress_status(Client.require())["why"]
+        _, samples = load.result()
+    most = max(count for *_, count in samples)
+    print(f"A callee slows to 1 s under 20 requests/s: at most {most} callers ({reason})")
 
 
 def replay(trace, seconds):
@@ -114,5 +173,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     step()
     cpu_bound()
+    batches()
+    slow_callee()
     if arguments.trace:
         replay(arguments.trace, arguments.seconds)

@@ -42,6 +42,14 @@ class RequestContext(NamedTuple):
 
 
 @dataclass(frozen=True)
+class DeploymentID:
+    """Identifies a deployment."""
+
+    name: str
+    app_name: str = "default"
+
+
+@dataclass(frozen=True)
 class ReplicaID:
     """Identifies a replica. It is an object, and not a string, because it is one in Ray Serve."""
 
@@ -80,12 +88,14 @@ is_importing = False
 is_unpickling = False
 """True while a replica loads what `serve.run` pickled, which may import the user's modules."""
 
-# A replica sets these three as it starts.
+# A replica sets these four as it starts.
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None
 """Tells the routers which multiplexed models are loaded here. Call it on the replica's loop."""
 announce_metrics: Callable[[], object] | None = None
 """Makes the replica send its metrics to the controller soon. Call it from any thread."""
+announce_batch: Callable[[str, int, float, float, int], None] | None = None
+"""Tells the autoscaler of a batch that has ended. See `replica/batch_reports.py`."""
 
 
 def get_replica_context() -> ReplicaContext:

@@ -20,6 +20,7 @@ from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mappin
 from concurrent.futures import Future
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from miniserve import _context, metrics
@@ -125,11 +126,16 @@ class _Batch:
     """The request context in which the user's function runs. It has its calls' top priority."""
     calls: list[Call] = field(default_factory=list)
     timer: asyncio.TimerHandle | None = None
-    is_due: bool = False
+    due_at: float | None = None
+    started_at: float = 0.0
     task: asyncio.Task[None] | None = None
     """None until the batch starts."""
     backlog_shrank: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when a caller takes an entry or leaves, which may let a paused generator continue."""
+
+    def make_due(self) -> None:
+        if self.due_at is None:
+            self.due_at = monotonic()
 
 
 # Stored pickles hold instances of this class, call `submit`, and set `max_size` and `wait_s`.
@@ -239,7 +245,7 @@ class _Queue:
             if fits:
                 size = combined_size
             else:
-                batch.is_due = True
+                batch.make_due()
                 batch = None
         if batch is None:
             batch = self._open_batch(key, request)
@@ -249,7 +255,7 @@ class _Queue:
         batch.calls.append(call)
         call.on_take = batch.backlog_shrank.set
         if size >= max_size:
-            batch.is_due = True
+            batch.make_due()
         self._start_due_batches()
         return batch
 
@@ -286,7 +292,7 @@ class _Queue:
         return batch
 
     def _on_timeout(self, batch: _Batch) -> None:
-        batch.is_due = True
+        batch.make_due()
         self._start_due_batches()
 
     def _remove_waiting(self, batch: _Batch) -> None:
@@ -299,11 +305,12 @@ class _Queue:
     def _start_due_batches(self) -> None:
         """Start due batches, oldest first, up to the limit. Discard this queue if it is empty."""
         while len(self._running) < self._batching.at_once:
-            batch = next((batch for batch in self._waiting if batch.is_due), None)
+            batch = next((batch for batch in self._waiting if batch.due_at is not None), None)
             if batch is None:
                 break
             self._remove_waiting(batch)
             self._running.add(batch)
+            batch.started_at = monotonic()
             # An empty context, so that the batch sees no context variable of any one caller.
             context = contextvars.Context()
             context.run(_context.request.set, batch.request)
@@ -317,9 +324,19 @@ class _Queue:
             # `_run` catches cancellation, so it never began, and no caller has been told.
             for call in batch.calls:
                 call.give(asyncio.CancelledError())
-        _queue_of_cancelled.pop(task, None)
+        if _queue_of_cancelled.pop(task, None) is None:
+            self._announce(batch)
         self._running.remove(batch)
         self._start_due_batches()
+
+    def _announce(self, batch: _Batch) -> None:
+        """Report a batch that has run to its end. Waiting to fill it is not counted as a wait."""
+        if _context.announce_batch is None or batch.due_at is None or not batch.calls:
+            return
+        seconds = monotonic() - batch.started_at
+        wait_s = batch.started_at - batch.due_at
+        size = len(batch.calls)
+        _context.announce_batch(self._name, size, seconds, wait_s, self._batching.at_once)
 
     async def _run(self, batch: _Batch) -> None:
         """Call the user's function, and give each caller its entry or the exception."""

@@ -41,6 +41,16 @@ def simulate(
     service_time: Annotated[
         float | None, _seconds_option("A request's duration, where the trace has none.")
     ] = None,
+    timeout: Annotated[float | None, _seconds_option("Clients give up after so long.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", min=1, help="Run requests in batches of up to N.")
+    ] = None,
+    batch_overhead: Annotated[
+        float | None, _seconds_option("What a batch takes beyond its requests' durations.")
+    ] = None,
+    batch_wait: Annotated[
+        float | None, _seconds_option("As batch_wait_timeout_s (default 0.01).")
+    ] = None,
     tail: Annotated[float, _seconds_option("Go on for so long after the last answer.")] = 0,
     cluster: Annotated[
         Path | None, Option(metavar="FILE", help="Launch nodes, as `start` would.")
@@ -66,6 +76,7 @@ def simulate(
     from miniserve.config import ClusterConfig
     from miniserve.config.yaml_file import read_options
     from miniserve.tools.plot import check
+    from miniserve.tools.simulate.batching import Batching
     from miniserve.tools.simulate.nodes import Nodes
     from miniserve.tools.simulate.simulator import Simulation
     from miniserve.tools.simulate.timeline_plot import plot_simulation
@@ -75,6 +86,13 @@ def simulate(
         check(plot)
     if resources and not cluster:
         raise ConfigError("--resources goes with --cluster.")
+    batching = None
+    if batch_size is not None:
+        if batch_wait is None:
+            batch_wait = Batching.wait_s
+        batching = Batching(batch_size, batch_overhead or 0, batch_wait)
+    elif batch_overhead is not None or batch_wait is not None:
+        raise ConfigError("--batch-overhead and --batch-wait go with --batch-size.")
     configs = {
         simulation_report.describe_config(config): config
         for config in read_configs(settings or [], compare or [])
@@ -92,10 +110,15 @@ def simulate(
         nodes = None
         if cluster_config:
             nodes = Nodes(cluster_config, config, head_resources)
-        simulation = Simulation(config, startup, nodes)
-        results[label] = simulation.run(requests.arrivals, requests.durations, tail)
+        simulation = Simulation(config, startup, nodes, batching=batching, timeout_s=timeout)
+        results[label] = simulation.run(
+            requests.arrivals, requests.durations, tail, requests.priorities
+        )
 
-    reports = [simulation_report.make_report(label, result) for label, result in results.items()]
+    reports = [
+        simulation_report.make_report(label, result, requests.priorities)
+        for label, result in results.items()
+    ]
     if as_json:
         document = reports[0]
         if compare:

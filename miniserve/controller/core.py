@@ -141,6 +141,8 @@ class Controller:
                 node.cpu = message.cpu
             case messages.ReplicaReport():
                 self._replica_reports.handle(node, message)
+            case messages.BatchReport():
+                self._replica_reports.handle_batches(node, message)
             case messages.NodeLeaving():
                 self.membership.on_leaving(node)
             case messages.FetchBlob():

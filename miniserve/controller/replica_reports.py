@@ -8,7 +8,7 @@ from miniserve.controller.cluster import Cluster
 from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.records import Replica
 from miniserve.controller.rollout.registry import AppRegistry
-from miniserve.wire.messages import ReplicaReport
+from miniserve.wire.messages import BatchReport, ReplicaReport
 
 
 class ReplicaReports:
@@ -28,6 +28,12 @@ class ReplicaReports:
         if report.state == "exited":
             self._registry.cut_off_calls.handle_exit(replica, report.error)
             self._ensure_removed(node, replica)
+
+    def handle_batches(self, node: ClusterNode, report: BatchReport) -> None:
+        replica = node.replicas.get(report.replica_id)
+        if replica is not None:
+            with self._registry.guard(replica.app):
+                self._registry.owner_of(replica).traffic.add_batches(report)
 
     def handle_full_list(self, node: ClusterNode, reports: list[ReplicaReport]) -> None:
         """Act on the list that a worker sends when it connects. A replica not in it is gone."""

@@ -1,9 +1,11 @@
 """What routers report: which routes they have acted on, each deployment's load, and outliers."""
 
 from miniserve.controller.cluster import Cluster
+from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.registry import AppRegistry
 from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.routers import ConnectedRouter
+from miniserve.policy.autoscaling.signals import CalleeLoad
 from miniserve.wire.messages import DeploymentLoad, Ejection, RouterReport, ordinary_key
 
 
@@ -29,6 +31,7 @@ class RouterReports:
         for load in report.loads:
             self._add_to_totals(load)
             self._registry.cut_off_calls.handle_load(load)
+        caller = self._find_deployment_of(router)
         for load in report.loads + empty_loads:
             deployment = self._registry.find(load.key)
             if deployment is None:
@@ -36,9 +39,38 @@ class RouterReports:
             with self._registry.guard(deployment.record.app):
                 deployment.handle_load(router, load, report.span_s)
                 self._registry.apps[deployment.record.app].watch.handle_load(deployment, load)
+                if caller is not None and caller is not deployment:
+                    self._tell_caller(caller, deployment, router, load)
                 if may_scale and load.queued and deployment.record.target == 0:
                     deployment.autoscale(cpu=0)  # A cold start should not wait for the next tick.
                     cluster.is_dirty = True
+
+    def _find_deployment_of(self, router: ConnectedRouter) -> Deployment | None:
+        """The deployment in one of whose replicas the router runs, if there is one."""
+        node = self._cluster.nodes.get(router.hello.node_id)
+        if node is None or router.hello.is_proxy:
+            return None
+        for replica in node.replicas.values():
+            if replica.pid == router.hello.pid:
+                return self._registry.owner_of(replica)
+        return None
+
+    def _tell_caller(
+        self, caller: Deployment, callee: Deployment, router: ConnectedRouter, load: DeploymentLoad
+    ) -> None:
+        """Let the caller's autoscaler know how much its requests depend on the callee."""
+        if caller.target_control.autoscaler is None:
+            return
+        slots = callee.replicas.count("running") * callee.spec.max_ongoing_requests
+        is_full = False
+        if load.running + load.queued and not callee.target_control.may_get_more_replicas:
+            is_full = callee.traffic.running + callee.traffic.queued >= slots
+        app_name, name = load.key
+        if app_name != caller.record.app:
+            name = f"{name} of {app_name}"
+        ended = sum(load.statuses.values())
+        callee_load = CalleeLoad(load.running + load.queued, ended, slots, is_full)
+        caller.traffic.callees.add(router, name, callee_load, self._cluster.now)
 
     def _handle_ejections(self, router: ConnectedRouter, ejections: list[Ejection]) -> None:
         keys = {ejection.key for ejection in ejections}

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from miniserve.controller.call_stats import CallStats
+from miniserve.controller.callee_traffic import CalleeTraffic
 from miniserve.controller.routers import SILENCE_S, ConnectedRouter
-from miniserve.policy.autoscaling.signals import Sample
-from miniserve.wire.messages import DeploymentLoad
+from miniserve.policy.autoscaling.signals import BatchTotals, Sample
+from miniserve.wire.messages import BatchReport, DeploymentLoad
 
 TIMELINE_S = 900
 
@@ -72,10 +73,13 @@ class Traffic:
         self.calls = CallStats()
         """Every call that has ended. Its duration includes the wait in a router's queue."""
         self.timeline: deque[Point] = deque(maxlen=TIMELINE_S)
+        self.callees = CalleeTraffic()
         self._loads: dict[ConnectedRouter, _RouterLoad] = {}
         """Only for routers that are busy with the deployment."""
 
-        # These three count since the last sample.
+        # These count since the last sample.
+        self._batches: dict[str, BatchTotals] = {}
+        self._unserved = 0
         self._arrivals = 0
         self._completed = 0
         self._service_s = 0.0
@@ -130,7 +134,14 @@ class Traffic:
         self._arrivals += report.arrivals
         self._completed += report.completed
         self._service_s += report.service_s
+        self._unserved += report.shed + report.abandoned
         self.calls.add(report.statuses, report.latencies, report.latency_s)
+
+    def add_batches(self, report: BatchReport) -> None:
+        for function, load in report.functions.items():
+            if load.batches and load.calls:
+                earlier = self._batches.get(function, BatchTotals())
+                self._batches[function] = BatchTotals(**load.model_dump()).plus(earlier)
 
     def forget(self, router: ConnectedRouter) -> None:
         """Stop counting a router's calls as in flight."""
@@ -164,7 +175,12 @@ class Traffic:
             service_s=self._service_s,
             oldest_s=oldest_s,
             cpu=cpu,
+            unserved=self._unserved,
+            batches=self._batches,
+            callees=self.callees.sample(now),
         )
+        self._batches = {}
+        self._unserved = 0
         self._arrivals = 0
         self._completed = 0
         self._service_s = 0.0

@@ -23,6 +23,7 @@ from miniserve.app.tracebacks import user_traceback
 from miniserve.instance import child, client
 from miniserve.instance.settings import NodeSettings
 from miniserve.replica import background, exiting, ingress, logs, methods, web
+from miniserve.replica.batch_reports import BatchReporter
 from miniserve.replica.configuring import ConfigInForce
 from miniserve.replica.interruption import Interruption
 from miniserve.replica.lifespan import Lifespan
@@ -185,6 +186,8 @@ class Replica:
         watch = StuckWatch(self._slots, executor, self._config, self._reporter.send_blockage)
         self._tasks.start_soon(watch.run)
         self._reporter.start_sending_metrics()
+        # Only now, so that a batch which warms up the model is not taken as typical.
+        _context.announce_batch = BatchReporter(self._id, self._worker).record
 
     async def _install_handlers(self, user: UserObject) -> None:
         """Choose what answers each kind of call. If that is an ASGI app, start its lifespan."""

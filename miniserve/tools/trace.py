@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from miniserve.config.priority import NORMAL, parse_priority
 from miniserve.exceptions import ConfigError
 from miniserve.tools.trace_notation import Cell, LineError, read_seconds, read_times
 from miniserve.tools.trace_table import Row, Table, read_table
@@ -32,6 +33,8 @@ class Trace:
     """Seconds at a replica, or None if neither the file nor the caller gave any."""
     requests: list[tuple[str | None, str | None]] | None = None
     """The method and the path with its query, or None if the file has neither."""
+    priorities: list[int] | None = None
+    """None if all requests are normal."""
 
 
 def read_trace(path: Path, service_time_s: float | None = None) -> Trace:
@@ -54,6 +57,7 @@ class _RawTrace:
     timestamps: list[Cell] = field(default_factory=list)
     durations: list[Cell] = field(default_factory=list)
     requests: list[tuple[str | None, str | None]] = field(default_factory=list)
+    priorities: list[int] = field(default_factory=list)
     is_access_log: bool = False
     unrouted: int = 0
     """How many requests of an access log were left out because they matched no application."""
@@ -76,6 +80,17 @@ class _RawTrace:
         method = _text_or_none(values.get("method"))
         target = _text_or_none(values.get("path"))
         self.requests.append((method, target))
+        self.priorities.append(_read_priority(line, values.get("priority")))
+
+
+def _read_priority(line: int, value: Any) -> int:
+    if value is None:
+        return NORMAL
+    try:
+        return parse_priority(str(value).strip().lower() or "normal")
+    except ValueError:
+        message = f"priority should be high, normal or low, got {reprlib.repr(value)}."
+        raise LineError(line, message) from None
 
 
 def _text_or_none(value: Any) -> str | None:
@@ -102,7 +117,10 @@ def _build_trace(path: Path, table: Table, service_time_s: float | None) -> Trac
     requests = None
     if any(method or target for method, target in raw.requests):
         requests = [raw.requests[index] for index in order]
-    return Trace([arrivals[index] for index in order], durations, requests)
+    priorities = None
+    if any(priority != NORMAL for priority in raw.priorities):
+        priorities = [raw.priorities[index] for index in order]
+    return Trace([arrivals[index] for index in order], durations, requests, priorities)
 
 
 def _too_long_error(earliest: Cell, latest: Cell) -> LineError:

@@ -53,6 +53,7 @@ _COLUMNS = {
     "durationms": _Column("duration_s", per_second=1000),
     "method": _Column("method"),
     "path": _Column("path"),
+    "priority": _Column("priority"),
     "app": _Column("app"),
 }
 
@@ -67,7 +68,7 @@ class _Line(NamedTuple):
 class Row(NamedTuple):
     line: int
     values: dict[str, Any]
-    """By column: timestamp, duration_s, method, path and app, where the file has them."""
+    """By column: timestamp, duration_s, method, path, priority and app, where the file has them."""
 
 
 class Table(NamedTuple):

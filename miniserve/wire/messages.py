@@ -237,6 +237,25 @@ class ReplicaMetrics(Message):
     families: list[dict[str, Any]]
 
 
+class BatchLoad(Record):
+    """Sums over batches of one function. See `BatchTotals` in `policy/autoscaling/signals.py`."""
+
+    batches: float = 0
+    calls: float = 0
+    seconds: float = 0
+    squared_calls: float = 0
+    call_seconds: float = 0
+    longest_wait_s: float = 0
+    at_once: float = 1
+
+
+class BatchReport(Message):
+    """The batches that have ended in a replica since its last report, by function."""
+
+    replica_id: str
+    functions: dict[str, BatchLoad] = {}
+
+
 class HandlerError(Message):
     """A handler raised an exception. The replica limits how many of these it sends."""
 

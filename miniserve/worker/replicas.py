@@ -38,6 +38,7 @@ from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
     FAILED_CLEAN_UP_S,
+    BatchReport,
     BlockageReport,
     ConfigureReplica,
     FirstCall,
@@ -232,7 +233,7 @@ class ReplicaProcess:
             case ReplicaMetrics():
                 self.metrics = message
                 self._send_to_controller(message)
-            case HandlerError():
+            case HandlerError() | BatchReport():
                 self._send_to_controller(message)
             case FirstCall():
                 if self._memory:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support import open_loop
 from tests.support.harness import is_alive, stays, wait_until
 
 _numbers = itertools.count()
@@ -162,6 +163,55 @@ def test_a_cold_start_under_a_trickle_does_not_overshoot(deploy, pool):
     assert {reply.result().status for reply in replies} == {200}
     assert len(app.records()) <= 2
     assert app.target() == 1
+
+
+def test_the_wait_for_a_batch_adds_replicas_although_slots_are_free(deploy, shared):
+    app = deploy("""
+        @serve.deployment(autoscaling_config=dict(max_replicas=4, target_wait_s=0.1))
+        class Batches:
+            @serve.batch(max_batch_size=32)
+            async def run(self, items):
+                await asyncio.sleep(0.1 + 0.04 * len(items))
+                return items
+
+            async def __call__(self):
+                return await self.run("ok")
+
+        app = Batches.bind()
+    """)
+    open_loop.run(shared.port, 8, open_loop.Clients(22, f"/{app.name}"))
+    rises = [change for change in app.status()["scalings"] if "for batches" in change["message"]]
+    assert rises[-1]["new"] >= 3
+
+
+def test_callers_stop_rising_when_their_callee_is_full_and_the_reason_names_it(
+    deploy, pool, shared
+):
+    app = deploy("""
+        @serve.deployment(max_ongoing_requests=5)
+        async def callee():
+            await asyncio.sleep(0 if is_open("NAME") else 1)
+
+        @serve.deployment(num_replicas="auto")
+        class Caller:
+            def __init__(self, callee):
+                self.callee = callee
+
+            async def __call__(self):
+                await self.callee.remote()
+
+        app = Caller.bind(callee.bind())
+    """)
+
+    def caller():
+        return shared.status()["applications"][app.name]["deployments"]["Caller"]
+
+    load = pool.submit(open_loop.run, shared.port, 10, open_loop.Clients(20, f"/{app.name}"))
+    wait_until(lambda: "wait for callee, whose 5 slots are full" in caller()["why"])
+    wait_until(lambda: caller()["queued"] > 100)
+    assert caller()["target_num_replicas"] <= 5
+    app.open_gate()
+    load.result()
 
 
 HELD = """

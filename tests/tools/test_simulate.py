@@ -58,23 +58,28 @@ def test_a_full_queue_refuses():
 
 
 ONE_EACH = {"target_ongoing_requests": 1, "upscale_delay_s": 1, "min_replicas": 1}
-DRAINS = ONE_EACH | {"initial_replicas": 2, "downscale_delay_s": 1}
+DRAINS = ONE_EACH | {"initial_replicas": 2, "downscale_delay_s": 1, "target_ongoing_requests": 2}
 
 
 def test_the_newest_drains_and_is_paid_for_until_its_work_ends():
-    result = run([0, 0], [0.1, 10], **DRAINS)
+    result = run([0, 0], [3, 10], **DRAINS)
     assert (counts(result), result.replica_seconds) == ([2, 1], 20)
-    assert run([0, 0], [10, 0.1], **DRAINS).replica_seconds < 13
+    assert run([0, 0], [10, 3], **DRAINS).replica_seconds == 13
+
+
+def test_an_idle_replica_goes_before_a_newer_one_with_a_long_request():
+    result = run([0, 0], [0.1, 10], **DRAINS | {"downscale_delay_s": 2})
+    assert (counts(result), result.replica_seconds) == ([2, 1], 10 + result.timeline[1][0])
 
 
 def test_a_drain_that_outlasts_its_timeout_loses_its_requests():
-    result = run([0, 0], [0.1, 100], graceful_shutdown_timeout_s=5, **DRAINS)
+    result = run([0, 0], [3, 100], graceful_shutdown_timeout_s=5, **DRAINS)
     assert result.cut_off == 1
     assert result.duration_s == result.timeline[1][0] + 5
 
 
 def test_a_draining_replica_is_taken_back_before_one_is_started():
-    result = run([0, 0, 5], [0.1, 40, 35], **DRAINS)
+    result = run([0, 0, 5], [40, 40, 35], **DRAINS)
     assert (counts(result), result.starts, result.cut_off) == ([2, 1, 2], 2, 0)
 
 
@@ -227,6 +232,33 @@ def test_settings_are_compared_side_by_side_over_the_shared_ones(command):
     assert [row["peak_replicas"] for row in report["compared"]] == [2, 4]
 
 
+def test_the_command_models_batches(command):
+    flags = ["--set", "num_replicas=1", "--json"]
+    batches = ["--batch-size", 32, "--batch-overhead", 0.5]
+    report = command(*flags, *batches, service_time=("--service-time", "0.01"))
+    # A batch of the 5.6 calls that arrive during the previous one takes 0.556 s.
+    assert report["wait_s"]["max"] == pytest.approx(0.556, abs=0.02)
+
+
+def test_the_command_models_clients_that_give_up(command):
+    report = command("--set", "num_replicas=1", "--timeout", 3, "--json")
+    answered = report["requests"] - report["refused"] - report["abandoned"]
+    assert report["refused"] > report["abandoned"] > 0
+    assert answered >= 0.9 * 5 * 60
+
+
+def test_the_command_reads_priorities_from_the_trace(command, tmp_path):
+    rows = [f"{index / 10},{'low' if index % 5 else 'High'}" for index in range(600)]
+    (tmp_path / "trace.csv").write_text("\n".join(["timestamp,priority", *rows]))
+    waits = command("--set", "num_replicas=1", "--json")["priorities"]
+    assert waits["high"]["wait_s"]["max"] <= 1 < 30 < waits["low"]["wait_s"]["max"]
+    assert "p99 high" in command("--set", "num_replicas=1")
+
+    (tmp_path / "trace.csv").write_text("timestamp,priority\n0,urgent\n")
+    with pytest.raises(ConfigError, match=r"trace\.csv:2: .*high, normal or low, got 'urgent'"):
+        command()
+
+
 @pytest.mark.parametrize(
     "setting",
     [
@@ -252,6 +284,7 @@ def test_an_option_is_found_with_or_without_its_group(command, setting):
         (["--set", "target_wait_s=1", "--compare", "upscale_delay_s=1"], "Remove one of them"),
         (["--compare", "name='open"], "No closing quotation"),
         (["--resources", "{}"], "goes with --cluster"),
+        (["--batch-overhead", "1"], "go with --batch-size"),
         (["--set", "num_replicas=1", "--service-time", "80000"], "at most 14 can be simulated"),
     ],
 )

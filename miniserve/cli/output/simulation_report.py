@@ -2,11 +2,13 @@
 
 import json
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, get_args
 
 from miniserve.cli.inputs.simulation_options import OPTION_GROUPS
 from miniserve.config import DeploymentConfig
-from miniserve.tools.simulate.simulator import Result
+from miniserve.config.priority import PriorityName, parse_priority
+from miniserve.tools.simulate.result import Result
 from miniserve.tools.table import align_columns
 
 Report = dict[str, Any]
@@ -36,23 +38,22 @@ def _format_value(value: Any) -> str:
     return json.dumps(value)
 
 
-def make_report(label: str, result: Result) -> Report:
+def make_report(label: str, result: Result, priorities: Sequence[int] | None) -> Report:
     """Return one simulation's figures, as `--json` prints them."""
-    waits = sorted(wait for wait in result.waits if wait is not None)
     report = {
         "settings": label,
-        "requests": len(result.waits),
-        "late_fraction": result.late_fraction,
+        **_describe_waits(result.waits, result.late_s),
         "replica_seconds": round(result.replica_seconds, 3),
         "starts": result.starts,
         "peak_replicas": max(count for _, count in result.timeline),
-        "wait_s": {name: _quantile(waits, share) for name, share in _WAIT_QUANTILES.items()},
         "late_after_s": result.late_s,
-        "refused": len(result.waits) - len(waits),
+        "abandoned": result.abandoned,
         "cut_off": result.cut_off,
         "duration_s": round(result.duration_s, 3),
         "timeline": [[round(time, 6), count] for time, count in result.timeline],
     }
+    if priorities:
+        report["priorities"] = _describe_priorities(result, priorities)
     nodes = result.nodes
     if nodes:
         report["node_seconds"] = round(nodes.seconds, 3)
@@ -61,7 +62,30 @@ def make_report(label: str, result: Result) -> Report:
     return report
 
 
+def _describe_waits(waits: Sequence[float | None], late_s: float) -> Report:
+    ordered = sorted(wait for wait in waits if wait is not None)
+    return {
+        "requests": len(waits),
+        "late_fraction": sum(wait > late_s for wait in ordered) / len(waits),
+        "wait_s": {name: _quantile(ordered, share) for name, share in _WAIT_QUANTILES.items()},
+        "refused": len(waits) - len(ordered),
+    }
+
+
+def _describe_priorities(result: Result, priorities: Sequence[int]) -> dict[str, Report]:
+    reports = {}
+    for name in get_args(PriorityName):
+        priority = parse_priority(name)
+        pairs = zip(result.waits, priorities, strict=True)
+        waits = [wait for wait, its_priority in pairs if its_priority == priority]
+        if waits:
+            reports[name] = _describe_waits(waits, result.late_s)
+    return reports
+
+
 def _quantile(sorted_values: list[float], share: float) -> float:
+    if not sorted_values:
+        return 0.0  # Every request was refused.
     rank = math.ceil(share * len(sorted_values))
     return round(sorted_values[rank - 1], 6)
 
@@ -89,8 +113,12 @@ def _columns(reports: list[Report]) -> dict[str, str]:
         "starts": "{starts:,}",
         "peak": "{peak_replicas:,}",
     }
+    for name in reports[0].get("priorities", ()):
+        columns[f"p99 {name}"] = f"{{priorities[{name}][wait_s][p99]:.2f}} s"
     if any(report["refused"] for report in reports):
         columns["refused"] = "{refused:,}"
+    if any(report["abandoned"] for report in reports):
+        columns["abandoned"] = "{abandoned:,}"
     if any(report["cut_off"] for report in reports):
         columns["cut off"] = "{cut_off:,}"
     if "node_seconds" in reports[0]:

@@ -35,6 +35,16 @@ class TargetControl:
         """True if the target cannot change without new traffic."""
         return self.autoscaler is None or self.autoscaler.quiet
 
+    @property
+    def may_get_more_replicas(self) -> bool:
+        """True if replicas are on their way, or more traffic could raise the target."""
+        if self._replicas.count("running") < self._record.target:
+            return True
+        scaling = self._record.spec.config.scaling
+        if scaling is None or self.autoscaler is None:
+            return False
+        return self._record.target < scaling.max_replicas and not self.autoscaler.is_held_back
+
     def reset(self) -> None:
         """Return to the spec's initial count, with an autoscaler that remembers nothing."""
         config = self._record.spec.config

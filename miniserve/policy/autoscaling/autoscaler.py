@@ -3,6 +3,7 @@
 - A target outside `min_replicas` and `max_replicas` moves to the nearer bound at once.
 - While load reports are missing, the target stays as it is.
 - Traffic gets its first replica, or `min_active_replicas`, at once.
+- A request that was shed or abandoned counts as in flight for one service time.
 
 Everything else is up to the adaptive policy or the target policy.
 """
@@ -13,6 +14,7 @@ from miniserve.config import AutoscalingConfig
 from miniserve.policy.autoscaling.adaptive import AdaptivePolicy
 from miniserve.policy.autoscaling.signals import TICK_S, Decision, Moment, ReplicaCapacity, Sample
 from miniserve.policy.autoscaling.target import TargetPolicy
+from miniserve.policy.autoscaling.unserved import UnservedDemand
 
 
 class Autoscaler:
@@ -21,6 +23,7 @@ class Autoscaler:
     def __init__(self, config: AutoscalingConfig) -> None:
         self._config = config
         self._policy = AdaptivePolicy(config) if config.is_adaptive else TargetPolicy(config)
+        self._unserved = UnservedDemand()
         self._called_at: float | None = None  # On the caller's clock.
         self._policy_clock = 0.0
         # On the policy's clock. Idle time counts from the end of the first sample.
@@ -35,6 +38,11 @@ class Autoscaler:
         The caller may then skip `decide()` until there is traffic again.
         """
         return self._is_quiet
+
+    @property
+    def is_held_back(self) -> bool:
+        """True if the policy wanted more replicas, and found that they would not help."""
+        return isinstance(self._policy, AdaptivePolicy) and self._policy.is_held_back
 
     @property
     def note(self) -> str:
@@ -73,6 +81,7 @@ class Autoscaler:
             sample = self._replay_idle_time(span_s, sample, capacity)
             span_s = TICK_S
 
+        sample = self._unserved.add_to(sample, span_s)
         moment = self._next_moment(span_s, sample, capacity)
         count = self._policy.decide(moment)
         is_idle = moment.idle_s is not None
@@ -80,8 +89,8 @@ class Autoscaler:
 
         active_floor = config.min_active_replicas or 1
         if count < active_floor and capacity.target < active_floor:
-            # Requests that have all ended do not wake a deployment that is at zero.
-            is_active = sample.in_flight > 0 or (count > 0 and not is_idle)
+            # Requests that have all been answered do not wake a deployment that is at zero.
+            is_active = sample.demand > 0 or (count > 0 and not is_idle)
             if is_active:
                 return _activate(active_floor, sample)
 
@@ -121,7 +130,7 @@ class Autoscaler:
 
 def _activate(count: int, sample: Sample) -> Decision:
     """The decision to rise to `count`, the fewest replicas that a deployment with traffic has."""
-    requests = sample.in_flight or sample.peak
+    requests = sample.demand or sample.peak
     if count > 1:
         return Decision(count, f"{requests} in flight, and min_active_replicas is {count}")
-    return Decision(count, f"{requests} in flight, and no replica")
+    return Decision(count, f"{requests} in flight, and no replica, so 1")

@@ -22,9 +22,6 @@ _LONG_MEMORY_FACTOR = 2
 # The standard deviations of the short-term rate that are taken as noise. With fewer, the policy
 # would follow a real rise sooner, and also start replicas for noise.
 _NOISE_DEVIATIONS = 2
-# A rate this many times the long-term one is a burst. A lower ratio would give more rises the
-# long hold of a returning burst (see `hold.py`).
-_BURST_RATIO = 1.5
 
 # The service time on crowded (full) replicas is trusted after this many requests per slot, and for
 # this long after it was last measured. It keeps replicas, so a wrong figure costs replica time.
@@ -42,11 +39,40 @@ _CPU_MEMORY_S = 3.0
 # is lower because replicas that compete for cores get less each, and are still CPU-bound.
 _CPU_BOUND_ENTER_CORES = 0.6
 _CPU_BOUND_LEAVE_CORES = 0.3
+# The CPU of a full replica is estimated for at most this many requests. A replica with many slots
+# seldom fills them, and the framework's own CPU time would make it look CPU-bound.
+_MAX_EXTRAPOLATED_SLOTS = 10
 # Avoids a division by zero when no request is running.
 _MIN_RUNNING = 0.01
 
+# The accepted chance of a late request at the estimated load. It is above the goal of 1% because
+# the hold keeps the highest recent estimate, which adds a margin of its own.
+_LATE_PROBABILITY = 0.03
+# The coefficients of an approximation of Erlang's C formula. See `spare_slots()`.
+_ERLANG_LINEAR = 1.2
+_ERLANG_QUADRATIC = 0.3
+# A smaller load counts as none, which avoids a division by zero.
+_NEGLIGIBLE_LOAD = 1e-9
 
-def _smooth_rate(rate: float, amount: float, span_s: float, memory_s: float) -> float:
+
+def spare_slots(load: float, service_s: float, wait_s: float) -> float:
+    """The slots beyond the load with which random arrivals seldom wait longer than `wait_s`.
+
+    In Erlang's queue (M/M/c) with x spare slots, a request has to wait with a probability close to
+    exp(-1.2 b - 0.3 b²), where b = x / √load. If it has to, it waits longer than `wait_s` with the
+    probability exp(-x × wait_s / service_s). Setting the product of the two to the accepted
+    probability gives a quadratic equation in x, and this function returns its positive root.
+    """
+    if load < _NEGLIGIBLE_LOAD:
+        return 0.0
+    # The equation is: quadratic × x² + linear × x = constant.
+    quadratic = _ERLANG_QUADRATIC / load
+    linear = _ERLANG_LINEAR / math.sqrt(load) + wait_s / service_s
+    constant = -math.log(_LATE_PROBABILITY)
+    return 2 * constant / (linear + math.sqrt(linear * linear + 4 * quadratic * constant))
+
+
+def smooth_rate(rate: float, amount: float, span_s: float, memory_s: float) -> float:
     """Update an exponentially weighted rate with an `amount` that was spread over `span_s`.
 
     `memory_s` is the time constant: data of that age has 1/e of the weight of new data.
@@ -96,8 +122,6 @@ class LoadEstimator:
         """Arrivals per second, averaged over a short time."""
         self.rate = 0.0
         """The long-term arrival rate, or the short-term one minus its noise if that is higher."""
-        self.is_burst = False
-        """Whether requests arrive much faster than usual."""
         self.service_s = 0.0
         """The mean service time. Until a request has completed, the age of the oldest one."""
         self.unanswered_s = 0.0
@@ -127,14 +151,14 @@ class LoadEstimator:
         # The slots and the queue absorb a peak that is shorter than a request or the allowed wait.
         short_memory_s = max(self.service_s, self._target_wait_s, _MIN_SHORT_MEMORY_S)
         long_memory_s = _LONG_MEMORY_BASE_S + _LONG_MEMORY_FACTOR * short_memory_s
-        self.short_term_rate = _smooth_rate(self.short_term_rate, arrivals, span_s, short_memory_s)
-        self._uncorrected_long_rate = _smooth_rate(
+        self.short_term_rate = smooth_rate(self.short_term_rate, arrivals, span_s, short_memory_s)
+        self._uncorrected_long_rate = smooth_rate(
             self._uncorrected_long_rate, arrivals, span_s, long_memory_s
         )
 
         # An average that starts from zero is too low at first, which dividing by its coverage
         # corrects. The lower limit keeps the first few arrivals from giving a huge rate.
-        self._long_coverage = _smooth_rate(self._long_coverage, span_s, span_s, long_memory_s)
+        self._long_coverage = smooth_rate(self._long_coverage, span_s, span_s, long_memory_s)
         long_term_rate = self._uncorrected_long_rate / max(
             self._long_coverage, short_memory_s / long_memory_s
         )
@@ -143,7 +167,6 @@ class LoadEstimator:
         deviation = math.sqrt(self.short_term_rate / (2 * short_memory_s))
         rate_without_noise = self.short_term_rate - _NOISE_DEVIATIONS * deviation
         self.rate = max(long_term_rate, rate_without_noise)
-        self.is_burst = rate_without_noise > _BURST_RATIO * long_term_rate
 
     def busy_slots_if_crowded(self, moment: Moment) -> float:
         """The load as it would be on full replicas, or 0 if requests do not slow each other down.
@@ -182,14 +205,15 @@ class CpuEstimator:
         running = min(sample.mean, capacity.ready * capacity.slots)
         core_seconds = sample.cpu * span_s
         slot_seconds = running * span_s
-        self._mean_cores = _smooth_rate(self._mean_cores, core_seconds, span_s, _CPU_MEMORY_S)
-        self._mean_running = _smooth_rate(self._mean_running, slot_seconds, span_s, _CPU_MEMORY_S)
+        self._mean_cores = smooth_rate(self._mean_cores, core_seconds, span_s, _CPU_MEMORY_S)
+        self._mean_running = smooth_rate(self._mean_running, slot_seconds, span_s, _CPU_MEMORY_S)
 
         # One core fills a Python process, unless the replica shows that it can use more.
         cores_per_replica = sample.cpu / max(capacity.ready, 1)
         self._cores_of_full_replica = max(cores_per_replica, 1)
 
-        cores_if_full = capacity.slots * self._mean_cores / max(self._mean_running, _MIN_RUNNING)
+        slots = min(capacity.slots, _MAX_EXTRAPOLATED_SLOTS)
+        cores_if_full = slots * self._mean_cores / max(self._mean_running, _MIN_RUNNING)
         threshold = _CPU_BOUND_LEAVE_CORES if self.is_cpu_bound else _CPU_BOUND_ENTER_CORES
         self.is_cpu_bound = cores_per_replica >= threshold or cores_if_full >= threshold
 

@@ -5,7 +5,8 @@ passes both to a policy as a `Moment`, and returns a `Decision` if the replica c
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 TICK_S = 0.25
@@ -13,6 +14,50 @@ TICK_S = 0.25
 
 A shorter tick would react sooner to a burst, and cost more control messages.
 """
+
+
+class BatchTotals(NamedTuple):
+    """Sums over some finished batches of one `@serve.batch` function."""
+
+    batches: float = 0
+    calls: float = 0
+    seconds: float = 0
+    squared_calls: float = 0
+    """The sum of each batch's size, squared."""
+    call_seconds: float = 0
+    """The sum of each batch's size times its duration."""
+    longest_wait_s: float = 0
+    """The longest that a batch which was due had to wait for another to end."""
+    at_once: float = 1
+    """`max_concurrent_batches`."""
+
+    @classmethod
+    def of_batch(cls, size: int, seconds: float, wait_s: float, at_once: int) -> "BatchTotals":
+        return cls(1, size, seconds, size * size, size * seconds, wait_s, at_once)
+
+    def plus(self, earlier: "BatchTotals", weight: float = 1) -> "BatchTotals":
+        """Add earlier batches, of which each counts as `weight` batches."""
+        return BatchTotals(
+            self.batches + weight * earlier.batches,
+            self.calls + weight * earlier.calls,
+            self.seconds + weight * earlier.seconds,
+            self.squared_calls + weight * earlier.squared_calls,
+            self.call_seconds + weight * earlier.call_seconds,
+            max(self.longest_wait_s, earlier.longest_wait_s),
+            self.at_once,
+        )
+
+
+class CalleeLoad(NamedTuple):
+    """The calls that a deployment's replicas make to another deployment."""
+
+    in_flight: int = 0
+    ended: int = 0
+    """The calls that ended in any way, also in the queue."""
+    slots: int = 0
+    """Of all the callee's ready replicas."""
+    is_full: bool = False
+    """True if all those slots are busy, and the callee will get no more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +82,26 @@ class Sample:
     """How long the oldest running request has been at its replica."""
     cpu: float = 0.0
     """The total cores that the ready replicas use. The figure lags by up to half a second."""
+    unserved: int = 0
+    """Requests that were shed, or abandoned after waiting in the queue."""
+    batches: Mapping[str, BatchTotals] = field(default_factory=dict)
+    """The batches that ended, by function."""
+    callees: Mapping[str, CalleeLoad] = field(default_factory=dict)
+    """By the callee's name."""
+    missing: int = 0
+    """The unserved requests that would still be running, had there been slots for them.
+
+    The autoscaler works this out, and also adds them to `mean` and `peak`.
+    """
 
     @property
     def in_flight(self) -> int:
         return self.running + self.queued
+
+    @property
+    def demand(self) -> int:
+        """The requests that could use a slot now."""
+        return self.running + self.queued + self.missing
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +135,13 @@ class Moment(NamedTuple):
     capacity: ReplicaCapacity
     idle_s: float | None
     """How long there has been no traffic. None if `sample` has traffic."""
+
+
+class Count(NamedTuple):
+    """A number of replicas that one rule asks for or allows, and why, as a clause for people."""
+
+    replicas: int
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ level rounded up, so a level of 4.16 gives 5 replicas.
 import math
 
 from miniserve.config import AutoscalingConfig
+from miniserve.policy.autoscaling.reasons import format_amount
 from miniserve.policy.autoscaling.signals import Moment
 from miniserve.policy.autoscaling.windows import RollingMax, RollingMean, RollingMin
 
@@ -110,7 +111,7 @@ class TargetPolicy:
 
         # A change must be worth a whole replica after rounding up. From a target of 5, a wish of
         # 5.1 is a rise, 4.1 is no change, and 4 is a fall.
-        wants_rise = rise_to > target and target < config.max_replicas and sample.in_flight > 0
+        wants_rise = rise_to > target and target < config.max_replicas and sample.demand > 0
         wants_fall = max(fall_to, floor) <= target - 1
         if wants_rise:
             if now - self._last_rise_at >= config.upscale_delay_s:
@@ -136,14 +137,14 @@ class TargetPolicy:
         wanted = math.ceil(self._reported_wish)
         count = math.ceil(self._level or 0)
         if self._idle_s and (wanted == 0 or count == 0):
+            wanted = 0
             traffic = f"0 in flight for {self._idle_s:.1f} s"
         else:
             per_replica = self._config.target_ongoing_requests
-            traffic = (
-                f"{self._reported_wish * per_replica:.1f} in flight, target {per_replica:g} each"
-            )
+            in_flight = format_amount(self._reported_wish * per_replica, per_replica, wanted)
+            traffic = f"{in_flight} in flight, target {per_replica:g} each"
 
-        if wanted > count > 0:
+        if wanted > count:
             return f"{traffic}; {self._why_fewer_than_wanted(wanted, count)}"
         if wanted < count:
             return f"{traffic}; {self._why_more_than_wanted(wanted, count)}"
@@ -154,7 +155,7 @@ class TargetPolicy:
         if count == config.max_replicas:
             return f"{wanted} wanted, but max_replicas caps it at {count}"
         pace = _describe_pace("up", config.upscale_delay_s, config.upscaling_factor)
-        return f"{wanted} wanted, {pace}"
+        return f"{wanted} wanted, {pace}, so {count}"
 
     def _why_more_than_wanted(self, wanted: int, count: int) -> str:
         config = self._config
@@ -163,9 +164,9 @@ class TargetPolicy:
         if count == config.min_active_replicas:
             return f"min_active_replicas is {count}"
         if count == 1 and config.downscale_to_zero_delay_s is not None:
-            return f"downscale_to_zero_delay_s is {config.downscale_to_zero_delay_s:g}"
+            return f"downscale_to_zero_delay_s is {config.downscale_to_zero_delay_s:g}, so 1"
         pace = _describe_pace("down", config.downscale_delay_s, config.downscaling_factor)
-        return f"{wanted} wanted, {pace}"
+        return f"{wanted} wanted, {pace}, so {count}"
 
 
 def _look_back_s(config: AutoscalingConfig) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from miniserve.tools import plot
-from miniserve.tools.simulate.simulator import Result
+from miniserve.tools.simulate.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
