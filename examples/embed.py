@@ -16,7 +16,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import miniserve as serve
 
@@ -33,7 +33,9 @@ def model_file(name: str) -> str:
 
 class Encoder:
     def __init__(self):
-        self.tokenizer = Tokenizer.from_file(model_file("tokenizer.json")).compile()
+        self.tokenizer = Tokenizer.from_file(model_file("tokenizer.json"))
+        self.tokenizer.enable_padding()
+        self.tokenizer.enable_truncation(256)
         options = onnxruntime.SessionOptions()
         # Each replica uses one core. The autoscaler adds replicas when the load grows.
         options.intra_op_num_threads = 1
@@ -41,7 +43,7 @@ class Encoder:
 
     def encode(self, texts: list[str]) -> np.ndarray:
         """Return the mean of each text's token embeddings, scaled to a length of 1."""
-        encoded = self.tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(256))
+        encoded = self.tokenizer.encode_batch(texts)
         ids = np.array([text.ids for text in encoded])
         mask = np.array([text.attention_mask for text in encoded])
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from pydantic import BaseModel, Field
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import miniserve as serve
 
@@ -30,13 +31,15 @@ class Prompt(BaseModel):
 @serve.deployment(max_ongoing_requests=2)
 class Generator:
     def __init__(self):
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
         self.model = GPT2(hf_hub_download(MODEL, "model.safetensors"))
 
     def __call__(self, body: Prompt) -> Iterator[str]:
         # miniserve runs a plain generator in a thread, and closes it if the client disconnects.
         tokens = list(self.tokenizer.encode(body.prompt).ids)[body.max_tokens - CONTEXT :]
-        text, cache, random = self.tokenizer.decode_stream(), {}, np.random.default_rng()
+        text = DecodeStream(skip_special_tokens=False)
+        cache = {}
+        random = np.random.default_rng()
         for _ in range(body.max_tokens):
             logits = self.model.next_logits(tokens, cache)
             # To sample from the softmax of the logits, add Gumbel noise and take the largest.
@@ -44,7 +47,7 @@ class Generator:
             if tokens == [END_OF_TEXT]:
                 return
             # A token can end in the middle of a character. The decoder then returns no text yet.
-            if piece := text.step(tokens[0]):
+            if piece := text.step(self.tokenizer, tokens[0]):
                 yield piece
 
 

@@ -12,8 +12,11 @@ Each public name is imported at its first use, so that the command line starts w
 pydantic or asyncio. Type checkers and editors see ordinary imports.
 """
 
-import importlib
+import importlib.util
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+import starlette
 
 __version__ = "0.1.0"
 
@@ -38,10 +41,10 @@ _DEFINED_IN = {
     "start": "miniserve.api.run",
     "status": "miniserve.api.status",
 }
-_SUBMODULES = ("config", "exceptions", "handle", "metrics", "testing")
+_SUBMODULES = ("config", "exceptions", "handle", "metrics", "schema", "testing")
 
 if TYPE_CHECKING:
-    from miniserve import config, exceptions, handle, metrics, testing
+    from miniserve import config, exceptions, handle, metrics, schema, testing
     from miniserve._context import get_replica_context
     from miniserve.api.batch import batch
     from miniserve.api.deployment import deployment
@@ -72,6 +75,19 @@ else:
         return __all__
 
 
+def _import_starlette_module(name: str) -> ModuleType:
+    """Let a program write `starlette.requests.Request` after a bare `import starlette`.
+
+    Importing Ray Serve loads these modules. Loading them here would slow down every command.
+    """
+    if name.startswith("_") or importlib.util.find_spec(f"starlette.{name}") is None:
+        raise AttributeError(f"module 'starlette' has no attribute {name!r}")
+    return importlib.import_module(f"starlette.{name}")
+
+
+vars(starlette).setdefault("__getattr__", _import_starlette_module)
+
+
 __all__ = [
     "Application",
     "Deployment",
@@ -92,6 +108,7 @@ __all__ = [
     "multiplexed",
     "run",
     "run_many",
+    "schema",
     "shutdown",
     "start",
     "status",

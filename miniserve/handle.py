@@ -8,9 +8,10 @@ A `DeploymentHandle` holds only names and options, so it can be pickled and shar
 """
 
 import asyncio
+import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, overload
 
 from typing_extensions import TypeVar
@@ -26,6 +27,7 @@ __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerato
 _T = TypeVar("_T", covariant=True, default=Any)
 """What a handle calls, or what a response holds."""
 _R = TypeVar("_R")
+_M = TypeVar("_M", bound="DeploymentHandle[Any]")
 
 _UNREAD: Any = object()
 """Marks a response whose value has not been unpickled yet. The value itself may be None."""
@@ -33,6 +35,8 @@ _UNREAD: Any = object()
 
 class _Response:
     """What a single response and a stream have in common."""
+
+    _is_cancelled = False
 
     def __init__(self, call: MethodCall) -> None:
         self._call = call
@@ -47,7 +51,12 @@ class _Response:
 
         Reading the response then raises RequestCancelledError, unless it was already complete.
         """
+        self._is_cancelled = True
         self._call.abandon()
+
+    def cancelled(self) -> bool:
+        """True once `cancel` has been called, even if the call had completed by then."""
+        return self._is_cancelled
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -135,6 +144,16 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
         self._call.abandon()
 
 
+class _Family:
+    """What a handle shares with those that `options` and its methods derive from it."""
+
+    is_initialized = False
+
+    @functools.cached_property
+    def id(self) -> str:
+        return os.urandom(4).hex()
+
+
 # Pickles hold instances of this class, also those that released peers load: keep the names and the
 # order of its fields. Any new attribute would hide a deployment's method of the same name.
 @dataclass(frozen=True, repr=False)
@@ -156,24 +175,63 @@ class DeploymentHandle(Generic[_T]):
     _streams: bool = False
     _priority: int | None = None
     """None means that of the request which makes the call."""
+    _family: _Family = field(default_factory=_Family, compare=False)
+
+    @property
+    def deployment_id(self) -> _context.DeploymentID:
+        return _context.DeploymentID(self.deployment_name, self.app_name)
+
+    @property
+    def handle_id(self) -> str:
+        """A random id, which the handles that derive from this one share. It is not pickled."""
+        return self._family.id
+
+    @property
+    def is_initialized(self) -> bool:
+        """True once this handle has made a call, or another handle has been derived from it."""
+        return self._family.is_initialized
+
+    @property
+    def shutdown(self) -> "_Shutdown":
+        """`handle.shutdown()` does nothing, because a handle has nothing of its own to release."""
+        return self._for_method("shutdown", _Shutdown)
+
+    @property
+    def shutdown_async(self) -> "_AsyncShutdown":
+        """Like `shutdown`, to be awaited."""
+        return self._for_method("shutdown_async", _AsyncShutdown)
 
     def __repr__(self) -> str:
         return f"DeploymentHandle({self.deployment_name!r}, {self.app_name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out an unset priority: a bound handle's pickle is part of its caller's version."""
+        """Leave out what is unset or random: a bound handle is part of its caller's version."""
         state = dict(vars(self))
+        del state["_family"]
         if self._priority is None:
             state.pop("_priority", None)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _family=_Family())
 
     def __getattr__(self, name: str) -> "DeploymentHandle[Any]":
         """Return a handle for the deployment's method of this name."""
         # Pickle, copy and others probe for special methods, and must not find a handle.
         if name.startswith("__") and name != "__call__":
             raise AttributeError(name)
-        return _MethodHandle(
-            self.deployment_name, self.app_name, name, self._model, self._streams, self._priority
+        return self._for_method(name, _MethodHandle)
+
+    def _for_method(self, name: str, handle_class: "type[_M]") -> "_M":
+        self._family.is_initialized = True
+        return handle_class(
+            self.deployment_name,
+            self.app_name,
+            name,
+            self._model,
+            self._streams,
+            self._priority,
+            self._family,
         )
 
     @overload
@@ -233,6 +291,7 @@ class DeploymentHandle(Generic[_T]):
         rank = self._priority
         if priority is not None:
             rank = parse_priority(priority)
+        self._family.is_initialized = True
         return DeploymentHandle(
             self.deployment_name,
             self.app_name,
@@ -240,6 +299,7 @@ class DeploymentHandle(Generic[_T]):
             multiplexed_model_id,
             bool(stream),
             rank,
+            self._family,
         )
 
     # The types of the arguments are not checked, since a response may stand in for any of them.
@@ -272,6 +332,7 @@ class DeploymentHandle(Generic[_T]):
         except Exception as error:
             name = f"{self.deployment_name}.{self._method}"
             raise TypeError(f"An argument of {name} cannot be serialised: {error}") from None
+        self._family.is_initialized = True
         context = _context.request.get()
         request_id = context.request_id or os.urandom(16).hex()
         call = MethodCall(
@@ -303,6 +364,17 @@ class _MethodHandle(DeploymentHandle[Any]):
         if self._method in ADVICE:
             raise TypeError(refusal(self._method))
         raise TypeError(f"A handle's method is called as handle.{self._method}.remote(...).")
+
+
+# These two are handles, so that `handle.shutdown.remote()` calls a deployment's own `shutdown`.
+class _Shutdown(DeploymentHandle[Any]):
+    def __call__(self) -> None:
+        pass
+
+
+class _AsyncShutdown(DeploymentHandle[Any]):
+    async def __call__(self) -> None:
+        pass
 
 
 if TYPE_CHECKING:

@@ -30,9 +30,9 @@ MOVED = {
     "miniserve.multiplex:get_multiplexed_model_id": "miniserve:get_multiplexed_model_id",
     "miniserve.multiplex:multiplexed": "miniserve:multiplexed",
     # The types that `serve.status` returns.
-    "miniserve.api:ApplicationStatus": "miniserve.api.status:ApplicationStatus",
-    "miniserve.api:DeploymentStatus": "miniserve.api.status:DeploymentStatus",
-    "miniserve.api:ServeStatus": "miniserve.api.status:ServeStatus",
+    "miniserve.api:ApplicationStatus": "miniserve.schema:ApplicationStatusOverview",
+    "miniserve.api:DeploymentStatus": "miniserve.schema:DeploymentStatusOverview",
+    "miniserve.api:ServeStatus": "miniserve.schema:ServeStatus",
     "miniserve.api:Status": "miniserve.api.status:Status",
     # What the stored bytecode of a batched or a multiplexed function uses.
     "miniserve._batcher:Batching": "miniserve.api.batch_queue:Batching",

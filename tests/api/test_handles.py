@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import pydantic
 import pytest
 
 import miniserve as serve
+from miniserve import schema
 from miniserve.exceptions import (
     BackPressureError,
     DeploymentUnavailableError,
@@ -87,6 +89,9 @@ CALLS = """
 
         def echo(self, value):
             return value
+
+        def shutdown(self):
+            return "the deployment's own"
 
         async def nested(self, method, *args):
             return await getattr(self.leaf, method).remote(*args)
@@ -169,6 +174,49 @@ def test_a_call_takes_any_arguments_and_its_result_can_be_read_again(root):
     assert root.options(method_name="echo").options(stream=False).remote(5).result() == 5
     assert (root.deployment_name, root.app_name) == ("Root", "calls")
     assert response.request_id != root.remote().request_id
+
+
+def test_a_handle_has_ray_serves_attributes(root):
+    handle = serve.get_app_handle("calls")
+    assert handle.is_initialized is False
+    assert (handle.deployment_id.name, handle.deployment_id.app_name) == ("Root", "calls")
+    assert {handle.deployment_id} == {root.deployment_id}
+    assert handle.handle_id != root.handle_id
+
+    pickled = pickle.dumps(handle)
+    assert handle.remote().result() == ((), {})
+    assert handle.is_initialized is True
+    assert handle.handle_id == handle.echo.handle_id == handle.options(stream=True).handle_id
+    assert pickle.dumps(handle) == pickled
+    assert pickle.loads(pickled) == handle
+    assert pickle.loads(pickled).is_initialized is False
+
+
+async def test_shutting_a_handle_down_leaves_other_handles_and_its_deployment_alone(root):
+    handle = serve.get_app_handle("calls")
+    assert handle.shutdown() is None
+    assert await handle.shutdown_async() is None
+    assert await root.shutdown.remote() == "the deployment's own"
+
+
+def test_a_response_says_whether_it_was_cancelled(root):
+    for response in (root.remote(), root.options(stream=True).count.remote(3)):
+        assert response.cancelled() is False
+        response.cancel()
+        assert response.cancelled() is True
+
+
+def test_the_status_has_the_types_of_the_schema(root, shared):
+    app = serve.status().applications["calls"]
+    assert app.status is schema.ApplicationStatus.RUNNING
+    assert app.deployments["Root"].status is schema.DeploymentStatus.HEALTHY
+    assert app.deployments["Root"].replica_states == {schema.ReplicaState.RUNNING: 1}
+
+    details = schema.ServeInstanceDetails(**shared.status())
+    deployment = details.applications["calls"].deployments["Root"]
+    assert deployment.deployment_config.max_ongoing_requests == 8
+    assert [replica.pid for replica in deployment.replicas] == shared.pids("Root", "calls")
+    assert json.loads(details.model_dump_json())["applications"]["calls"]["status"] == "RUNNING"
 
 
 async def test_a_response_is_awaited_on_any_loop_but_never_blocks_one(root):

@@ -316,3 +316,19 @@ def test_what_a_script_defines_is_the_same_thing_on_both_sides(shared):
     assert ended.stdout == "True\n"
     assert shared.get("/till/").json() == "hello"
     assert shared.get("/till/files/.scripts/main.py").status == 200
+
+
+def test_a_scripts_own_model_is_answered_with_its_fields(shared):
+    shared.script("""
+        import pydantic
+
+        class Label(pydantic.BaseModel):
+            name: str
+
+        @serve.deployment
+        def label():
+            return Label(name="cat")
+
+        serve.run(label.bind(), name="label", route_prefix="/label")
+    """)
+    assert shared.get("/label").json() == {"name": "cat"}

@@ -26,6 +26,27 @@ def test_the_usual_imports_work():
     assert serve.deployment.__module__ == "miniserve.api.deployment"
 
 
+def test_a_config_is_built_from_the_types_of_the_schema():
+    from miniserve import schema
+
+    options = schema.RayActorOptionsSchema(num_cpus=2)
+    deployment = schema.DeploymentSchema(name="Model", num_replicas=2, ray_actor_options=options)
+    logging = schema.LoggingConfig(encoding=schema.EncodingType.JSON)
+    app = schema.ServeApplicationSchema(import_path="main:app", deployments=[deployment])
+    config = schema.ServeDeploySchema(applications=[app], logging_config=logging)
+    assert config.model_dump(mode="json") == {
+        "logging_config": {"encoding": "JSON"},
+        "applications": [
+            {
+                "import_path": "main:app",
+                "deployments": [
+                    {"name": "Model", "num_replicas": 2, "ray_actor_options": {"num_cpus": 2}}
+                ],
+            }
+        ],
+    }
+
+
 def test_the_typed_options_are_the_real_ones():
     assert DeploymentOptions.__annotations__.keys() == DeploymentConfig.model_fields.keys()
 
@@ -101,6 +122,7 @@ def test_misuse_is_refused_by_name_before_anything_starts(misuse, kind, text):
         ("miniserve", "task_consumer", "task_consumer"),
         ("miniserve", "llm", "llm"),
         ("miniserve.llm", "LLMConfig", "llm"),
+        ("miniserve.schema", "gRPCOptionsSchema", "gRPCOptionsSchema"),
         ("miniserve.config", "gRPCOptions", "gRPCOptions"),
         ("miniserve.exceptions", "ReplicaUnavailableError", "ReplicaUnavailableError"),
     ],

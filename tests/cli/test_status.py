@@ -313,3 +313,9 @@ def test_every_help_has_an_example_that_the_command_accepts(command, capsys, mon
     app = Typer()
     app.command()(getattr(sys.modules[f"miniserve.cli.{command}"], command))
     get_command(app).make_context(command, shlex.split(example[1]))
+
+
+@pytest.mark.parametrize("command", ["load", "simulate", "scale", "run", "delete"])
+def test_a_missing_argument_is_named_without_a_traceback(instance, command):
+    ended = instance.cli(command, code=2)
+    assert "Missing argument" in ended.stderr

@@ -81,6 +81,7 @@ class Model:
 
 model = Model()
 asyncio.run(hold_resources(model, "plain"))
+del model
 """
 DEPLOYED = """
 from resources import hold_resources

@@ -1,5 +1,6 @@
 """miniserve as a user gets it: installed into a fresh environment, away from the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -37,10 +38,30 @@ def test_a_wheel_and_a_git_url_each_serve_an_app_and_the_dashboard(instance, tmp
         sh(pip, "uninstall", "--yes", "miniserve")
 
 
+@pytest.mark.skipif(not PYTHONS, reason="asks the package index: set MINISERVE_TEST_PYTHONS")
+@pytest.mark.timeout(900)
+def test_the_examples_extra_installs_beside_the_current_transformers():
+    def transformers_version(*others):
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--ignore-installed"]
+        report = json.loads(sh(*pip, "--dry-run", "--report", "-", "transformers", *others))
+        packages = [entry["metadata"] for entry in report["install"]]
+        return {package["name"]: package["version"] for package in packages}["transformers"]
+
+    assert transformers_version(f"{ROOT}[examples]") == transformers_version()
+
+
 def test_importing_the_package_or_its_command_loads_no_heavy_library():
     code = "import sys, miniserve.cli.run; print(*sys.modules)"
     loaded = set(sh(sys.executable, "-c", code).split())
-    assert not loaded & {"pydantic", "starlette", "uvloop", "aiohttp", "numpy", "matplotlib"}
+    heavy = {"pydantic", "starlette.requests", "anyio", "uvloop", "aiohttp", "numpy", "matplotlib"}
+    assert not loaded & heavy
+
+
+@pytest.mark.parametrize("imports", ["starlette, miniserve", "miniserve, starlette"])
+def test_starlettes_modules_are_there_after_a_bare_import(imports):
+    names = "starlette.requests.Request, starlette.responses.JSONResponse, starlette.types.Scope"
+    code = f"import {imports}; {names}; print(hasattr(starlette, 'absent'))"
+    assert sh(sys.executable, "-c", code).strip() == "False"
 
 
 def test_the_import_line_is_all_that_a_ray_program_changes():
