@@ -17,6 +17,7 @@ from pathlib import Path
 MINISERVE_FOLDER = os.path.realpath(Path(__file__).parents[2])
 
 _SITE_FOLDER_NAMES = frozenset({"site-packages", "dist-packages"})
+_CACHED_PLACES = 10_000
 
 
 def is_own_path(path: str) -> bool:
@@ -24,13 +25,17 @@ def is_own_path(path: str) -> bool:
 
     The answer is the same in every environment of a machine, so the path may be another Python's.
     """
-    absolute = Path(os.path.abspath(path))
-    if Path(os.path.realpath(absolute)).is_relative_to(MINISERVE_FOLDER):
+    return _is_own_place(os.path.abspath(path))
+
+
+@functools.lru_cache(_CACHED_PLACES)
+def _is_own_place(path: str) -> bool:
+    parent, name = os.path.split(path)
+    if not name:
+        return True
+    if not _is_own_place(parent) or name in _installed_names(parent):
         return False
-    for place in (absolute, *absolute.parents):
-        if _holds_only_libraries(place) or place.name in _installed_names(place.parent):
-            return False
-    return True
+    return name.endswith(".py") or not _holds_only_libraries(Path(path))
 
 
 def leading_own_entries(search_path: Iterable[str]) -> list[str]:
@@ -40,7 +45,7 @@ def leading_own_entries(search_path: Iterable[str]) -> list[str]:
 
 def _is_library_folder(entry: str) -> bool:
     """True for an entry of `sys.path` that has libraries, as after `pip install --target`."""
-    return not is_own_path(entry) or bool(_installed_names(Path(os.path.abspath(entry))))
+    return not is_own_path(entry) or bool(_installed_names(os.path.abspath(entry)))
 
 
 def is_standard_library_folder(entry: str) -> bool:
@@ -58,8 +63,9 @@ def _standard_library() -> tuple[Path, ...]:
     return folder, Path(sysconfig.get_path("platstdlib")), zip_file
 
 
-@functools.cache
 def _holds_only_libraries(folder: Path) -> bool:
+    if os.path.realpath(folder) == MINISERVE_FOLDER:
+        return True
     if folder.name in _SITE_FOLDER_NAMES or str(folder) in site.getsitepackages():
         return True
     is_another_pythons = folder.name.startswith("python3") and (folder / "os.py").exists()
@@ -67,14 +73,12 @@ def _holds_only_libraries(folder: Path) -> bool:
     return folder in _standard_library() or is_another_pythons or is_standard_zip
 
 
-@functools.cache
-def _installed_names(folder: Path) -> frozenset[str]:
+@functools.lru_cache(_CACHED_PLACES)
+def _installed_names(folder: str) -> frozenset[str]:
     """The files and folders that an installer has put directly into `folder`."""
-    if folder.name in _SITE_FOLDER_NAMES:
-        return frozenset()  # All of it is libraries, so its many records need not be read.
     names: set[str] = set()
     for info_folder in glob.glob("*.dist-info", root_dir=folder):
-        record = folder / info_folder / "RECORD"
+        record = Path(folder, info_folder, "RECORD")
         if not record.is_file():
             continue
         lines = record.read_text(errors="replace").splitlines()

@@ -9,7 +9,7 @@ import os
 import pkgutil
 import sys
 import zipimport
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 from miniserve.app import archive
@@ -63,21 +63,25 @@ class ImportScan:
 
     def _search_added_folders(self) -> None:
         """Look for the modules that no other place has, in the folders that the code may add."""
-        missing = sorted(self._missing_names())
+        if not self._added_folders:
+            return
+        missing = self._missing_names()
         for folder in sorted(self._added_folders):
-            for name in missing:
-                stem = os.path.join(folder, *name.split("."))
-                if os.path.isfile(f"{stem}.py") or os.path.isfile(f"{stem}/__init__.py"):
-                    spec = _find_on_path(name.partition(".")[0], [folder])
+            for top_name in sorted(missing.keys() & _stems_in(folder)):
+                if any(_has_module(folder, name) for name in missing[top_name]):
+                    spec = _find_on_path(top_name, [folder])
                     if spec is not None:
                         self._add(spec)
 
-    def _missing_names(self) -> Iterator[str]:
-        """Yield what was not found, unless it would be inside a module or a regular package."""
+    def _missing_names(self) -> dict[str, list[str]]:
+        """What was not found, by its top-level name, unless that is a module or regular package."""
+        missing: dict[str, list[str]] = {}
         for name, spec in self._specs.items():
-            top = self._specs.get(name.partition(".")[0])
+            top_name, _, _ = name.partition(".")
+            top = self._specs.get(top_name)
             if spec is None and (top is None or top.origin is None):
-                yield name
+                missing.setdefault(top_name, []).append(name)
+        return missing
 
     def _find(self, name: str) -> ModuleSpec | None:
         """Look a module up once, and add it if it is the user's own."""
@@ -192,6 +196,19 @@ class ImportScan:
         return f"{os.sep}." not in path.removeprefix(self._working_dir)
 
 
+def _stems_in(folder: str) -> set[str]:
+    try:
+        return {name.removesuffix(".py") for name in os.listdir(folder)}
+    except OSError:
+        return set()
+
+
+def _has_module(folder: str, name: str) -> bool:
+    """False for a namespace package, since any folder would pass for one."""
+    stem = os.path.join(folder, *name.split("."))
+    return os.path.isfile(f"{stem}.py") or os.path.isfile(f"{stem}/__init__.py")
+
+
 def _loaded_spec(name: str) -> ModuleSpec | None:
     """The spec of a module that this process has imported, which a script may do from anywhere."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
@@ -206,6 +223,9 @@ def _ask_finders(name: str, entries: list[str]) -> ModuleSpec | None:
     if "." in name:
         package_path = entries
     for finder in sys.meta_path:
+        # Asking this one imports setuptools, and may warn.
+        if type(finder).__module__ == "_distutils_hack":
+            continue
         with contextlib.suppress(Exception):  # A finder may need the parent to be imported.
             if finder is PathFinder:
                 spec = _find_on_path(name, entries)

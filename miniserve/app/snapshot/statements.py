@@ -9,16 +9,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+# A pattern that begins with a fixed word is searched for many times faster than any other.
+_IMPORT = re.compile(r"import\b[ \t]*(\([^)]*\)|[\w., \t*]+)")
 # A statement may also begin a string, for `python -c`.
-_IMPORT = re.compile(
-    r"""(?:^|[:;"'])[ \t]*(?:from[ \t]+(?P<package>[\w.]+)[ \t]+)?import\b"""
-    r"""[ \t]*(?P<names>\([^)]*\)|[\w., \t*]+)""",
-    re.MULTILINE,
-)
+_BEFORE_IMPORT = re.compile(r"""(?:^|[:;"'])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?$""")
 _ALIAS = re.compile(r"\bas\s+\w+")
 _DOTTED_NAME = re.compile(r"[^\W\d][\w.]*")
 # In a file that imports by name, any string that looks like a name may be a module's.
-_IMPORT_BY_NAME = re.compile(r"""import_module|__import__|run_module|resolve_name|["']-m["']""")
+_IMPORT_BY_NAME = ("import_module", "__import__", "run_module", "resolve_name", '"-m"', "'-m'")
 _QUOTED_NAME = re.compile(r"""(?<=["'])([^\W\d][\w.]*)(?=["':])""")
 _PATH_CHANGE = re.compile(r"sys\.path\.(?:insert|append)\(\s*(?:\d,\s*)?(.*)")
 _STRING = re.compile(r"""["']([^"'\x00]*)["']""")
@@ -47,14 +45,18 @@ def read_statements(path: str) -> Statements:
 def _imported_names(text: str) -> set[str]:
     names: set[str] = set()
     for statement in _IMPORT.finditer(text):
-        package = statement["package"]
-        listed = _DOTTED_NAME.findall(_ALIAS.sub("", statement["names"]))
+        line_start = text.rfind("\n", 0, statement.start()) + 1
+        before = _BEFORE_IMPORT.search(text[line_start : statement.start()])
+        if before is None:
+            continue
+        package = before[1]
+        listed = _DOTTED_NAME.findall(_ALIAS.sub("", statement[1]))
         if package is None:
             names.update(listed)
         elif not package.startswith("."):
             names.add(package)
             names.update(f"{package}.{name}" for name in listed)
-    if _IMPORT_BY_NAME.search(text):
+    if any(word in text for word in _IMPORT_BY_NAME):
         names.update(_QUOTED_NAME.findall(text))
     return names
 
