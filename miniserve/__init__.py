@@ -16,8 +16,6 @@ import importlib.util
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import starlette
-
 __version__ = "0.1.0"
 
 # A new public name goes here, in the imports for type checkers, and in `__all__`.
@@ -85,7 +83,8 @@ def _import_starlette_module(name: str) -> ModuleType:
     return importlib.import_module(f"starlette.{name}")
 
 
-vars(starlette).setdefault("__getattr__", _import_starlette_module)
+if importlib.util.find_spec("starlette"):  # A Python that only starts a process may lack it.
+    vars(importlib.import_module("starlette")).setdefault("__getattr__", _import_starlette_module)
 
 
 __all__ = [
