@@ -87,7 +87,8 @@ class Reasoning:
         if idle_s is not None:
             return "0 in flight"
         if not service_s:
-            return f"{sample.demand} in flight, of a length not yet known, so {self._first_count}"
+            text = f"{sample.demand} in flight, of a length not yet known"
+            return f"{text}, so {self._first_count}" if self._first_count else text
 
         per_replica = self._moment.capacity.slots
         total = format_amount(slots, per_replica, self._first_count)
