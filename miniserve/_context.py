@@ -88,6 +88,9 @@ is_importing = False
 is_unpickling = False
 """True while a replica loads what `serve.run` pickled, which may import the user's modules."""
 
+was_context_missed = False
+"""True once code has asked for the replica's context in vain, as it would in a builder."""
+
 # A replica sets these four as it starts.
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None
@@ -106,6 +109,8 @@ def get_replica_context() -> ReplicaContext:
 
     Raises MiniserveError outside a deployment.
     """
+    global was_context_missed
     if replica is None:
+        was_context_missed = True
         raise MiniserveError("get_replica_context() works only inside a deployment.")
     return replica

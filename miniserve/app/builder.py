@@ -1,56 +1,42 @@
-"""The builder: a short-lived process that imports an application and answers with its spec.
+"""A build: importing an application, and describing it as a spec.
 
-The worker starts one for each `Build` message, so that neither the controller nor the command line
-ever imports a user's code. `serve.run` needs no builder: see `api/describe.py`.
+The worker starts a builder (`replica/builder.py`) for each `Build` message, so that neither the
+controller nor the command line ever imports a user's code. `serve.run` needs no builder: see
+`api/describe.py`.
 """
 
-import atexit
 import logging
 import os
-import signal
-import socket
 from logging.handlers import BufferingHandler
-from typing import NoReturn
+from typing import Any, NamedTuple
 
 from miniserve import _context
 from miniserve.app import graph, importing
+from miniserve.app.deployment import Application
+from miniserve.app.libraries.tracking import ImportTracker
 from miniserve.app.snapshot.activation import activate
 from miniserve.app.snapshot.import_watch import ImportWatch
 from miniserve.app.tracebacks import has_user_frames, user_traceback
 from miniserve.exceptions import ConfigError
-from miniserve.instance import child
 from miniserve.instance.child import Launch
 from miniserve.instance.client import Client
-from miniserve.spec import AppSpec, Source
-from miniserve.wire.channel import Channel
-from miniserve.wire.event_loop import run
-from miniserve.wire.messages import Answer, Build, Message
+from miniserve.spec import Source
+from miniserve.wire.messages import Answer, Build
 
 # The log handler discards what it holds when it reaches this many records.
 _MAX_WARNINGS = 1000
-_EXIT_HOOKS_TIMEOUT_S = 5
 
 log = logging.getLogger("miniserve")
 
 
-def main(parent: socket.socket) -> NoReturn:
-    """The entry point of the process. `parent` is its socket to the worker."""
-    launch = child.start_up(parent)
-    # Before any event loop starts, since a module may run one of its own as it is imported.
-    answer = _build(launch)
-    run(_send_answer(parent, answer))
-    _run_exit_hooks()
-    child.exit_now(0)
+class Built(NamedTuple):
+    answer: Answer
+    """The spec with the warnings that miniserve logged meanwhile, or else the error."""
+    app: Application[Any] | None = None
+    """None if the import failed, or if a replica would read other files than it did."""
 
 
-def _run_exit_hooks() -> None:
-    """Clean up after the import, which may have made a temporary directory, for example."""
-    signal.alarm(_EXIT_HOOKS_TIMEOUT_S)  # The deploy waits for this process to end.
-    vars(atexit)["_run_exitfuncs"]()
-
-
-def _build(launch: Launch) -> Answer:
-    """Return the spec with the warnings that miniserve logged meanwhile, or else the error."""
+def build(launch: Launch, tracker: ImportTracker) -> Built:
     task = launch.task
     assert isinstance(task, Build)
     _context.is_importing = True
@@ -58,28 +44,28 @@ def _build(launch: Launch) -> Answer:
     log.handlers = [log_handler]
     tree = activate(task.source, launch)
     watch = ImportWatch(tree, launch.archive)
+    tracker.start(tree, launch.archive)
     try:
-        spec = _import_and_describe(task)
+        app = _import(task.source)
+        tracker.begin_constructor()
+        # No constructor runs here, so a name can stand in for each handle.
+        spec = graph.describe(graph.flatten(app, make_handle=str), task.app, task.source)
         added_files = _complete_snapshot(task.source, watch, launch)
     except BaseException as error:  # The user's module may even raise SystemExit.
         text = _explain(error, task) + _missing_folder_hint(watch)
-        return Answer(ref=0, error=text, is_bad_input=isinstance(error, ConfigError))
+        return Built(Answer(ref=0, error=text, is_bad_input=isinstance(error, ConfigError)))
     for deployment in spec.deployments:
         deployment.source = task.source
     warnings = sorted({record.getMessage() for record in log_handler.buffer})
     value = {"spec": spec.model_dump(mode="json"), "warnings": warnings, "added_files": added_files}
-    return Answer(ref=0, value=value)
+    return Built(Answer(ref=0, value=value), None if added_files else app)
 
 
-def _import_and_describe(task: Build) -> AppSpec:
-    source = task.source
+def _import(source: Source) -> Application[Any]:
     assert source.import_path is not None
     # The path is part of the version, so `main`, `main.app` and `main:app` must become one form.
     source.import_path, _ = importing.find_target(source.import_path)
-    app = importing.load_application(source.import_path, source.args)
-    # No constructor runs here, so a name can stand in for each handle.
-    deployments = graph.flatten(app, make_handle=str)
-    return graph.describe(deployments, task.app, source)
+    return importing.load_application(source.import_path, source.args)
 
 
 def _complete_snapshot(source: Source, watch: ImportWatch, launch: Launch) -> list[str]:
@@ -111,14 +97,3 @@ def _explain(error: BaseException, task: Build) -> str:
     if isinstance(error, ConfigError):
         return str(error)
     return user_traceback(error)
-
-
-async def _send_answer(parent: socket.socket, answer: Answer) -> None:
-    channel = await Channel(_ignore_message).adopt(parent)
-    channel.send(answer)
-    channel.close()
-    await channel.closed.wait()
-
-
-def _ignore_message(channel: Channel, message: Message) -> None:
-    """A builder expects no message after `Launch`."""

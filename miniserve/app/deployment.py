@@ -41,6 +41,8 @@ class DeploymentOptions(TypedDict, total=False):
     max_wait_s: float | None
     user_config: Any
     ray_actor_options: dict[str, Any] | None
+    warm_start: Literal["libraries", "model", "off"]
+    keep_warm_s: float
     max_replicas_per_node: int | None
     rolling_update_percentage: float
     max_surge_percent: int | None

@@ -38,6 +38,9 @@ def simulate(
         ),
     ] = None,
     startup: Annotated[float, _seconds_option("How long a replica takes to start.")] = 10,
+    warm_startup: Annotated[
+        float | None, _seconds_option("The same from a template, which stays for keep_warm_s.")
+    ] = None,
     service_time: Annotated[
         float | None, _seconds_option("A request's duration, where the trace has none.")
     ] = None,
@@ -110,7 +113,14 @@ def simulate(
         nodes = None
         if cluster_config:
             nodes = Nodes(cluster_config, config, head_resources)
-        simulation = Simulation(config, startup, nodes, batching=batching, timeout_s=timeout)
+        simulation = Simulation(
+            config,
+            startup,
+            nodes,
+            batching=batching,
+            timeout_s=timeout,
+            warm_startup_s=warm_startup,
+        )
         results[label] = simulation.run(
             requests.arrivals, requests.durations, tail, requests.priorities
         )

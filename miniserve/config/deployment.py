@@ -149,6 +149,15 @@ class DeploymentConfig(Options):
     )
     user_config: Json = option(None, "Passed to `reconfigure`, at the start and on each change.")
     ray_actor_options: ActorOptions | None = option(None, "What a replica reserves.", restarts=True)
+    warm_start: Literal["libraries", "model", "off"] = option(
+        "libraries",
+        "What a new replica is forked from: a template that has imported the installed libraries, "
+        "one in which the constructor has run too, or none.",
+        restarts=True,
+    )
+    keep_warm_s: Float = option(
+        900.0, "How long a template stays on a node after its last replica there.", ge=0
+    )
     max_replicas_per_node: Int | None = option(
         None, "The maximum number of replicas on one node.", ge=1, le=100
     )
@@ -215,6 +224,12 @@ class DeploymentConfig(Options):
         if not is_positive_integer or float(value) > MAX_REPLICAS:
             raise ValueError(f"should be a whole number from 1 to {MAX_REPLICAS}, or 'auto'")
         return value
+
+    @field_validator("warm_start", mode="before")
+    @classmethod
+    def _accept_false(cls, value: Any) -> Any:
+        """A YAML 1.1 tool reads a bare `off` as false."""
+        return "off" if value is False else value
 
     @field_validator("max_queued_requests")
     @classmethod

@@ -143,6 +143,9 @@ class Controller:
                 self._replica_reports.handle(node, message)
             case messages.BatchReport():
                 self._replica_reports.handle_batches(node, message)
+            case messages.TemplatesReport():
+                node.templates = message.templates
+                self.cluster.is_dirty = True
             case messages.NodeLeaving():
                 self.membership.on_leaving(node)
             case messages.FetchBlob():
@@ -229,6 +232,7 @@ class Controller:
     def _reconcile(self) -> None:
         """Make one pass."""
         self.registry.reconcile()
+        self.registry.keep_templates()
         self.membership.evict_from_leaving_nodes()
         if not self._awaits_first_app():
             self._publish_prefixes()

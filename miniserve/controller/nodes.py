@@ -4,6 +4,7 @@ from miniserve.controller.control_channel import ControlChannel
 from miniserve.controller.records import NodeRecord, Replica
 from miniserve.policy.placement import NodeCapacity
 from miniserve.spec import full_name
+from miniserve.wire.messages import TemplateInfo
 
 
 class ClusterNode:
@@ -19,6 +20,8 @@ class ClusterNode:
         """When its worker was told to end, for example by SIGTERM."""
         self.cpu: dict[str, float] = {}
         """The cores in use by each deployment, from the last heartbeat."""
+        self.templates: list[TemplateInfo] = []
+        """As in its worker's last report."""
         self.replicas: dict[str, Replica] = {}
         self.orphans: dict[str, Replica | None] = {}
         """Replicas that no deployment owns, by id. They are being stopped.

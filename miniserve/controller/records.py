@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Record, full_name
-from miniserve.wire.messages import NO_CANARY, Blockage, DeploymentKey, canary_key
+from miniserve.wire.messages import NO_CANARY, Blockage, DeploymentKey, StartReport, canary_key
 
 ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
 """Explained in `rollout/lifecycle.py`."""
@@ -184,7 +184,10 @@ class DeploymentRecord(Stored):
     crashes: int = Field(default=0, validation_alias="casualties", serialization_alias="casualties")
     """How many running replicas of the current revision have died or turned unhealthy."""
     startup_s: float | None = None
-    """A moving average of the time that a replica takes to become ready."""
+    """A moving average of the time that a replica takes to become ready, without a template."""
+    warm_startup_s: float | None = None
+    """The same from a template of the kind in `last_start`."""
+    last_start: StartReport | None = None
     docs_path: str | None = None
     """As the latest replica reported it. A spec lacks it if a function builds the app."""
     stop_first_from: int | None = None

@@ -1,6 +1,8 @@
 """The first and last steps of a worker's children: controllers, proxies, replicas and builders."""
 
+import atexit
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -9,10 +11,12 @@ import sys
 from typing import NoReturn
 
 from miniserve.instance.settings import NodeSettings
-from miniserve.wire.channel import Channel, decode
-from miniserve.wire.link import read_first_frame
-from miniserve.wire.messages import Build, Message, StartReplica
+from miniserve.spec import Source
+from miniserve.wire.channel import Channel, decode, encode
+from miniserve.wire.link import read_first_frame, write_frame
+from miniserve.wire.messages import Build, LibraryImport, Message, StartReplica
 
+_EXIT_HOOKS_TIMEOUT_S = 5
 _LARGE_BLOCK_BYTES = 31 * 2**20
 """Just under 32 MiB, the largest size to which glibc raises its mmap threshold."""
 
@@ -31,14 +35,30 @@ class Launch(Message):
     """The path of the pickled deployment on this node, if it came from `serve.run`."""
     definitions: str | None = None
     """The path of the other definitions of the script that called `serve.run`."""
+    imports: list[LibraryImport] = []
+    """For a template of libraries: the steps to take."""
+    records_imports: bool = False
+    """True if the process is to report its plan. See `app/libraries/`."""
+
+    @property
+    def source(self) -> Source:
+        assert self.task is not None
+        if isinstance(self.task, Build):
+            return self.task.source
+        return self.task.spec.source
 
 
 def start_up(parent: socket.socket) -> Launch:
     """Wait for the worker's first message, and set up this process's logging and memory."""
-    launch = decode(read_first_frame(parent))
-    assert isinstance(launch, Launch)
+    launch = read_launch(parent)
     _log_to_stderr()
     _keep_freed_memory()
+    return launch
+
+
+def read_launch(parent: socket.socket) -> Launch:
+    launch = decode(read_first_frame(parent))
+    assert isinstance(launch, Launch)
     return launch
 
 
@@ -51,6 +71,7 @@ def _log_to_stderr() -> None:
     log.setLevel(logging.INFO)
 
 
+@functools.cache  # In a fork of a template the block would come from the heap, and be touched.
 def _keep_freed_memory() -> None:
     """Make glibc reuse the memory of large payloads.
 
@@ -58,6 +79,23 @@ def _keep_freed_memory() -> None:
     payload, unless it has once freed a larger one. This block is never touched, so it is cheap.
     """
     bytes(_LARGE_BLOCK_BYTES)
+
+
+def send_now(parent: socket.socket, message: Message) -> None:
+    """Send the worker a message without an event loop."""
+    write_frame(parent, encode(message))
+
+
+def send_and_exit(parent: socket.socket, message: Message) -> NoReturn:
+    send_now(parent, message)
+    run_exit_hooks()
+    exit_now(0)
+
+
+def run_exit_hooks() -> None:
+    """Clean up after an import, which may have made a temporary directory, for example."""
+    signal.alarm(_EXIT_HOOKS_TIMEOUT_S)  # The worker waits for this process to end.
+    vars(atexit)["_run_exitfuncs"]()
 
 
 def exit_now(code: int) -> NoReturn:

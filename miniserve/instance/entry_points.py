@@ -20,7 +20,11 @@ FRESH_CHILD = "miniserve.worker.forkserver:enter"
 CONTROLLER = "miniserve.controller.main:main"
 PROXY = "miniserve.proxy.main:main"
 REPLICA = "miniserve.replica.main:main"
-BUILDER = "miniserve.app.builder:main"
+BUILDER = "miniserve.replica.builder:main"
+# A template's second socket is the one on which it is asked for forks.
+LIBRARIES_TEMPLATE = "miniserve.warm.libraries:main"
+MODEL_TEMPLATE = "miniserve.warm.model:main"
+REPLICA_OF_MODEL = "miniserve.warm.model:run_replica"
 
 PRELOADED = (REPLICA, BUILDER, PROXY, CONTROLLER)
 """The fork server imports these once, so that no child has to."""

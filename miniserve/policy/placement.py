@@ -6,7 +6,7 @@ explains why there was none.
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -105,8 +105,12 @@ def place(
     demand: Resources,
     capacities: Iterable[NodeCapacity],
     max_per_node: int | None = None,
+    saved_s: Mapping[str, float] = {},
 ) -> Placement | None:
-    """The best node for one more replica, or None if none fits. Nothing is reserved yet."""
+    """The best node for one more replica, or None if none fits. Nothing is reserved yet.
+
+    `saved_s` has the nodes with a template for the replica, and the time that it would save.
+    """
     options = []
     for capacity in capacities:
         if max_per_node is not None and capacity.replicas[deployment] >= max_per_node:
@@ -116,21 +120,25 @@ def place(
             options.append(Placement(capacity, devices))
     if not options:
         return None
-    return min(options, key=lambda option: _rank(option.capacity, deployment, demand))
+    return min(options, key=lambda option: _rank(option.capacity, deployment, demand, saved_s))
 
 
-def _rank(capacity: NodeCapacity, deployment: str, demand: Resources) -> tuple[float, ...]:
+def _rank(
+    capacity: NodeCapacity, deployment: str, demand: Resources, saved_s: Mapping[str, float]
+) -> tuple[float, ...]:
     """The sort key of a node that the demand fits. The lowest wins, and the oldest on a tie."""
+    # A node counts as warm if its template saves at least half as much as the best one.
+    is_cold = saved_s.get(capacity.node_id, 0) < max(saved_s.values(), default=0) / 2
     if not demand:
         # Replicas that reserve nothing are spread over all nodes.
-        return capacity.replicas[deployment], capacity.replicas.total(), capacity.seq
+        return capacity.replicas[deployment], is_cold, capacity.replicas.total(), capacity.seq
 
     # A replica that needs no GPU takes a GPU node last.
     wastes_gpus = len(capacity.gpus) > 0 and "GPU" not in demand
     # The node with the least free is next (best fit), which lets other nodes become empty.
     gpu_first = sorted(demand, key=lambda resource: (resource != "GPU", resource))
     free_amounts = [capacity.free.get(resource, 0) for resource in gpu_first]
-    return wastes_gpus, *free_amounts, capacity.seq
+    return wastes_gpus, is_cold, *free_amounts, capacity.seq
 
 
 def shortage(

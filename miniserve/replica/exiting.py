@@ -33,7 +33,7 @@ class _OverdueError(BaseException):
 
 def register_last_steps() -> None:
     """Call this before any user code, so that these steps follow the user's `atexit` hooks."""
-    atexit.register(_flush_files)
+    atexit.register(flush_files)
     atexit.register(_release_user_object)
 
 
@@ -91,11 +91,11 @@ def _release_user_object() -> None:
     """
     # The threads that are left are about to be stopped, and may miss the attributes until then.
     threading.excepthook = lambda failure: None
-    instance = _context.get_replica_context().servable_object
-    getattr(instance, "__dict__", {}).clear()
+    if _context.replica is not None:
+        getattr(_context.replica.servable_object, "__dict__", {}).clear()
 
 
-def _flush_files() -> None:
+def flush_files() -> None:
     """Finalizing alone loses the buffer of a file that a thread or a cycle still holds."""
     for candidate in gc.get_objects():
         if issubclass(type(candidate), _BUFFERED_FILE_TYPES):

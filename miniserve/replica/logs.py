@@ -76,14 +76,14 @@ def configure_for_start_up(config: LoggingConfig | None) -> None:
 
     The root logger gets no handler yet, since `logging.basicConfig` would then do nothing.
     """
-    _configure_own_loggers(config)
+    configure_own_loggers(config)
     logging.lastResort = _handler
     logging.root.setLevel(_own_level())
 
 
 def configure(config: LoggingConfig | None) -> None:
     """Apply a logging config, also to what the user's code has left unset of the root logger."""
-    _configure_own_loggers(config)
+    configure_own_loggers(config)
     root = logging.root
     has_own_level = isinstance(root.level, _OwnLevel)
     if root.handlers in ([], [_handler]) or (has_own_level and _is_default_config(root.handlers)):
@@ -94,7 +94,7 @@ def configure(config: LoggingConfig | None) -> None:
         root.setLevel(logging.WARNING)  # Python's default.
 
 
-def _configure_own_loggers(config: LoggingConfig | None) -> None:
+def configure_own_loggers(config: LoggingConfig | None) -> None:
     _formatter.config = config or LoggingConfig()
     for logger in map(logging.getLogger, _LOGGER_NAMES):
         logger.__class__ = _EnabledLogger

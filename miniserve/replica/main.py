@@ -27,7 +27,7 @@ from miniserve.replica.batch_reports import BatchReporter
 from miniserve.replica.configuring import ConfigInForce
 from miniserve.replica.interruption import Interruption
 from miniserve.replica.lifespan import Lifespan
-from miniserve.replica.loading import BoundDeployment, load_deployment
+from miniserve.replica.loading import Loader
 from miniserve.replica.reporting import Reporter
 from miniserve.replica.slots import Slots
 from miniserve.replica.stuck import StuckWatch
@@ -48,6 +48,7 @@ from miniserve.wire.messages import (
     ReplicaReport,
     ResumeReplica,
     StartReplica,
+    StartReport,
     StopReplica,
 )
 
@@ -58,33 +59,58 @@ log = logging.getLogger("miniserve")
 
 def main(parent: socket.socket) -> NoReturn:
     launch = child.start_up(parent)
-    command = launch.task
-    assert isinstance(command, StartReplica)
+    set_up_process(launch)
+    serve(parent, launch, Loader(parent, launch))
+
+
+def set_up_process(launch: child.Launch) -> None:
+    """Do what must come before any of the user's code."""
+    assert isinstance(launch.task, StartReplica)
+    set_context(launch.task)
+    logs.configure_for_start_up(launch.task.config.logging_config)
+    exiting.register_last_steps()
+
+
+def set_context(command: StartReplica) -> None:
     replica_id = _context.ReplicaID(command.replica_id)
     _context.replica = _context.ReplicaContext(command.app, command.spec.name, replica_id)
-    logs.configure_for_start_up(command.config.logging_config)
-    exiting.register_last_steps()
+
+
+def serve(parent: socket.socket, launch: child.Launch, loader: Loader) -> NoReturn:
     # The replica is made in another function, so that no frame holds its objects at the exit.
-    code, deadline = _load_and_run(parent, command, launch)
+    code, deadline = _load_and_run(parent, launch, loader)
     exiting.exit_process(code, deadline)
 
 
-def _load_and_run(
-    parent: socket.socket, command: StartReplica, launch: child.Launch
-) -> tuple[int, float]:
+def _load_and_run(parent: socket.socket, launch: child.Launch, loader: Loader) -> tuple[int, float]:
     """Return the exit code, and the time by which the process must have ended."""
+    assert isinstance(launch.task, StartReplica)
     interruption = Interruption()
     # The import comes before the loop, since a module may run a loop of its own as it is imported.
     # An error is kept until there is a link to report it on.
-    loaded: BoundDeployment | BaseException
+    loaded: Loader | BaseException = loader
     try:
         with interruption.allowed():
-            loaded = load_deployment(command, launch)
+            loader.load()
     except BaseException as error:
         loaded = error
-    replica = Replica(command, launch.settings, interruption)
+    replica = Replica(launch.task, launch.settings, interruption)
     code = event_loop.run_without_waiting(replica.run(parent, loaded))
     return code, replica.deadline
+
+
+def own_side_of(command: StartReplica) -> OwnSide:
+    return OwnSide(command.app, command.canary_id)
+
+
+def connect_to_instance(settings: NodeSettings, own_side: OwnSide, tasks: TaskGroup) -> None:
+    """Set up what the user's code needs to call handles and the `serve` functions."""
+    router = Router(
+        settings.controller_address, settings.credentials, settings.node_id, own_side=own_side
+    )
+    current.use(router)
+    tasks.start_soon(router.run)
+    client.own = client.Client.of_node(settings)
 
 
 class Replica:
@@ -100,13 +126,16 @@ class Replica:
         self._is_shutting_down = False
         self._has_ended = False
         self._id = command.replica_id
-        self._own_side = OwnSide(command.app, command.canary_id)
+        self._own_side = own_side_of(command)
         self._settings = settings
         self._slots = Slots(command.config.max_ongoing_requests, settings.token)
         self._config = ConfigInForce(command, self._slots)
         self._socket_path = settings.replica_socket(os.getpid())
         self._port = 0
         self._docs_path: str | None = None
+        self._start = StartReport()
+        # A class that was written before the hook existed may have a method of that name.
+        self._calls_after_fork = "warm_start" in command.spec.config.model_fields_set
         self._user: UserObject | None = None
         self._lifespan: Lifespan | None = None
         self._drained = anyio.Event()
@@ -114,12 +143,12 @@ class Replica:
         self._reporter: Reporter
         self._tasks: TaskGroup
 
-    async def run(self, parent: socket.socket, loaded: BoundDeployment | BaseException) -> int:
+    async def run(self, parent: socket.socket, loaded: Loader | BaseException) -> int:
         """Return the exit code."""
         self._worker = await Channel(self._handle_message, self._on_worker_lost).adopt(parent)
         self._reporter = Reporter(self._id, self._worker)
         async with anyio.create_task_group() as self._tasks:
-            self._connect_to_instance()
+            connect_to_instance(self._settings, self._own_side, self._tasks)
             is_ready = await self._try_to_start(loaded)
             if is_ready:
                 await self._drained.wait()
@@ -133,20 +162,7 @@ class Replica:
 
     # Start-up.
 
-    def _connect_to_instance(self) -> None:
-        """Set up what the user's code needs to call handles and the `serve` functions."""
-        settings = self._settings
-        router = Router(
-            settings.controller_address,
-            settings.credentials,
-            settings.node_id,
-            own_side=self._own_side,
-        )
-        current.use(router)
-        self._tasks.start_soon(router.run)
-        client.own = client.Client.of_node(settings)
-
-    async def _try_to_start(self, loaded: BoundDeployment | BaseException) -> bool:
+    async def _try_to_start(self, loaded: Loader | BaseException) -> bool:
         """Report how the start has ended, and return True if the replica is ready."""
         try:
             if isinstance(loaded, BaseException):
@@ -165,16 +181,18 @@ class Replica:
         self._report("ready")
         return True
 
-    async def _start_up(self, bound: BoundDeployment) -> None:
+    async def _start_up(self, loader: Loader) -> None:
         _context.announce_models = self._slots.announce_models
         self._slots.on_error = self._reporter.send_handler_error
         executor = DefaultExecutor()
         asyncio.get_running_loop().set_default_executor(executor)
 
-        ingress.allow_awaiting_super(bound.func_or_class)
-        user = UserObject(bound.func_or_class)
+        user = loader.new_user_object()
         self._user = user
-        await user.construct(bound.args, bound.kwargs)
+        await loader.construct(user)
+        self._start.constructor_s = loader.constructor_s
+        if self._calls_after_fork:
+            await user.call_on_loop("after_fork")
         self._config.apply_options()
         await self._install_handlers(user)
         if self._config.options.user_config is not None:
@@ -273,6 +291,7 @@ class Replica:
             port=self._port,
             config_id=self._config.id,
             docs_path=self._docs_path,
+            start=self._start,
         )
         self._worker.send(report)
 

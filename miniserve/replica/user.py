@@ -33,6 +33,13 @@ class UserObject:
             await result
         self._is_constructed = True
 
+    async def call_on_loop(self, name: str) -> None:
+        """Call a method, if the class has it, in the thread that the constructor ran in."""
+        if self._is_class and hasattr(type(self.instance), name):
+            result = getattr(self.instance, name)()
+            if inspect.isawaitable(result):
+                await result
+
     async def destroy(self) -> None:
         """Call `__del__`, if the class has it. Python then does not call it a second time."""
         if not self._is_class or not hasattr(type(self.instance), "__del__"):

@@ -45,7 +45,7 @@ def router() -> Router:
     return _router
 
 
-def use(replica_router: Router) -> None:
+def use(replica_router: Router | None) -> None:
     """Make handles use the router that this replica runs."""
     global _router
     _router = replica_router

@@ -12,13 +12,13 @@ T = TypeVar("T")
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Run `main` on a new uvloop loop, on which protocol callbacks may also use anyio."""
-    _allow_anyio_in_callbacks()
+    allow_anyio_in_callbacks()
     return uvloop.run(main)
 
 
 def run_without_waiting(main: Coroutine[Any, Any, T]) -> T:
     """Like `run`, but the end waits for no task and no thread that `main` has left behind."""
-    _allow_anyio_in_callbacks()
+    allow_anyio_in_callbacks()
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
@@ -28,7 +28,7 @@ def run_without_waiting(main: Coroutine[Any, Any, T]) -> T:
         loop.close()
 
 
-def _allow_anyio_in_callbacks() -> None:
+def allow_anyio_in_callbacks() -> None:
     # If sniffio is installed, anyio asks it which async library is running. By itself sniffio can
     # tell only inside a task, but messages arrive in protocol callbacks, outside any task.
     if importlib.util.find_spec("sniffio"):

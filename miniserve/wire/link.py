@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import select
 import socket
 import ssl
 import struct
@@ -391,6 +392,15 @@ def read_first_frame(sock: socket.socket) -> Frame:
     _, size = _RECORD_HEADER.unpack(_read_exactly(sock, _RECORD_HEADER.size))
     frames: Sequence[Frame] = msgpack.unpackb(_read_exactly(sock, size), use_list=False)
     return frames[0]
+
+
+def write_frame(sock: socket.socket, frame: Frame) -> None:
+    """Write a record that holds one frame. No event loop may have anything to write to `sock`."""
+    packed = msgpack.packb([frame])
+    data = _RECORD_HEADER.pack(_FRAMES_RECORD, len(packed)) + packed
+    while data:
+        select.select([], [sock], [])  # A loop that has the socket has made it non-blocking.
+        data = data[os.write(sock.fileno(), data) :]
 
 
 def _read_exactly(sock: socket.socket, size: int) -> bytes:

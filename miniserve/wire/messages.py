@@ -6,6 +6,8 @@ and give every new field a default. A receiver ignores messages and fields that 
 
 from typing import Any, ClassVar, Literal
 
+from pydantic import Field
+
 from miniserve.config import HTTPOptions
 from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
 
@@ -130,6 +132,15 @@ class ResumeReplica(Message):
     replica_id: str
 
 
+class KeepTemplate(Message):
+    """Say how long a template may stay once no replica uses it."""
+
+    template_id: str
+    keep_s: float
+    is_wanted: bool = True
+    """False if no deployment will start from it again, so it goes even while replicas run."""
+
+
 class Shutdown(Message):
     """Stop the node's replicas and proxies, and exit."""
 
@@ -169,6 +180,47 @@ FAILED_CLEAN_UP_S = 2.0
 """How long a replica may clean up after it has reported `failed`. The report waits for its exit."""
 
 
+WarmStart = Literal["libraries", "model", "off"]
+
+
+class StartReport(Record):
+    """How a replica was started."""
+
+    template: WarmStart = "off"
+    """The kind of template that it is a fork of."""
+    reason: str = ""
+    """Why it did not get all that its warm_start asks for."""
+    own_s: float = 0
+    """From the beginning of its process until it was ready."""
+    saved_s: float = 0
+    """What its template had done for it."""
+    constructor_s: float = 0
+
+
+class TemplateInfo(Record):
+    """A template that is ready. See `warm/`."""
+
+    id: str
+    kind: WarmStart
+    app: str
+    deployments: list[str] = []
+    """Those whose replicas would be forked from it. Empty if it serves only builders."""
+    version: str = ""
+    """For the template of a model."""
+    libraries: list[str] = []
+    pid: int = 0
+    memory_bytes: int = 0
+    saved_s: float = 0
+    keep_s: float | None = None
+    """As in the last KeepTemplate."""
+
+
+class TemplatesReport(Message):
+    """All templates of the node. It is sent on each new link, and whenever they change."""
+
+    templates: list[TemplateInfo] = []
+
+
 class ReplicaReport(Message):
     """A replica's state has changed. The replica also sends this to its worker.
 
@@ -195,6 +247,7 @@ class ReplicaReport(Message):
     has_had_call: bool = False
     docs_path: str | None = None
     """Where the replica's FastAPI app has its interactive documentation."""
+    start: StartReport | None = None
 
 
 class NodeHello(Message):
@@ -265,6 +318,58 @@ class HandlerError(Message):
 
 
 # A replica to its worker, which adds what these say to its reports.
+
+
+class LibraryImport(Record):
+    """One step of a plan. See `app/libraries/`."""
+
+    module: str
+    names: list[str] = []
+    """Those of `from module import ...`."""
+    variables: dict[str, str | None] = Field(default={}, repr=False)
+    """What the application sets, or removes, between the previous step and this one."""
+    seconds: float | None = None
+    """None until it has been measured."""
+    is_lazy: bool = False
+    """True if a library asked for it as it was used, and not the application's own code."""
+    is_in_constructor: bool = False
+
+
+class ImportsSeen(Message):
+    """The plan that a builder or a replica has followed."""
+
+    imports: list[LibraryImport] = []
+    reason: str = ""
+    """Why a slow import that came next is not part of it."""
+
+
+class ImportsDiverged(Message):
+    """A fork's application does not take this step as its template did. The process exits next."""
+
+    position: int
+    reason: str
+
+
+class TemplateReady(Message):
+    seconds: list[float | None] = []
+    """For a template of libraries: what each step took."""
+    constructor_s: float = 0
+
+
+class TemplateRefused(Message):
+    """A template cannot serve, and exits next."""
+
+    reason: str = ""
+    position: int = 0
+    """For a template of libraries: the step that the reason is about."""
+    error: str = ""
+    """The traceback, if the user's code raised."""
+    may_pass: bool = False
+    """True if a second try is likely to succeed."""
+
+
+class BuilderStays(Message):
+    """The builder waits for a second `Launch`, with which it would become a replica."""
 
 
 class FirstCall(Message):

@@ -1,58 +1,126 @@
-"""Running builders: short-lived children that import an application and return its spec.
+"""Running builders: children that import an application and return its spec.
 
-The builder's own side is `app/builder.py`.
+The builder's own side is `replica/builder.py`.
 """
+
+import dataclasses
+from collections.abc import Callable
 
 import anyio
 
 from miniserve.exceptions import MiniserveError
 from miniserve.instance import entry_points
-from miniserve.wire.messages import Answer, Build, Message
+from miniserve.spec import Source
+from miniserve.wire.channel import Channel
+from miniserve.wire.messages import Answer, Build, BuilderStays, Message
 from miniserve.worker.environments import Environment, Environments
 from miniserve.worker.logs import NodeLogs
-from miniserve.worker.spawner import Spawner
+from miniserve.worker.spawner import Child
+from miniserve.worker.warm.building import WarmStarts
+from miniserve.worker.warm.starts import Start
 
 _BUILD_TIMEOUT_S = 600
+# A deploy starts its first replica at once, unless it waits for its callees or needs none.
+_SPARE_S = 5
+_EXIT_TIMEOUT_S = 6
 
 
 class Builders:
     """Answers each of the controller's Build questions with a new builder."""
 
-    def __init__(self, spawner: Spawner, environments: Environments, logs: NodeLogs) -> None:
-        self._spawner = spawner
+    def __init__(self, warm_starts: WarmStarts, environments: Environments, logs: NodeLogs) -> None:
+        self._warm_starts = warm_starts
         self._environments = environments
         self._logs = logs
 
-    async def answer(self, build: Build) -> Answer:
-        """Return the builder's answer, or an answer that says why it gave none."""
+    async def answer(self, build: Build, reply: Callable[[Answer], None]) -> None:
+        """Reply with the builder's answer, or with an answer that says why it gave none."""
         owner = object()
         try:
             environment = await self._environments.prepare(owner, build, reservation=None)
-            answer = await self._run_builder(build, environment)
+            while not await _Builder(self._warm_starts, environment, self._logs).run(build, reply):
+                pass
         except Exception as error:  # One application's failure must not end the node.
-            return Answer(ref=build.ref, error=str(error) or repr(error))
+            reply(Answer(ref=build.ref, error=str(error) or repr(error)))
         finally:
             self._environments.release(owner)
-        return answer.model_copy(update={"ref": build.ref})
 
-    async def _run_builder(self, build: Build, environment: Environment) -> Answer:
-        received: list[Message] = []
-        builder = await self._spawner.spawn(
-            entry_points.BUILDER,
-            environment.launch,
-            self._logs.for_process("builder", build.app),
-            on_message=lambda channel, message: received.append(message),
-            setup=environment.setup,
-        )
-        with anyio.move_on_after(_BUILD_TIMEOUT_S) as timeout:
-            await builder.wait()
-        builder.kill()
-        await builder.wait()
-        if received and isinstance(received[0], Answer):
-            return received[0]
 
-        cause = builder.describe_exit()
-        if timeout.cancelled_caught:
-            cause = f"took over {_BUILD_TIMEOUT_S} s"
+class _Builder:
+    """One builder's process."""
+
+    def __init__(self, warm_starts: WarmStarts, environment: Environment, logs: NodeLogs) -> None:
+        self._warm_starts = warm_starts
+        self._start = Start(warm_starts, environment)
+        self._output = logs.for_process("builder", self._start.app)
+        self._answer: Answer | None = None
+        self._stays = False
+        self._waiting = anyio.CancelScope()
+
+    async def run(self, build: Build, reply: Callable[[Answer], None]) -> bool:
+        """Return False if another builder is to take its place. Raises MiniserveError."""
+        start = self._start
+        try:
+            with anyio.move_on_after(_BUILD_TIMEOUT_S) as timeout:
+                child = await start.spawn_after_libraries(
+                    entry_points.BUILDER, self._output, self._handle_message
+                )
+                with self._waiting:
+                    await child.wait()
+            if self._answer is not None:
+                start.on_ready()
+                self._answer = self._answer.model_copy(update={"ref": build.ref})
+            if self._answer is not None and self._stays:
+                await self._offer_as_replica(child, self._answer, reply)
+                return True
+        finally:
+            start.close()
+            if start.child is not None and not start.claimed.is_set():
+                start.child.kill()
+        if start.child is not None:
+            await start.child.wait()
+
+        if self._answer is not None:
+            reply(self._answer)
+            return True
+        if start.has_diverged:
+            return False
+        cause = f"took over {_BUILD_TIMEOUT_S} s"
+        if start.child is not None and not timeout.cancelled_caught:
+            cause = start.child.describe_exit()
         reason = f"the process that imports {build.source.import_path} {cause}."
-        raise MiniserveError(builder.output.with_last_lines(reason))
+        raise MiniserveError(self._output.with_last_lines(reason))
+
+    def _handle_message(self, channel: Channel, message: Message) -> None:
+        if isinstance(message, BuilderStays):
+            self._stays = True
+        elif isinstance(message, Answer):
+            self._answer = message
+            if self._stays:
+                self._waiting.cancel()
+
+    async def _offer_as_replica(
+        self, child: Child, answer: Answer, reply: Callable[[Answer], None]
+    ) -> None:
+        start = self._start
+        # The builder has completed the source, and a replica's spec will have it in that form.
+        source = Source.model_validate(answer.value["spec"]["deployments"][-1]["source"])
+        launch = start.environment.launch
+        task = Build(app=start.app, source=source)
+        launch = launch.model_copy(update={"task": task})
+        start.environment = dataclasses.replace(start.environment, launch=launch)
+
+        spares = self._warm_starts.spare_builders
+        spares[start.app] = start
+        reply(answer)
+        with anyio.move_on_after(_SPARE_S):
+            await start.claimed.wait()
+        if start.claimed.is_set():
+            return
+        if spares.get(start.app) is start:
+            del spares[start.app]
+        child.channel.close()
+        with anyio.move_on_after(_EXIT_TIMEOUT_S):
+            await child.wait()
+        child.kill()
+        await child.wait()

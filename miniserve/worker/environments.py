@@ -44,14 +44,11 @@ class Environments:
 
         Whether or not this succeeds, call `release(owner)` once no process needs the result.
         """
-        if isinstance(task, Build):
-            spec = DeploymentSpec(name=task.app, source=task.source)
-        else:
-            spec = task.spec
+        spec = _spec_of(task)
         source = spec.source
         tree_archives = _archives_of_tree(source)
         tree_name = digest(tree_archives)
-        self._blobs.pin(owner, {tree_name, *spec.blobs})
+        self._pin(owner, spec)
 
         launch = Launch(settings=self._settings, task=task)
         if tree_archives:
@@ -63,6 +60,14 @@ class Environments:
         if spec.definitions:
             launch.definitions = await self._blobs.file(spec.definitions)
         return Environment(launch, await self._setup_for(source, launch.archive, reservation))
+
+    def share(self, owner: object, environment: Environment) -> None:
+        """Keep the files of an environment that has been prepared, until `release(owner)`."""
+        assert environment.launch.task is not None
+        self._pin(owner, _spec_of(environment.launch.task))
+
+    def _pin(self, owner: object, spec: DeploymentSpec) -> None:
+        self._blobs.pin(owner, {digest(_archives_of_tree(spec.source)), *spec.blobs})
 
     def release(self, owner: object) -> None:
         self._blobs.unpin(owner)
@@ -89,6 +94,12 @@ class Environments:
         return await virtualenvs.with_packages(
             setup, source.pip, list(source.env_vars), app_folder, self._virtualenvs_folder
         )
+
+
+def _spec_of(task: StartReplica | Build) -> DeploymentSpec:
+    if isinstance(task, Build):
+        return DeploymentSpec(name=task.app, source=task.source)
+    return task.spec
 
 
 def _archives_of_tree(source: Source) -> dict[str, str]:

@@ -7,6 +7,8 @@ The two share a socket pair.
 - The fork server answers each request, in order, with `Forked` or `ForkFailed`. It also sends
   `Exited` whenever a child has ended. Each of these is one line of JSON.
 
+A template (`warm/forks.py`) answers the same requests, on a socket pair of its own.
+
 When the socket closes, the side that remains kills all the children.
 """
 
@@ -31,6 +33,8 @@ class ForkRequest(NamedTuple):
     """The folder that the child starts in, or None for that of the fork server."""
     folder: str
     """The node's folder, which the fork server removes if the worker goes."""
+    adopted_pid: int | None = None
+    """If set, no fork is made. A template has forked this process, which is now the server's."""
 
 
 class Forked(NamedTuple):

@@ -35,6 +35,7 @@ _GROUP_GRACE_S = 1.0
 One of those may be multiprocessing's resource tracker, which then removes the shared memory.
 """
 _GROUP_POLL_S = 0.01
+_PR_SET_CHILD_SUBREAPER = 36
 _REAP_TIMEOUT_S = 2
 _REAP_POLL_S = 0.002
 _REMOVE_ATTEMPTS = 20
@@ -122,15 +123,23 @@ class ForkServer:
         if self._worker.fileno() in readable:
             request, descriptors = fork_protocol.receive_request(self._worker)
             self._node_folder = request.folder
-            self._fork(request, descriptors)
+            if request.adopted_pid is None:
+                self._fork(request, descriptors)
+            else:
+                self._adopt(request.adopted_pid)
             for descriptor in descriptors:
                 os.close(descriptor)
 
     def _reap(self) -> None:
-        while self._children:
-            pid, status = os.waitpid(-1, os.WNOHANG)
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
             if pid == 0:
                 return
+            if pid not in self._children:
+                continue  # An orphan, which only a subreaper gets.
             self._children.discard(pid)
             _signal_group(pid, signal.SIGTERM)
             exited = Exited(pid, os.waitstatus_to_exitcode(status))
@@ -145,7 +154,18 @@ class ForkServer:
                 del self._unreported[exited]
                 fork_protocol.send_reply(self._worker, exited)
 
+    def _adopt(self, pid: int) -> None:
+        try:
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            fork_protocol.send_reply(self._worker, ForkFailed("the forked process has died"))
+            return
+        self._children.add(pid)
+        fork_protocol.send_reply(self._worker, Forked(pid))
+
     def _fork(self, request: ForkRequest, descriptors: list[int]) -> None:
+        if request.entry in (entry_points.LIBRARIES_TEMPLATE, entry_points.MODEL_TEMPLATE):
+            _become_subreaper()
         try:
             pid = os.fork()
         except OSError as error:
@@ -186,6 +206,13 @@ class ForkServer:
         os.dup2(output, 2)
         for descriptor in (output, self._worker.detach(), self._wakeup_reader, self._wakeup_writer):
             os.close(descriptor)
+
+
+def _become_subreaper() -> None:
+    """From now on, Linux makes this process the parent of any descendant that has lost its own."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _exec(python: str, entry: str, sockets: list[int]) -> NoReturn:

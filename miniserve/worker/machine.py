@@ -30,6 +30,31 @@ def detect(root: Path = Path("/")) -> dict[str, float]:
     return {name: amount for name, amount in resources.items() if amount}
 
 
+def free_memory_share(root: Path = Path("/")) -> float:
+    """The share of the memory that is still available, under the tightest limit."""
+    memory = psutil.virtual_memory()
+    shares = [memory.available / memory.total]
+    for cgroup in _own_cgroups(root):
+        limits = _read_numbers(cgroup, "memory.max", "memory.limit_in_bytes")
+        usages = _read_numbers(cgroup, "memory.current", "memory.usage_in_bytes")
+        if limits and usages:
+            shares.append(1 - (usages[0] - _cached_bytes(cgroup)) / limits[0])
+    return float(min(shares))
+
+
+def _cached_bytes(cgroup: Path) -> int:
+    """The file pages that the kernel would reclaim before it killed a process."""
+    with contextlib.suppress(OSError):
+        statistics = dict(
+            line.split() for line in (cgroup / "memory.stat").read_text().splitlines()
+        )
+        prefix = "total_" if "total_inactive_file" in statistics else ""  # As in version 1.
+        return sum(
+            int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive")
+        )
+    return 0
+
+
 def gpu_ids(root: Path = Path("/")) -> list[str]:
     """The devices that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

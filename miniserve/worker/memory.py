@@ -131,6 +131,11 @@ def measure(thresholds: Mapping[int, float]) -> dict[int, int]:
     return sizes
 
 
+def proportional_size(pid: int) -> int:
+    """The PSS of one process, on Linux. It is 0 if the process has ended."""
+    return _total([pid], lambda process: process.memory_full_info().pss)
+
+
 def _measure_and_time(thresholds: Mapping[int, float]) -> tuple[dict[int, int], float]:
     began_at = time.thread_time()
     sizes = measure(thresholds)

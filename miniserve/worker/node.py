@@ -22,6 +22,7 @@ from miniserve.worker.replicas import ReplicaProcess
 from miniserve.worker.spawner import Spawner
 from miniserve.worker.state import NodeState
 from miniserve.worker.supervisor import Supervisor
+from miniserve.worker.warm.building import WarmStarts
 
 _POLL_S = 0.01
 
@@ -48,7 +49,8 @@ class Worker:
         self._supervisor = Supervisor(settings, self._state, spawner, logs)
         self._link = ControllerLink(settings, self._state, self._replicas, self._handle_message)
         self._environments = Environments(settings, self._link.fetch_blob)
-        self._builders = Builders(spawner, self._environments, logs)
+        self._warm_starts = WarmStarts(spawner, self._environments, logs, self._link.send)
+        self._builders = Builders(self._warm_starts, self._environments, logs)
         self._tasks: TaskGroup
 
     async def run(self) -> None:
@@ -67,6 +69,7 @@ class Worker:
     def _start_up(self) -> None:
         """Start the head's own processes, and connect to the controller, which sends Welcome."""
         self._tasks.start_soon(self._spawner.run)
+        self._tasks.start_soon(self._warm_starts.run)
         if self._settings.is_head:
             self._tasks.start_soon(self._supervisor.run_controller, self._listeners.controller)
             self._start_proxies()
@@ -80,6 +83,7 @@ class Worker:
             self._state.fail(f"the head refused this node: {welcome.refusal}")
             return
         if self._state.has_joined:
+            self._link.send(self._warm_starts.templates.report())
             return
         self._state.has_joined = True
         # The head decides whether other nodes have proxies.
@@ -134,7 +138,9 @@ class Worker:
             case messages.ResumeReplica() if message.replica_id in self._replicas:
                 self._replicas[message.replica_id].resume(message)
             case messages.Build():
-                self._tasks.start_soon(self._answer_build, channel, message)
+                self._tasks.start_soon(self._builders.answer, message, channel.send)
+            case messages.KeepTemplate():
+                self._warm_starts.templates.keep(message)
             case messages.ReadLogs():
                 self._tasks.start_soon(self._answer_read_logs, channel, message)
             case messages.Shutdown():
@@ -151,11 +157,8 @@ class Worker:
         self._tasks.start_soon(self._run_replica, replica)
 
     async def _run_replica(self, replica: ReplicaProcess) -> None:
-        await replica.run(self._spawner, self._environments)
+        await replica.run(self._warm_starts, self._environments)
         del self._replicas[replica.id]
-
-    async def _answer_build(self, channel: Channel, build: messages.Build) -> None:
-        channel.send(await self._builders.answer(build))
 
     async def _answer_read_logs(self, channel: Channel, query: messages.ReadLogs) -> None:
         lines = await anyio.to_thread.run_sync(self._logs.read, query)

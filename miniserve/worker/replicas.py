@@ -32,7 +32,6 @@ from collections.abc import Callable
 
 import anyio
 
-from miniserve.instance import entry_points
 from miniserve.instance.settings import NodeSettings
 from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
@@ -55,8 +54,10 @@ from miniserve.worker.environments import Environments
 from miniserve.worker.health import HealthChecker
 from miniserve.worker.logs.capture import ProcessLog
 from miniserve.worker.memory import MemoryFindings, MemoryGuard, MemoryWatch
-from miniserve.worker.spawner import Child, Spawner
+from miniserve.worker.spawner import Child
 from miniserve.worker.variables import Reservation
+from miniserve.worker.warm.building import WarmStarts
+from miniserve.worker.warm.starts import Start
 
 # A start-up that does not react to its interruption within this time is killed.
 _INTERRUPT_TIMEOUT_S = 1.0
@@ -82,6 +83,7 @@ class ReplicaProcess:
         self._settings = settings
         self._output = output
         self._send_to_controller = send_to_controller
+        self._start: Start
         self._child: Child | None = None
         self._kill_scope = anyio.CancelScope()
         """The process is killed at this scope's deadline, which `stop` sets."""
@@ -94,14 +96,15 @@ class ReplicaProcess:
         self._memory_limit = command.config.max_replica_memory
         self._memory: MemoryGuard | None = None
 
-    async def run(self, spawner: Spawner, environments: Environments) -> None:
+    async def run(self, warm_starts: WarmStarts, environments: Environments) -> None:
         """Start the process, watch it until it exits or must be killed, and report the exit."""
         error = ""
         try:
             with self._kill_scope:
-                self._child = await self._spawn(spawner, environments)
-                self._update_report(pid=self._child.pid)
-                await self._watch(self._child)
+                reservation = Reservation(self._command.cpus, self._command.gpus)
+                environment = await environments.prepare(self, self._command, reservation)
+                while await self._run_process(Start(warm_starts, environment)):
+                    self._child = None
         except Exception as failure:  # One replica's failure must not end its node.
             error = str(failure) or repr(failure)
         if self._child:
@@ -110,16 +113,16 @@ class ReplicaProcess:
         environments.release(self)
         self._report_exit(error)
 
-    async def _spawn(self, spawner: Spawner, environments: Environments) -> Child:
-        reservation = Reservation(self._command.cpus, self._command.gpus)
-        environment = await environments.prepare(self, self._command, reservation)
-        return await spawner.spawn(
-            entry_points.REPLICA,
-            environment.launch,
-            self._output,
-            on_message=self._handle_message,
-            setup=environment.setup,
-        )
+    async def _run_process(self, start: Start) -> bool:
+        """Return True if the process has given up its template, and another is to replace it."""
+        self._start = start
+        try:
+            self._child = await start.spawn_replica(self._output, self._handle_message)
+            self._update_report(pid=self._child.pid)
+            await self._watch(self._child)
+        finally:
+            start.close()
+        return start.has_diverged and self.report.state == "starting"
 
     async def _watch(self, child: Child) -> None:
         async with anyio.create_task_group() as tasks:
@@ -262,6 +265,9 @@ class ReplicaProcess:
         self._kill_scope.deadline = math.inf  # A resumed replica has a deadline from its stop.
         if not self._has_been_ready:
             self._has_been_ready = True
+            self.report.start = self._start.on_ready(
+                report.start.constructor_s if report.start else 0
+            )
             self._guard_memory()
             if self._memory:
                 self._memory.measure_fresh_replica()

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import anyio
@@ -48,12 +48,20 @@ _AS_THE_NODE = ProcessSetup()
 class Child:
     """A process that the fork server started for this worker."""
 
-    def __init__(self, output: ProcessLog) -> None:
+    def __init__(self, output: ProcessLog, on_message: Callable[[Channel, Message], None]) -> None:
         self.output = output
+        self.on_message = on_message
         self.pid = 0
         self.channel: Channel
         self._exit_code: int | None = None
         self._exited = anyio.Event()
+
+    @property
+    def has_exited(self) -> bool:
+        return self._exit_code is not None
+
+    def deliver(self, channel: Channel, message: Message) -> None:
+        self.on_message(channel, message)
 
     def kill(self) -> None:
         """Kill the child and its process group, unless it has already exited."""
@@ -122,12 +130,14 @@ class Spawner:
         on_message: Callable[[Channel, Message], None] = lambda channel, message: None,
         sockets: Sequence[socket.socket] = (),
         setup: ProcessSetup = _AS_THE_NODE,
+        fork_elsewhere: Callable[[ForkRequest, list[int]], Awaitable[int]] | None = None,
     ) -> Child:
         """Start a child at an entry point, and send it `launch`. Raises OSError.
 
-        The child gets its link to the worker, followed by `sockets`.
+        The child gets its link to the worker, followed by `sockets`. `fork_elsewhere` has a
+        template make the process, and returns its pid.
         """
-        child = Child(output)
+        child = Child(output, on_message)
         request = ForkRequest(
             entry, dict(setup.variables), setup.python, setup.folder, launch.settings.folder
         )
@@ -136,8 +146,11 @@ class Spawner:
             with child_end, output.open_pipe() as pipe:
                 descriptors = [pipe.fileno(), child_end.fileno()]
                 descriptors += [sock.fileno() for sock in sockets]
+                if fork_elsewhere is not None:
+                    pid = await fork_elsewhere(request, descriptors)
+                    request = request._replace(env={}, adopted_pid=pid)
                 await self._request_fork(child, request, descriptors)
-            child.channel = await Channel(on_message).adopt(worker_end)
+            child.channel = await Channel(child.deliver).adopt(worker_end)
         except BaseException:
             child.kill()
             worker_end.close()

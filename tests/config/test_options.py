@@ -42,6 +42,8 @@ FIXED = {
         "accelerator_type": "T4",
         "runtime_env": {"env_vars": {"LEVEL": "1"}},
     },
+    "warm_start": "off",
+    "keep_warm_s": 12,
     "max_replicas_per_node": 9,
     "rolling_update_percentage": 0.29,
     "max_surge_percent": 0,

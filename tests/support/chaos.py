@@ -20,10 +20,11 @@ from pathlib import Path
 from tests.support.harness import fetch, is_alive, wait_until
 
 APP = """
+import slow_library
 from starlette.responses import PlainTextResponse
 from miniserve.exceptions import ReplicaDiedError
 
-@serve.deployment(num_replicas=2, max_ongoing_requests=3)
+@serve.deployment(num_replicas=2, max_ongoing_requests=3, warm_start="model")
 class Model:
     def __init__(self):
         time.sleep(0.2)
@@ -53,6 +54,8 @@ BLOWS = {
     "kill replica": 4,
     "kill proxy": 1,
     "kill controller": 2,
+    "kill template": 2,
+    "pause template": 1,
     "pause replica": 2,
     "pause proxy": 1,
     "pause controller": 1,
@@ -99,7 +102,10 @@ class Chaos:
 
     def run(self, seconds, rate):
         """Whole rounds of blows, for at least `seconds`, under at most `rate` requests a second."""
-        self._instance.serve(APP)
+        libraries = self._instance.folder.parent / "site-packages"
+        libraries.mkdir()
+        (libraries / "slow_library.py").write_text("import time\ntime.sleep(0.6)")
+        self._instance.serve(APP, env={"PYTHONPATH": str(libraries)})
         wait_until(self._is_at_rest, 60)
         clients = [
             threading.Thread(target=self._send, args=(CLIENTS / rate,)) for _ in range(CLIENTS)
@@ -145,6 +151,8 @@ class Chaos:
         elif verb == "update":
             self._ask(f"{_API}/restart", {"deployment": random.choice([name, None])})
         else:
+            if role == "template" and not self._victim(role, random):  # All have been killed.
+                self._ask(f"{_API}/restart", {})
             victim, pid = wait_until(lambda: self._victim(role, random), 60)
             if verb == "kill":
                 self._kill(victim, pid)
@@ -171,6 +179,8 @@ class Chaos:
             replicas = [one for found in deployments for one in found["replicas"]]
             # Three kills in a row of replicas that are starting would rightly be answered with 503.
             pids = {one["replica_id"]: one["pid"] for one in replicas if one["state"] != "STARTING"}
+        elif role == "template":
+            pids = {one["id"]: one["pid"] for one in status["nodes"]["head"]["templates"]}
         else:
             facts = status["proxies"]["head"] if role == "proxy" else status["controller_info"]
             pids = {role: facts["pid"]}
@@ -229,6 +239,11 @@ class Chaos:
             for one in deployments
         )
 
+    def _count_other_processes(self):
+        """All but the templates that the status shows."""
+        templates = self._instance.status()["nodes"]["head"]["templates"]
+        return len(set(self._instance.processes()) - {template["pid"] for template in templates})
+
     def _audit_remains(self):
         instance, faults = self._instance, self._report.faults
         try:
@@ -236,10 +251,12 @@ class Chaos:
         except AssertionError:
             faults.append(f"it did not come to rest: {json.dumps(instance.app())}")
         replicas = [pid for name in DEPLOYMENTS for pid in instance.pids(name)]
-        self._seen.update(pids := instance.processes())
+        self._seen.update(instance.processes())
         # The launcher, the worker, the fork server, the controller and the proxy.
-        if len(pids) != len(replicas) + 5:
-            faults.append(f"{len(pids)} processes run {len(replicas)} replicas")
+        try:
+            wait_until(lambda: self._count_other_processes() == len(replicas) + 5, 10)
+        except AssertionError:
+            faults.append(f"{self._count_other_processes()} processes run {len(replicas)} replicas")
         folder = Path(json.loads((instance.home / "instance.json").read_text())["socket"]).parent
         sockets = {path.name for path in folder.iterdir() if path.is_socket()}
         if extra := sockets - {"controller", *map(str, replicas)}:

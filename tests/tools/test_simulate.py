@@ -232,6 +232,28 @@ def test_settings_are_compared_side_by_side_over_the_shared_ones(command):
     assert [row["peak_replicas"] for row in report["compared"]] == [2, 4]
 
 
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [
+        ({}, [30, 0.1, 30]),
+        ({"keep_warm_s": 5000}, [30, 0.1, 0.1]),
+        ({"warm_start": "off"}, [30] * 3),
+    ],
+)
+def test_a_replica_starts_warm_until_its_template_is_dropped(options, waits):
+    config = DeploymentConfig.parse({"autoscaling_config": {"min_replicas": 0}, **options})
+    result = Simulation(config, 30, warm_startup_s=0.1).run([0, 800, 4000], [1, 1, 1])
+    assert result.waits == pytest.approx(waits)
+
+
+def test_a_deployment_that_wakes_quickly_scales_to_zero_sooner(command):
+    flags = "--set", "min_replicas=0", "--startup", 30, "--tail", 1000, "--json"
+    cold_at, _ = command(*flags)["timeline"][-1]
+    warm_at, count = command(*flags, "--warm-startup", 0.1)["timeline"][-1]
+    assert count == 0
+    assert warm_at < 100 < 200 < cold_at
+
+
 def test_the_command_models_batches(command):
     flags = ["--set", "num_replicas=1", "--json"]
     batches = ["--batch-size", 32, "--batch-overhead", 0.5]

@@ -21,6 +21,24 @@ def write(root, files):
         (root / name).write_text(f"{text}\n")
 
 
+@pytest.mark.parametrize(
+    ("groups", "folder", "names"),
+    [
+        ("0::/", "", ("memory.max", "memory.current", "")),
+        (V1, "memory/", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")),
+    ],
+)
+def test_free_memory_is_that_of_the_container_without_its_file_cache(
+    tmp_path, groups, folder, names
+):
+    limit, usage, prefix = names
+    statistics = f"{prefix}active_file 5\n{prefix}inactive_file 10"
+    files = {limit: 1000, usage: 995, "memory.stat": statistics}
+    write(tmp_path / "sys/fs/cgroup", {folder + name: text for name, text in files.items()})
+    write(tmp_path, {"proc/self/cgroup": groups.strip()})
+    assert machine.free_memory_share(tmp_path) == pytest.approx(0.02)
+
+
 def version_1(quota, memory, group=""):
     return {
         f"cpu/{group}/cpu.cfs_quota_us": quota,

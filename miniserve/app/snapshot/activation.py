@@ -41,7 +41,17 @@ def activate(source: Source, launch: Launch) -> Tree:
     return tree
 
 
-def _search_path(source: Source, app_folder: str, *, has_named_modules: bool) -> list[str]:
+def use_libraries_only(source: Source) -> None:
+    """Give a template the `sys.path` of a replica, without the folders that a version has."""
+    sys.path[:] = _search_path(source.model_copy(update={"sys_path": library_path(source)}), "")
+
+
+def library_path(source: Source) -> list[str]:
+    """The folders with libraries that `source` adds to those of the node's Python."""
+    return [entry for entry in source.sys_path if own_code.is_library_folder(entry)]
+
+
+def _search_path(source: Source, app_folder: str, *, has_named_modules: bool = False) -> list[str]:
     """The user's own folders, then the libraries of the Python that deployed, and this one's."""
     deployed = [_moved(entry, source, app_folder) for entry in source.sys_path]
     entries = own_code.leading_own_entries(deployed)

@@ -17,11 +17,18 @@ from miniserve.app.snapshot.scan import ImportScan
 from miniserve.app.snapshot.statements import read_statements
 from miniserve.app.snapshot.tree import Tree, is_within
 
-_IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "runpy", "pkgutil", "zipimport")
+_IMPORT_SYSTEM = (
+    "importlib",
+    "_frozen_importlib",
+    "runpy",
+    "pkgutil",
+    "zipimport",
+    "miniserve.app.libraries.tracking",
+)
 
 
 class ImportWatch:
-    """Create it before the import. It cannot be undone, so it is only for a builder."""
+    """Create it before the import. It leaves an audit hook, so it is only for a builder."""
 
     def __init__(self, tree: Tree, working_dir: str | None) -> None:
         """`working_dir` is this node's copy of it, if the application has one."""
@@ -31,6 +38,7 @@ class ImportWatch:
         self._first_modules = set(sys.modules)
         self._files: set[str] = set()
         """Own files that the application has loaded from the disk."""
+        self._is_watching = True
         sys.addaudithook(self._on_audit_event)
 
     def added_folders(self) -> list[str]:
@@ -40,6 +48,7 @@ class ImportWatch:
 
     def scan(self) -> ImportScan:
         """Find what the snapshot lacks. Call this after the import."""
+        self._is_watching = False
         search_path = [*self.added_folders(), *own_code.leading_own_entries(self._first_path)]
         scan = ImportScan(search_path, self._needs_no_copy, self._working_dir)
         names = self._loaded_own_modules()
@@ -78,6 +87,8 @@ class ImportWatch:
         return is_within(path, self._tree.root) or os.path.exists(self._tree.place_of(path))
 
     def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if not self._is_watching:
+            return
         path = None
         if event == "exec" and isinstance(arguments[0], CodeType):
             path = arguments[0].co_filename

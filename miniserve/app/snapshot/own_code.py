@@ -40,10 +40,10 @@ def _is_own_place(path: str) -> bool:
 
 def leading_own_entries(search_path: Iterable[str]) -> list[str]:
     """The entries of a `sys.path` that come before the first one with libraries."""
-    return list(itertools.takewhile(lambda entry: not _is_library_folder(entry), search_path))
+    return list(itertools.takewhile(lambda entry: not is_library_folder(entry), search_path))
 
 
-def _is_library_folder(entry: str) -> bool:
+def is_library_folder(entry: str) -> bool:
     """True for an entry of `sys.path` that has libraries, as after `pip install --target`."""
     return not is_own_path(entry) or bool(_installed_names(os.path.abspath(entry)))
 

@@ -28,6 +28,7 @@ _APP_HEADINGS = [
 ]
 _VERSION_HEADINGS = ["VERSION", "READY", "RUNNING", "REQ/S", "ERR/S", "P50", "P99"]
 _NODE_HEADINGS = ["NODE", "STATUS", "REPLICAS", "RESERVED"]
+_TEMPLATE_HEADINGS = ["TEMPLATE", "NODE", "APP", "HOLDS", "MEMORY", "SAVES"]
 # Any other status means that a change is in progress, and is yellow.
 _COLOUR_BY_STATUS = {
     "RUNNING": "green",
@@ -74,6 +75,13 @@ def render_status(client: Client, status: Json) -> StatusPage:
         lines += [Text("No applications. Add one with `miniserve deploy MODULE:APP`."), Text()]
     node_rows = [_node_row(name, node) for name, node in status["nodes"].items()]
     lines += _table(_NODE_HEADINGS, node_rows, text_columns=len(_NODE_HEADINGS))
+    template_rows = [
+        _template_row(name, template)
+        for name, node in status["nodes"].items()
+        for template in node.get("templates", [])
+    ]
+    if template_rows:
+        lines += [Text(), *_table(_TEMPLATE_HEADINGS, template_rows, text_columns=4)]
     return StatusPage(lines)
 
 
@@ -207,6 +215,13 @@ def _explanation(deployment: Json) -> str:
         lines.append(f"now: {_message(deployment)}")
     elif deployment["scalings"]:
         lines.append(f"last change: {deployment['scalings'][-1]['message']}")
+    warm_start = deployment.get("warm_start", {})
+    if warm_start.get("templates") and warm_start["startup_s"] is not None:
+        warm = _format_duration(warm_start["startup_s"])
+        cold = _format_duration(warm_start["cold_startup_s"])
+        lines.append(f"start: {warm} from a template, and {cold} without")
+    if warm_start.get("note"):
+        lines.append(f"start: {warm_start['note']}")
     canary = deployment.get("canary")
     if canary and canary["status"] != "HEALTHY":
         lines.append(f"canary: {_message(canary)}")
@@ -229,6 +244,20 @@ def _node_row(name: str, node: Json) -> list[Text]:
         _coloured_status(node["status"]),
         Text(str(node["replicas"])),
         _escaped(", ".join(reserved)),
+    ]
+
+
+def _template_row(node: str, template: Json) -> list[Text]:
+    holds = ", ".join(template["libraries"])
+    if template["kind"] == "model":
+        holds = f"the model of {', '.join(template['deployments']) or 'an old version'}"
+    return [
+        _escaped(template["id"]),
+        _escaped(node),
+        _escaped(template["app"]),
+        _escaped(holds),
+        Text(f"{template['memory_bytes'] / 2**20:,.0f} MiB"),
+        Text(_format_duration(template["saved_s"])),
     ]
 
 

@@ -5,6 +5,7 @@ The words for statuses, triggers and replica states are those of Ray Serve's RES
 
 from typing import Literal, NamedTuple
 
+from miniserve.controller import templates
 from miniserve.controller.admin.shown_options import Json, redacted, with_defaults
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica
@@ -51,6 +52,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
             event.model_dump(exclude={"app", "deployment"})
             for event in deployment.target_control.changes
         ],
+        "warm_start": _warm_start_status(cluster, deployment),
         "deployment_config": redacted(_config_in_force(deployment)),
         "revisions": [
             _revision_status(deployment, revision, ids[revision.version])
@@ -77,6 +79,19 @@ def shown_replica_state(cluster: Cluster, replica: Replica) -> ShownReplicaState
     if cluster.nodes[replica.node_id].channel is None:
         return "RECOVERING"
     return "RUNNING"
+
+
+def _warm_start_status(cluster: Cluster, deployment: Deployment) -> Json:
+    record = deployment.record
+    usable = templates.templates_of(cluster.nodes.values(), record.app, record.spec)
+    return {
+        "mode": record.spec.config.warm_start,
+        "last_start": record.last_start and record.last_start.template,
+        "note": deployment.warmth.note,
+        "startup_s": deployment.warmth.startup_s,
+        "cold_startup_s": record.startup_s,
+        "templates": [template.id for _, template in usable],
+    }
 
 
 def _config_in_force(deployment: Deployment) -> Json:

@@ -96,6 +96,7 @@ def _node_status(node: ClusterNode) -> Json:
         "resources": record.resources,
         "free": dict(node.capacity.free),
         "replicas": len(node.replicas),
+        "templates": [template.model_dump() for template in node.templates],
     }
 
 

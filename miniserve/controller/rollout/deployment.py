@@ -15,6 +15,7 @@ The parts of a deployment each have a module:
     sick.py           running replicas that must be replaced
     ejections.py      the outliers that routers have ejected
     problems.py       what the status lists as wrong
+    warmth.py         its start-up time, with and without a template
     route.py          what the routers are told
 """
 
@@ -35,6 +36,7 @@ from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.controller.rollout.sick import SickReplicas
 from miniserve.controller.rollout.target import TargetControl
 from miniserve.controller.rollout.version_ids import FindAppVersion
+from miniserve.controller.rollout.warmth import Warmth
 from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.totals import Totals
 from miniserve.controller.traffic import Traffic
@@ -67,6 +69,7 @@ class Deployment:
         self.revisions = Revisions(record.spec)
         self._route = RoutePublisher(cluster, self.revisions)
         self.replicas = ReplicaSet(cluster, record, self.revisions, self._route)
+        self.warmth = Warmth(cluster, record, self._record_event)
         self.target_control = TargetControl(cluster, record, self.replicas, self._record_event)
         self.pacer = Pacer(cluster, record, self.replicas, self._record_event)
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
@@ -177,6 +180,8 @@ class Deployment:
         self.target_control.raise_to(canary.record.target, "as the canary had")
         self.record.crashes = canary.record.crashes
         self.record.startup_s = canary.record.startup_s
+        self.record.warm_startup_s = canary.record.warm_startup_s
+        self.record.last_start = canary.record.last_start
         self.record.docs_path = canary.record.docs_path
         self.replicas.take_over(canary.replicas)
         self.sick.may_have_blockage |= canary.sick.may_have_blockage
@@ -216,7 +221,7 @@ class Deployment:
                 revision.calls.end_second(span_s)
         self.problems.tick()
         if not self.is_retiring:
-            self.target_control.autoscale(sample)
+            self.target_control.autoscale(sample, self.warmth.startup_s)
 
     # Reports from workers
 
@@ -259,10 +264,7 @@ class Deployment:
         record = self.record
         if replica.state == "starting" and self.revisions.current.can_keep(replica):
             self.health.on_started(replica)
-            startup_s = self._cluster.now - replica.started_at
-            if record.startup_s:
-                startup_s = (startup_s + record.startup_s) / 2
-            record.startup_s = startup_s
+            self.warmth.on_started(self._cluster.now - replica.started_at, report.start)
             record.docs_path = report.docs_path
             self._cluster.store.put(record)
         self.replicas.on_ready(replica, report)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
+from miniserve.controller.rollout import warmth
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.cut_off_calls import CutOffCalls
 from miniserve.controller.rollout.deployment import Deployment
@@ -18,7 +19,7 @@ from miniserve.controller.rollout.history import after_delete, after_deploy
 from miniserve.controller.rollout.prefixes import assign_prefixes
 from miniserve.controller.rollout.restore import restore_application
 from miniserve.controller.rollout.scale_down import give_way_to
-from miniserve.spec import AppSpec
+from miniserve.spec import AppSpec, DeploymentSpec
 from miniserve.wire.messages import DeploymentKey, Preview
 
 T = TypeVar("T")
@@ -129,6 +130,30 @@ class AppRegistry:
                 del self.apps[app.name]
                 self._cluster.store.delete(app.record)
                 self._cluster.record_event("deploy", "deleted", app=app.name)
+
+    def keep_templates(self) -> None:
+        """Tell each node how long its templates may stay, where that has changed."""
+        for node in self._cluster.nodes.values():
+            for template in list(node.templates):
+                command = warmth.keep_command(template, self._specs_in_use(template.app))
+                if command is not None:
+                    self._cluster.send(node.channel, command)
+                    template.keep_s = command.keep_s
+                    if not command.is_wanted:
+                        node.templates.remove(template)
+
+    def _specs_in_use(self, app_name: str) -> list[DeploymentSpec] | None:
+        app = self.apps.get(app_name)
+        if app is None or app.record.phase == "deleting":
+            return None
+        specs = list(app.record.spec.deployments)
+        wanted_versions = {spec.version for spec in specs}
+        for deployment in app.deployments.values():
+            for revision in deployment.revisions:
+                is_serving = revision.replicas or revision is deployment.revisions.current
+                if is_serving and revision.version not in wanted_versions:
+                    specs.append(revision.spec)
+        return specs
 
     def route_prefixes(self) -> dict[str, DeploymentKey]:
         """The ingress that serves each route prefix."""

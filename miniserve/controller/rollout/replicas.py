@@ -8,6 +8,7 @@ reservations right, and sends the command to the node's worker.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from miniserve.controller import templates
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import DeploymentRecord, Replica, ReplicaState
 from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_state
@@ -182,7 +183,11 @@ class ReplicaSet:
         spec = self._revisions.of(replica).spec
         demand = self.demand(spec)
         fit = placement.place(
-            self.full_name, demand, cluster.open_capacities(), spec.config.max_replicas_per_node
+            self.full_name,
+            demand,
+            cluster.open_capacities(),
+            spec.config.max_replicas_per_node,
+            templates.saved_s_by_node(cluster.nodes.values(), replica.app, spec),
         )
         if fit is None:
             return False

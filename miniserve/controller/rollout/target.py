@@ -1,13 +1,16 @@
 """One deployment's target: the replica count that a deploy or the autoscaler asks for."""
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 from miniserve.config import DeploymentConfig
 from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Event
 from miniserve.controller.rollout.replicas import ReplicaSet
-from miniserve.policy.autoscaling.autoscaler import Autoscaler
 from miniserve.policy.autoscaling.signals import ReplicaCapacity, Sample
+
+if TYPE_CHECKING:
+    from miniserve.policy.autoscaling.autoscaler import Autoscaler
 
 _KEPT_CHANGES = 10
 
@@ -62,16 +65,17 @@ class TargetControl:
         self._set(min(max(self._record.target, low), high), f"the bounds are {low} to {high}")
         old_scaling = old_config.scaling
         if old_scaling is None or scaling.model_dump() != old_scaling.model_dump():
-            self.autoscaler = Autoscaler(scaling)
+            self.autoscaler = _create_autoscaler(self._record.spec.config)
 
     def raise_to(self, count: int, reason: str) -> None:
         """Raise an autoscaled target ahead of a load that is known to be coming."""
         scaling = self._record.spec.config.scaling
         if scaling is not None and self._record.target < min(count, scaling.max_replicas):
             self._set(min(count, scaling.max_replicas), reason)
-            self.autoscaler = Autoscaler(scaling)  # A quiet one would never lower the target again.
+            # A quiet one would never lower the target again.
+            self.autoscaler = _create_autoscaler(self._record.spec.config)
 
-    def autoscale(self, sample: Sample) -> None:
+    def autoscale(self, sample: Sample, startup_s: float | None) -> None:
         if self.autoscaler is None:
             return
         if self.is_quiet and not sample.peak:
@@ -83,7 +87,7 @@ class TargetControl:
             record.target,
             self._replicas.count("running"),
             record.spec.max_ongoing_requests,
-            record.startup_s,
+            startup_s,
             max(1, cpus),
         )
         # Until the routers have found a new controller, a sample without load proves nothing.
@@ -103,7 +107,9 @@ class TargetControl:
         self.changes.append(event)
 
 
-def _create_autoscaler(config: DeploymentConfig) -> Autoscaler | None:
+def _create_autoscaler(config: DeploymentConfig) -> "Autoscaler | None":
     if config.scaling is None:
         return None
+    from miniserve.policy.autoscaling.autoscaler import Autoscaler
+
     return Autoscaler(config.scaling)

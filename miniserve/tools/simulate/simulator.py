@@ -34,6 +34,7 @@ from miniserve.tools.simulate.nodes import Nodes
 from miniserve.tools.simulate.replicas import ReadyReplicas, Replica
 from miniserve.tools.simulate.result import Result
 from miniserve.tools.simulate.router import Router
+from miniserve.tools.simulate.startup import Startup
 
 MAX_BUSY_DAYS = 14
 """Busy time is simulated tick by tick, so a trace that takes longer to serve is refused."""
@@ -55,10 +56,12 @@ class Simulation:
         *,
         batching: Batching | None = None,
         timeout_s: float | None = None,
+        warm_startup_s: float | None = None,
     ) -> None:
         """`autoscaler` replaces the one that `config` describes, to compare another policy.
 
-        Every client gives up after `timeout_s`, if that is given.
+        Every client gives up after `timeout_s`, if that is given. With `warm_startup_s`, a replica
+        starts in that time while there is a template.
         """
         spec = DeploymentSpec(name="simulated", config=config)
         self._overhead_s = 0.0
@@ -71,7 +74,7 @@ class Simulation:
             self._parallel = 1
         self._config = config
         self._slots = spec.max_ongoing_requests
-        self._startup_s = startup_s
+        self._startup = Startup(config, startup_s, warm_startup_s)
         self._nodes = nodes
         self._autoscaler = autoscaler
         if config.scaling:
@@ -92,7 +95,6 @@ class Simulation:
         self._ready = ReadyReplicas(self._slots)
         self._draining: list[Replica] = []
         self._live_replicas = 0  # Starting, ready or draining.
-        self._measured_startup_s: float | None = None
         self._sequence = itertools.count()
 
         self._router = Router(
@@ -188,7 +190,7 @@ class Simulation:
 
         if self._autoscaler:
             capacity = ReplicaCapacity(
-                self._target, len(self._ready), self._slots, self._measured_startup_s
+                self._target, len(self._ready), self._slots, self._startup.known_s(self._clock.now)
             )
             decision = self._autoscaler.decide(self._clock.now, sample, capacity)
             if decision:
@@ -267,14 +269,15 @@ class Simulation:
             self._starting[replica] = None
             self._live_replicas += 1
             self._result.starts += 1
-            self._clock.call_later(self._startup_s, partial(self._become_ready, replica))
+            startup_s = self._startup.begin(self._clock.now)
+            self._clock.call_later(startup_s, partial(self._become_ready, replica))
 
     def _become_ready(self, replica: Replica) -> None:
         if replica not in self._starting:
             return  # The replica was stopped, or was one of the first and is ready already.
         del self._starting[replica]
         replica.sequence = next(self._sequence)
-        self._measured_startup_s = self._startup_s
+        self._startup.on_ready()
         self._ready.add(replica)
         self._router.on_replicas_changed()
 
@@ -305,6 +308,8 @@ class Simulation:
         replica.is_gone = True
         self._draining.remove(replica)
         self._live_replicas -= 1
+        if not self._live_replicas:
+            self._startup.on_last_replica_gone(self._clock.now)
         self._router.on_replica_gone(replica)
         if self._nodes and replica.placement:
             self._nodes.release(replica.placement)

@@ -34,10 +34,23 @@ class ProcessLog:
 
     def open_pipe(self) -> io.FileIO:
         """Begin to read a new pipe, and return the end that the process writes to."""
-        self._reader, writer = os.pipe()
-        os.set_blocking(self._reader, False)
-        asyncio.get_running_loop().add_reader(self._reader, self._read)
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        self._read_from(reader)
         return io.FileIO(writer, "w")
+
+    def _read_from(self, reader: int) -> None:
+        self._reader = reader
+        asyncio.get_running_loop().add_reader(reader, self._read)
+
+    def hand_over(self, successor: "ProcessLog") -> None:
+        """The process has a new role. Its last lines and all later ones go to `successor`."""
+        self._read()
+        if self._last_lines:
+            successor.write("\n".join(self._last_lines), echo=False)
+        if self._reader is not None:
+            successor._read_from(os.dup(self._reader))
+        self._stop_reading()
 
     def close(self) -> None:
         """Read what is left in the pipe, and close it."""
