@@ -33,11 +33,23 @@ def test_the_fastapi_example(shared):
         assert json.loads(socket.recv()) == {"value": 2000, "unit": "m"}
 
 
-@pytest.mark.timeout(700)
-@pytest.mark.skipif(
+needs_model = pytest.mark.skipif(
     os.environ.get("MINISERVE_TEST_MODELS") != "1",
     reason="downloads a model: set MINISERVE_TEST_MODELS=1",
 )
+
+
+@needs_model
+@pytest.mark.timeout(700)
+def test_the_sentiment_example_wakes_from_the_template_of_its_model(shared):
+    serve_example(shared, "sentiment")
+    reply = shared.post("/sentiment", {"text": "Slow and wrong."}, timeout_s=600)
+    assert reply.json()["label"] == "NEGATIVE"
+    assert shared.deployment(app="sentiment")["warm_start"]["last_start"] == "model"
+
+
+@needs_model
+@pytest.mark.timeout(700)
 def test_the_generation_example_streams_tokens(shared):
     serve_example(shared, "generate")
     prompt = {"prompt": "Monday, Tuesday, Wednesday, Thursday,", "max_tokens": 5}
