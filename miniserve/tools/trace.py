@@ -61,6 +61,8 @@ class _RawTrace:
     is_access_log: bool = False
     unrouted: int = 0
     """How many requests of an access log were left out because they matched no application."""
+    unknown_priority: Cell | None = None
+    """The first, if there is any."""
 
     def add(self, row: Row) -> None:
         line, values = row
@@ -80,17 +82,17 @@ class _RawTrace:
         method = _text_or_none(values.get("method"))
         target = _text_or_none(values.get("path"))
         self.requests.append((method, target))
-        self.priorities.append(_read_priority(line, values.get("priority")))
+        self.priorities.append(self._read_priority(Cell(line, values.get("priority"))))
 
-
-def _read_priority(line: int, value: Any) -> int:
-    if value is None:
-        return NORMAL
-    try:
-        return parse_priority(str(value).strip().lower() or "normal")
-    except ValueError:
-        message = f"priority should be high, normal or low, got {reprlib.repr(value)}."
-        raise LineError(line, message) from None
+    def _read_priority(self, cell: Cell) -> int:
+        """A trace from another system may have other values in such a column, and is still read."""
+        if cell.is_empty:
+            return NORMAL
+        try:
+            return parse_priority(str(cell.value).strip().lower())
+        except ValueError:
+            self.unknown_priority = self.unknown_priority or cell
+            return NORMAL
 
 
 def _text_or_none(value: Any) -> str | None:
@@ -103,6 +105,13 @@ def _build_trace(path: Path, table: Table, service_time_s: float | None) -> Trac
         raw.add(row)
     if raw.unrouted:
         log.warning("%s: left out %d requests that matched no application", path, raw.unrouted)
+    if raw.unknown_priority:
+        log.warning(
+            "%s:%d: priority %s is not high, normal or low, so it counts as normal",
+            path,
+            raw.unknown_priority.line,
+            reprlib.repr(raw.unknown_priority.value),
+        )
     if not raw.timestamps:
         raise ConfigError(f"{path}: the trace holds no requests.")
 

@@ -276,9 +276,12 @@ def test_the_command_reads_priorities_from_the_trace(command, tmp_path):
     assert waits["high"]["wait_s"]["max"] <= 1 < 30 < waits["low"]["wait_s"]["max"]
     assert "p99 high" in command("--set", "num_replicas=1")
 
-    (tmp_path / "trace.csv").write_text("timestamp,priority\n0,urgent\n")
-    with pytest.raises(ConfigError, match=r"trace\.csv:2: .*high, normal or low, got 'urgent'"):
-        command()
+
+def test_a_priority_column_with_other_values_is_read_with_a_warning(command, tmp_path, caplog):
+    (tmp_path / "trace.csv").write_text("timestamp,priority\n0,urgent\n1,2\n2,\n")
+    assert command("--json")["requests"] == 3
+    (warning,) = caplog.messages
+    assert "trace.csv:2: priority 'urgent' is not high, normal or low" in warning
 
 
 @pytest.mark.parametrize(
