@@ -385,6 +385,7 @@ def test_cancelling_reaches_the_nested_call(shared, root, via):
 
 async def test_cancelling_the_task_that_awaits_cancels_the_call(shared, leaf):
     task = asyncio.ensure_future(leaf.hold.remote("task"))
+    await asyncio.sleep(0)  # The task must have begun, and `to_thread` does not always yield.
     await asyncio.to_thread(wait_until, lambda: shared.records("task"))
     task.cancel()
     await asyncio.to_thread(wait_until, lambda: shared.records("task") == ["began", "cancelled"])
