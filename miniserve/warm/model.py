@@ -75,7 +75,7 @@ def main(parent: socket.socket, requests: socket.socket) -> NoReturn:
     randomness = Randomness()
     try:
         with randomness.watch():
-            left, constructor_s = _load_and_construct(parent, launch)
+            left = _load_and_construct(parent, launch)
     except BaseException as error:
         _give_up(parent, TemplateRefused(error=user_traceback(error)))
 
@@ -98,7 +98,7 @@ def main(parent: socket.socket, requests: socket.socket) -> NoReturn:
         remedies.in_fork()
         atexit.register(gc.unfreeze)  # So that the exit finds the constructor's objects.
 
-    child.send_now(parent, TemplateReady(constructor_s=constructor_s))
+    child.send_now(parent, TemplateReady())
     forks.serve(parent, requests, find_obstacle=lambda: None, prepare_child=prepare_child)
 
 
@@ -107,12 +107,11 @@ def _give_up(parent: socket.socket, refusal: TemplateRefused) -> NoReturn:
     exiting.exit_process(1, deadline=time.monotonic() + FAILED_CLEAN_UP_S)
 
 
-def _load_and_construct(parent: socket.socket, launch: child.Launch) -> tuple[list[str], float]:
-    """Return the hazards that involve the event loop, and the time that the constructor took."""
+def _load_and_construct(parent: socket.socket, launch: child.Launch) -> list[str]:
+    """Return the hazards that involve the event loop."""
     loader = Loader(parent, launch)
     loader.load()
     remedies.before_constructor()
-    began_at = time.monotonic()
     event_loop.allow_anyio_in_callbacks()
     loop = _Loop()
     asyncio.set_event_loop(loop)
@@ -122,14 +121,13 @@ def _load_and_construct(parent: socket.socket, launch: child.Launch) -> tuple[li
         asyncio.set_event_loop(None)
         current.use(None)
         loop.close()  # This also tells the default executor's threads to end.
-    constructor_s = time.monotonic() - began_at
 
     closed_loop = weakref.ref(loop)
     del loop
     gc.collect()
     if not left and closed_loop() is not None:
         left.append("an object that is bound to the event loop, such as a client session")
-    return left, constructor_s
+    return left
 
 
 async def _construct(loader: Loader, launch: child.Launch, loop: _Loop) -> list[str]:

@@ -353,7 +353,6 @@ class ImportsDiverged(Message):
 class TemplateReady(Message):
     seconds: list[float | None] = []
     """For a template of libraries: what each step took."""
-    constructor_s: float = 0
 
 
 class TemplateRefused(Message):

@@ -106,8 +106,8 @@ class ImportTracker:
         self._is_in_constructor = True
 
     def finish(self) -> ImportsSeen | None:
-        """Stop tracking. Returns the plan, if one was to be recorded."""
-        self._pass_remaining_steps(include_constructor=self._is_in_constructor)
+        """The constructor has ended. Returns the plan, if one was to be recorded."""
+        self._pass_remaining_steps(include_constructor=True)
         self.stop()
         return self.seen
 

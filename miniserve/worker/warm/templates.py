@@ -65,7 +65,6 @@ class Template:
         self.is_wanted = True
         self.is_ready = False
         self.is_stale = False
-        self.constructor_s = 0.0
         self.reason = ""
         """For the template of a model: why it was not forked from all of its libraries."""
         self.refusal: TemplateRefused | None = None
@@ -75,6 +74,10 @@ class Template:
         """Cancelling this ends the process."""
         self._requests: socket.socket | None = None
         self._lock = anyio.Lock()
+
+    @property
+    def can_fork(self) -> bool:
+        return self.is_ready and not self.scope.cancel_called
 
     def new_socket(self) -> socket.socket:
         """Return the end for the template's process. Closing the other one ends that process."""
@@ -91,13 +94,13 @@ class Template:
 
     def on_ready(self, child: Child, message: TemplateReady, took_s: float) -> None:
         self.is_ready = True
-        self.constructor_s = message.constructor_s
         self.info.pid = child.pid
-        self.info.saved_s = took_s
-        if self.parent is not None:
-            self.info.saved_s += self.parent.info.saved_s
         if self.info.kind == "libraries":
             self.info.saved_s = sum(filter(None, message.seconds))
+        elif self.parent is None:
+            self.info.saved_s = took_s
+        else:
+            self.info.saved_s = took_s + self.parent.info.saved_s
         self.forked_at = anyio.current_time()
         self.settled.set()
 
@@ -182,8 +185,7 @@ class Templates:
     def report(self) -> TemplatesReport:
         infos = []
         for template in self._all:
-            is_alive = template.is_ready and not template.scope.cancel_called
-            if is_alive and not self._is_cheap(template):
+            if template.can_fork and not self._is_cheap(template):
                 update = {"deployments": sorted(template.serves - {BUILDER})}
                 infos.append(template.info.model_copy(update=update))
         return TemplatesReport(templates=infos)
@@ -218,7 +220,7 @@ class Templates:
 
     def _drop_unneeded(self) -> None:
         now = anyio.current_time()
-        ready = [one for one in self._all if one.is_ready and not one.scope.cancel_called]
+        ready = [one for one in self._all if one.can_fork]
         with_replicas: set[Template] = set()
         for template in self._all:
             is_for_deploys = BUILDER in template.serves
