@@ -1,4 +1,4 @@
-"""Kill and pause replicas, the proxy and the controller, during scaling and updates under load.
+"""Kill and pause the processes of three nodes, and take the head away, during updates under load.
 
     python bench/chaos.py [--seconds 600] [--seed 1] [--rate 100]
 

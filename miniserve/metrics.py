@@ -8,6 +8,7 @@ A replica reports a change within a second, and adds the tags `application`, `de
 """
 
 import logging
+import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -69,7 +70,7 @@ class _Metric:
             tag_keys = ()
         _validate_names(name, tag_keys)
         self._name = name
-        self._description = description
+        self._description = str(description or "").encode(errors="replace").decode()
         self._keys = tag_keys
         self._defaults: dict[str, str] = {}
         self._get_family()  # Reports a clash here, and not at the first use.
@@ -240,7 +241,7 @@ def snapshot() -> list[dict[str, Any]]:
     for family in list(_families.values()):  # A copy, since another thread may add a family.
         for metric in family.collector.collect():
             samples = [
-                [sample.name, sample.labels | replica_tags, sample.value]
+                [sample.name, sample.labels | replica_tags, _as_json(sample.value)]
                 for sample in metric.samples
                 if sample.name != f"{metric.name}_created"
             ]
@@ -253,6 +254,13 @@ def snapshot() -> list[dict[str, Any]]:
                 }
             )
     return metrics
+
+
+def _as_json(value: float) -> float | str:
+    """JSON has no NaN or infinity, so those are sent as text."""
+    if math.isfinite(value):
+        return value
+    return str(value)
 
 
 def _replica_tags() -> dict[str, str]:

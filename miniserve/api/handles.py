@@ -8,6 +8,8 @@ from miniserve.config.suggestions import name_hint
 from miniserve.exceptions import MiniserveError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client
+from miniserve.routing import route_cache
+from miniserve.wire.messages import Directory
 
 
 def get_app_handle(name: str) -> DeploymentHandle[Any]:
@@ -16,13 +18,13 @@ def get_app_handle(name: str) -> DeploymentHandle[Any]:
         handle = serve.get_app_handle("default")
         print(handle.remote("some text").result())
 
-    Each call asks the controller, so keep the handle. Raises MiniserveError if no instance is
-    running, or if it has no application of that name.
+    Inside a deployment this needs no controller, so a handler may call it for every request.
+    Raises MiniserveError if no instance is running, or if it has no application of that name.
     """
-    apps = Client.require().status()["applications"]
-    if name not in apps:
-        raise MiniserveError(f"There is no application {name!r}. {name_hint(name, apps)}")
-    return DeploymentHandle(apps[name]["ingress"], name)
+    ingresses = _directory().ingresses
+    if name not in ingresses:
+        raise MiniserveError(f"There is no application {name!r}. {name_hint(name, ingresses)}")
+    return DeploymentHandle(ingresses[name], name)
 
 
 def get_deployment_handle(
@@ -41,14 +43,11 @@ def get_deployment_handle(
         return _look_up(deployment_name, app_name)
     if app_name is None:
         app_name = replica.app_name
-    # A handler may call this for every request, and a request must not wait for the controller.
     return _look_up_cached(deployment_name, app_name)
 
 
 def _look_up(deployment_name: str, app_name: str) -> DeploymentHandle[Any]:
-    """Ask the controller whether the deployment exists, and return a handle to it."""
-    apps = Client.require().status()["applications"]
-    deployments = apps.get(app_name, {}).get("deployments", {})
+    deployments = _directory().deployments.get(app_name, [])
     if deployment_name not in deployments:
         hint = name_hint(deployment_name, deployments)
         raise KeyError(f"Application {app_name} has no deployment {deployment_name!r}. {hint}")
@@ -56,3 +55,16 @@ def _look_up(deployment_name: str, app_name: str) -> DeploymentHandle[Any]:
 
 
 _look_up_cached = functools.cache(_look_up)
+
+
+def _directory() -> Directory:
+    """In a replica, the node's copy. Elsewhere, and under an older head, ask the controller."""
+    if route_cache.of_node is not None:
+        directory = route_cache.of_node.directory()
+        if directory is not None:
+            return directory
+    apps = Client.require().status()["applications"]
+    return Directory(
+        ingresses={name: app["ingress"] for name, app in apps.items()},
+        deployments={name: list(app["deployments"]) for name, app in apps.items()},
+    )

@@ -2,7 +2,7 @@
 
 Each subcommand is a function in the module of the same name, and typer reads its flags from the
 signature. `inputs/` reads what the user typed, and `output/` writes what is printed.
-`foreground.py` has the signal handling of the commands that run until Ctrl-C, and
+`foreground.py` and `systemd.py` serve the commands that run until Ctrl-C, and
 `checks.py` runs the command of `deploy --check`.
 
 A command imports only what it needs, often inside its function, so that it starts quickly.
@@ -23,7 +23,7 @@ _COMMANDS = {
     "Serve": ("run", "start", "worker", "shutdown"),
     "Change": ("deploy", "promote", "scale", "restart", "rollback", "delete"),
     "Look": ("status", "events", "logs", "dashboard"),
-    "Write files": ("build", "config", "manifests"),
+    "Write files": ("build", "config", "manifests", "backup"),
     "Measure": ("load", "simulate"),
 }
 # Prefixes of Ray Serve's flags that miniserve does not have.
@@ -31,6 +31,11 @@ _UNSUPPORTED_FLAGS = ("--grpc-", "--metrics-export-port", "--non-blocking")
 
 
 def main() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        # A closed one must be taken, or a socket would get its number.
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), "r+"))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     try:

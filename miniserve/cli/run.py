@@ -12,7 +12,14 @@ from typing import Annotated, NoReturn
 
 from typer import Option
 
-from miniserve.cli.foreground import announce_drain, interrupt_on_signals
+from miniserve.cli import systemd
+from miniserve.cli.foreground import (
+    announce_drain,
+    ignoring_failure,
+    interrupt_on_signals,
+    look_after,
+    make_output_lossy,
+)
 from miniserve.cli.inputs import flags
 from miniserve.cli.inputs.instance_flags import InstanceFlags, with_instance_flags
 from miniserve.cli.inputs.saves import SaveWatcher
@@ -84,9 +91,10 @@ def _serve_on_own_instance(
     settings["http_options"] = submission.config["http_options"]
     settings["proxy_location"] = submission.config.get("proxy_location")
     node = WorkerProcess(**settings, expects_app=True)
+    look_after(node)
     try:
         node.wait_until_ready()
-        _Runner(Client.require(), has_joined=False).serve(submission, read_again)
+        _Runner(Client.require(), node).serve(submission, read_again)
     except KeyboardInterrupt:
         announce_drain()
     except UnreachableError:
@@ -99,8 +107,9 @@ def _serve_on_joined_instance(
     client: Client, submission: Submission, read_again: Callable[[], Submission] | None
 ) -> None:
     runner = None
+    make_output_lossy()
     try:
-        runner = _Runner(client, has_joined=True)
+        runner = _Runner(client, own_node=None)
         runner.serve(submission, read_again)
     except KeyboardInterrupt:
         announce_drain()
@@ -116,9 +125,10 @@ class _SavedAgain(Exception):
 class _Runner:
     """Deploys the target, and prints its events and its output until it is interrupted."""
 
-    def __init__(self, client: Client, *, has_joined: bool) -> None:
+    def __init__(self, client: Client, own_node: WorkerProcess | None) -> None:
         self._client = client
-        self._has_joined = has_joined
+        self._own_node = own_node
+        self._has_joined = own_node is None
         self._events = EventFeed(client)
         self._preexisting_apps = set(client.status()["applications"])
         self._app_names: list[str] = []
@@ -158,9 +168,9 @@ class _Runner:
                 self._deploy(submission, _RELOAD_OPTIONS, on_status=raise_if_saved)
             except _SavedAgain:
                 continue
-            except UnreachableError:
-                raise
             except MiniserveError as error:
+                if isinstance(error, UnreachableError) and not self._is_own_node_running():
+                    raise
                 self._show_failed_reload(error)
             while not watcher.was_saved():
                 self._show_activity(wait_s=0)
@@ -216,13 +226,24 @@ class _Runner:
             say(f"  Try it:   curl {shlex.quote(url_to_try)}")
             say(f"  Load it:  miniserve load {shlex.quote(url)} --concurrency 20")
         say(f"The admin API is at {status['address']}. Press Ctrl-C to stop.")
+        systemd.notify("READY=1")
+
+    def _is_own_node_running(self) -> bool:
+        return self._own_node is not None and self._own_node.is_running
 
     def _show_activity(self, wait_s: float) -> None:
-        for event in self._events.poll(wait_s):
-            self._show_event(event)
-        # The worker of this command's own instance writes to this terminal by itself.
+        """Raises UnreachableError once the instance has ended."""
+        if self._is_own_node_running():
+            with ignoring_failure():  # Its worker writes the logs to this terminal by itself.
+                self._show_events(wait_s)
+            return
+        self._show_events(wait_s)
         if self._has_joined and self._last_log_time:
             self._show_log_lines()
+
+    def _show_events(self, wait_s: float) -> None:
+        for event in self._events.poll(wait_s):
+            self._show_event(event)
 
     def _show_event(self, event: Json) -> None:
         self._events.skip_to(event["id"])  # During a deploy, events come from another feed.

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from miniserve.cli.foreground import interrupt_on_signals, until_node_ends
+from miniserve.cli import systemd
+from miniserve.cli.foreground import interrupt_on_signals, look_after, until_node_ends
 from miniserve.cli.inputs.instance_flags import InstanceFlags, with_instance_flags
 from miniserve.cli.output.console import say
 from miniserve.exceptions import ConfigError
@@ -47,8 +48,10 @@ def worker(
         exit_with=exit_with,
         **instance.node_settings(),
     )
+    look_after(node)
     node.wait_until_ready()
     with until_node_ends(node):
+        systemd.notify("READY=1")
         message = f"Node {node_id} has joined"
         if node.port:
             host = instance.advertise_host or instance.host or "127.0.0.1"

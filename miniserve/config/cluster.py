@@ -1,8 +1,9 @@
 """The options of a --cluster file, which says what nodes the controller may launch, and how."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from miniserve.config.base import Options
 from miniserve.config.errors import option_error
@@ -15,6 +16,19 @@ _CLUSTER_NAME_PATTERN = r"^[a-z]([a-z0-9-]{0,22}[a-z0-9])?$"
 _NAMESPACE_PATTERN = r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"
 
 _NodeTypeName = Annotated[str, Field(pattern=_NODE_TYPE_PATTERN)]
+_SECRET_PATTERN = r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$"
+_QUANTITY_PATTERN = r"[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|e[0-9]+)?"
+
+
+def _as_quantity(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not re.fullmatch(_QUANTITY_PATTERN, str(value)):
+        raise ValueError("should be a Kubernetes quantity, such as 2, 500m or 8Gi")
+    return str(value)
+
+
+_Quantity = Annotated[str, BeforeValidator(_as_quantity)]
 
 
 class NodeTypeConfig(Options):
@@ -24,6 +38,12 @@ class NodeTypeConfig(Options):
     max_nodes: Int = option(..., "The maximum number of nodes of this type.", ge=0)
     min_nodes: Int = option(0, "The minimum number of nodes of this type.", ge=0)
     node_selector: dict[str, str] = option({}, "Kubernetes: labels of the machines to run on.")
+    tolerations: list[dict[str, Json]] = option([], "Kubernetes: the pod's tolerations of taints.")
+    runtime_class_name: str | None = option(None, "Kubernetes: the RuntimeClass, such as nvidia.")
+    limits: dict[str, _Quantity] = option({}, "Kubernetes: limits, such as `{memory: 8Gi}`.")
+    gpu_resource: str = option(
+        "nvidia.com/gpu", "Kubernetes: what `GPU` is requested as, such as nvidia.com/mig-1g.10gb."
+    )
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -62,5 +82,21 @@ class ClusterConfig(Options):
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = option(
         "IfNotPresent", "Kubernetes: when the image is pulled."
     )
+    secret_name: str | None = option(
+        None, "Kubernetes: an existing Secret with the key `token`.", pattern=_SECRET_PATTERN
+    )
+    min_available_pods: Int | None = option(
+        None, "Kubernetes: for the PodDisruptionBudget. If unset, the sum of min_nodes.", ge=0
+    )
     pod_spec: dict[str, Json] = option({}, "Kubernetes: merged into every pod's spec.")
     container_spec: dict[str, Json] = option({}, "Kubernetes: merged into every container.")
+
+    @field_validator("pod_spec", "container_spec")
+    @classmethod
+    def _check_fields_that_are_read(cls, spec: dict[str, Any]) -> dict[str, Any]:
+        if type(spec.get("terminationGracePeriodSeconds", 0)) is not int:
+            raise ValueError("should have a whole number as terminationGracePeriodSeconds")
+        mounts = spec.get("volumeMounts", [])
+        if not isinstance(mounts, list) or not all(isinstance(one, dict) for one in mounts):
+            raise ValueError("should have a list of mappings as volumeMounts")
+        return spec

@@ -2,7 +2,7 @@
 
 import enum
 import ipaddress
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -38,6 +38,9 @@ class HTTPOptions(Options):
     root_path: str = option("", "The path prefix under which a reverse proxy exposes this server.")
     request_timeout_s: Amount | None = option(
         None, "A request that takes longer, including queueing, gets 408. 0 means no limit."
+    )
+    request_timeout_status: Literal[408, 504] = option(
+        408, "The status for that timeout. A browser may repeat a request after 408, even a POST."
     )
     keep_alive_timeout_s: Amount = option(
         90.0, "A connection that is idle for this long is closed."

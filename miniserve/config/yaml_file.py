@@ -120,7 +120,8 @@ class _Representer(SafeRepresenter):
         return True
 
     def represent_text(self, text: str) -> Any:
-        if _SIMPLE_TEXT.fullmatch(text) and plain_value(text) == text:
+        is_boolean_to_kubectl = text in ("y", "Y", "n", "N")
+        if _SIMPLE_TEXT.fullmatch(text) and plain_value(text) == text and not is_boolean_to_kubectl:
             return self.represent_scalar(STR_TAG, text)
         return self.represent_scalar(STR_TAG, text, style='"')
 

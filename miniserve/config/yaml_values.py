@@ -30,6 +30,11 @@ _DECIMAL = re.compile(r"[-+]?[0-9]{1,1000}")
 _HEX_OR_OCTAL = re.compile(r"[-+]?(0x[0-9a-fA-F]{1,800}|0o[0-7]{1,800})")
 _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _INFINITY_OR_NAN = re.compile(r"[-+]?\.(inf|nan)")
+# These parts of a cluster file are read as kubectl reads them, for which a mode of 0440 is octal.
+_KUBERNETES_KEYS = [("pod_spec",), ("container_spec",)]
+_OLD_OCTAL = re.compile(r"0[0-7]{1,20}")
+_ITEM = "[]"
+"""Stands in a path of keys for an item of a list."""
 
 
 def to_value(node: Node, keys: tuple[str, ...] = ()) -> Any:
@@ -37,12 +42,14 @@ def to_value(node: Node, keys: tuple[str, ...] = ()) -> Any:
     if isinstance(node, MappingNode):
         return {key.value: to_value(child, (*keys, key.value)) for key, child in node.value}
     if isinstance(node, SequenceNode):
-        return [to_value(child) for child in node.value]
+        return [to_value(child, (*keys, _ITEM)) for child in node.value]
     # An environment variable is the text as it was written: 1.10 must not become 1.1.
     is_variable = keys[-3:-1] == ("runtime_env", "env_vars")
-    if is_plain(node) and not is_variable:
-        return plain_value(node.value)
-    return node.value
+    if not is_plain(node) or is_variable:
+        return node.value
+    if keys[:1] in _KUBERNETES_KEYS and _OLD_OCTAL.fullmatch(node.value):
+        return int(node.value, base=8)
+    return plain_value(node.value)
 
 
 def plain_value(text: str) -> Any:

@@ -21,6 +21,8 @@ KEPT_EVENTS = 1000
 _ROUTERS_RECONNECT_S = 1.5
 # An orphan has no spec to take graceful_shutdown_timeout_s from.
 _ORPHAN_DRAIN_S = 20
+# Two readings of the offset between the clocks never agree exactly.
+_MIN_CLOCK_STEP_S = 0.1
 
 
 class RecordEvent(Protocol):
@@ -34,7 +36,9 @@ class RecordEvent(Protocol):
 class Cluster:
     """The shared state, and the outbox that holds messages back until the store has committed."""
 
-    def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
+    def __init__(
+        self, settings: NodeSettings, store: Store, now: float, clock_offset_s: float = 0
+    ) -> None:
         self.settings = settings
         self.store = store
         self.now = now
@@ -44,6 +48,19 @@ class Cluster:
         self.is_dirty = True
         """True if something has changed that the next pass should act on."""
         self.is_closing = False
+        self.closing_since = 0.0
+        self.is_finishing_requests = False
+        """True in the first stage of closing. See `closing.py`."""
+        self.is_head_worker_hung = False
+        self.awaited_apps: list[str] = []
+        """The applications with a route prefix in the instance's config file."""
+        self.is_config_pending = False
+        """True until the first attempt to apply that file has ended."""
+        self.config_error = ""
+        """Why the instance's config file was not applied, if it was not."""
+        self.launch_obstacles: dict[str, str] = {}
+        """Why a launched node has not joined, by its id."""
+        self.are_launches_failing = False
         self.record = next(iter(store.load(InstanceRecord)), InstanceRecord())
         self.nodes = {record.id: ClusterNode(record, now) for record in store.load(NodeRecord)}
         self.routers = Routers(self.send)
@@ -51,6 +68,15 @@ class Cluster:
         self.can_launch_node_for: Callable[[Resources], bool] = lambda demand: False
         """Whether a node that fits a demand can be launched. The node scaler replaces this."""
         self._outbox: list[tuple[ControlChannel, Message]] = []
+
+        self.clock_shift_s = 0.0
+        """How far the wall clock was stepped since the last controller. See `stored_times.py`."""
+        shift_s = clock_offset_s - self.record.clock_offset_s
+        if self.record.clock_set_in == settings.folder and abs(shift_s) > _MIN_CLOCK_STEP_S:
+            self.clock_shift_s = shift_s
+        self.record.clock_offset_s = clock_offset_s
+        self.record.clock_set_in = settings.folder
+        store.put(self.record)
 
         # Stored HTTP options win over the instance's flags only if they were set after the flags.
         stored = self.record.http_options
@@ -65,8 +91,11 @@ class Cluster:
         return self.now - self.started_at > _ROUTERS_RECONNECT_S
 
     def begin_closing(self) -> None:
-        self.is_closing = True
-        self.is_dirty = True
+        if not self.is_closing:
+            self.is_closing = True
+            self.closing_since = self.now
+            self.is_finishing_requests = True
+            self.is_dirty = True
 
     def set_http_options(self, options: HTTPOptions) -> None:
         self.record.http_options = options
@@ -132,7 +161,12 @@ class Cluster:
 
     def open_capacities(self) -> list[NodeCapacity]:
         """The capacity of each node that new replicas may be placed on."""
-        return [node.capacity for node in self.nodes.values() if node.is_open]
+        nodes = self.nodes.values()
+        return [node.capacity for node in nodes if node.is_open and not self.is_avoided(node)]
+
+    def is_avoided(self, node: ClusterNode) -> bool:
+        """An outdated node may lack new code's libraries, so it is used only if launches fail."""
+        return node.is_outdated and not self.are_launches_failing
 
     def spare_cpus(self) -> float:
         """The cores that nothing has reserved, on the open nodes and on nodes yet to launch."""

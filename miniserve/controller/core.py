@@ -2,7 +2,7 @@
 
 `receive` only updates what the controller knows, and marks the cluster as dirty. `step` acts on it:
 
-1. A tick, at most four times a second, drops silent nodes and runs the autoscalers.
+1. A tick, at most four times a second, finds silent nodes and runs the autoscalers.
 2. While the cluster is dirty, a pass reconciles every application with its spec.
 3. What has changed is committed to the store, and only then are the commands sent.
 
@@ -13,8 +13,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from miniserve.config.suggestions import name_hint_with_list
+from miniserve.controller import closing
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.control_channel import ControlChannel
+from miniserve.controller.eviction import Evictions
 from miniserve.controller.membership import NODE_SILENCE_S, Membership
 from miniserve.controller.nodes import ClusterNode
 from miniserve.controller.replica_reports import ReplicaReports
@@ -57,13 +59,17 @@ class UnknownNameError(MiniserveError):
 class Controller:
     """Hands each message to the part that handles it, and decides when to make a pass."""
 
-    def __init__(self, settings: NodeSettings, store: Store, now: float) -> None:
-        self.cluster = Cluster(settings, store, now)
+    def __init__(
+        self, settings: NodeSettings, store: Store, now: float, clock_offset_s: float = 0
+    ) -> None:
+        """`clock_offset_s` is `now` less the machine's monotonic clock."""
+        self.cluster = Cluster(settings, store, now, clock_offset_s)
         self.registry = AppRegistry(self.cluster)
         self.telemetry = UserTelemetry(self.cluster)
         self._replica_reports = ReplicaReports(self.cluster, self.registry)
         self._router_reports = RouterReports(self.cluster, self.registry)
-        self.membership = Membership(self.cluster, self.registry, self._replica_reports)
+        self.membership = Membership(self.cluster, self._replica_reports)
+        self._evictions = Evictions(self.cluster, self.registry)
         self.is_recovering = True
         """True while a new controller waits for the stored nodes. Until then it makes no pass."""
         self.is_finished = False
@@ -107,7 +113,7 @@ class Controller:
         canary_requests.abort(self.app(app_name), deploy_number, reason)
 
     def close(self) -> None:
-        """Stop every replica, callers first, and then every node. The stored applications stay."""
+        """Finish the requests, then stop every replica and node. The stored applications stay."""
         self.cluster.begin_closing()
 
     # Messages
@@ -148,6 +154,11 @@ class Controller:
                 self.cluster.is_dirty = True
             case messages.NodeLeaving():
                 self.membership.on_leaving(node)
+            case messages.NodeEvent():
+                self.cluster.record_event("node", f"node {node.record.id}: {message.message}")
+                self.cluster.send(channel, messages.Answer(ref=message.ref))
+            case messages.Ping():
+                channel.send(message)
             case messages.FetchBlob():
                 channel.send(self._read_blob(message))
             case messages.ReplicaMetrics():
@@ -196,6 +207,7 @@ class Controller:
         self.registry.cut_off_calls.record_events()
         cluster.routers.send_initial_state(now)
         cluster.flush()
+        self.registry.blobs.collect_if_due(now)
 
         tick_s = _IDLE_TICK_S if self._is_idle() else _BUSY_TICK_S
         if cluster.is_dirty:
@@ -205,7 +217,7 @@ class Controller:
     @property
     def is_at_rest(self) -> bool:
         """True if no deadline is pending, so passes can be skipped until the next event."""
-        if self.membership.has_leaving_node:
+        if self.membership.has_leaving_node or self.cluster.is_finishing_requests:
             return False
         return all(self.registry.map_apps(lambda app: app.is_at_rest))
 
@@ -219,7 +231,7 @@ class Controller:
     def _tick(self) -> None:
         cluster = self.cluster
         self._ticked_at = cluster.now
-        self.membership.drop_lost_nodes(self._awake_since)
+        self.membership.check_nodes(self._awake_since)
         cpu: Counter[str] = Counter()
         for node in cluster.nodes.values():
             cpu.update(node.cpu)
@@ -231,13 +243,15 @@ class Controller:
 
     def _reconcile(self) -> None:
         """Make one pass."""
+        closing.finish_requests(self.cluster, self.registry)
         self.registry.reconcile()
         self.registry.keep_templates()
-        self.membership.evict_from_leaving_nodes()
+        self._evictions.reconcile()
+        self.cluster.routers.publish_directory(self.registry.directory())
         if not self._awaits_first_app():
             self._publish_prefixes()
         if self.cluster.is_closing:
-            self.is_finished = not self._has_replicas()
+            self.is_finished = not (self.cluster.is_finishing_requests or self._has_replicas())
 
     def _awaits_first_app(self) -> bool:
         """True if the instance was started for an application that has not been deployed yet.
@@ -256,6 +270,8 @@ class Controller:
             previews=self.registry.previews(),
             http_options=cluster.http_options,
             is_closing=cluster.is_closing,
+            unready_apps=self.registry.unready_apps(),
+            awaited_apps=[name for name in cluster.awaited_apps if name not in self.apps],
         )
         cluster.routers.publish_prefixes(prefixes, cluster.now)
 

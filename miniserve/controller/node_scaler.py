@@ -20,8 +20,10 @@ from miniserve.instance import home
 from miniserve.policy.node_scaling import Demand, NodeActions, NodeScaler, NodeView
 from miniserve.policy.resources import reserved
 from miniserve.policy.rollout import replicas_for_backlog
+from miniserve.policy.stop_order import MAX_WAIT_FOR_CALLS_S
 from miniserve.providers import create_provider
 from miniserve.providers.joining import Join
+from miniserve.providers.listing import ListedNode
 
 _DECIDE_INTERVAL_S = 0.25
 _LIST_INTERVAL_S = 5
@@ -39,6 +41,8 @@ class NodeScalerDriver:
         self._cluster = controller.cluster
         self._mailbox = mailbox
         self._is_policy_failing = False
+        self._listed: dict[str, ListedNode] = {}
+        self._has_listed = anyio.Event()
         self._policy = NodeScaler(config, self._cluster.record.node_number)
         self._cluster.can_launch_node_for = lambda demand: self._policy.can_supply(reserved(demand))
         settings = self._cluster.settings
@@ -63,6 +67,11 @@ class NodeScalerDriver:
                 tasks.start_soon(self._terminate, node_id)
             await anyio.sleep(_DECIDE_INTERVAL_S)
 
+    async def wait_for_first_list(self) -> None:
+        """Wait until it is known which nodes are outdated, unless the provider stays away."""
+        with anyio.move_on_after(_PROVIDER_TIMEOUT_S):
+            await self._has_listed.wait()
+
     async def remove_all(self) -> None:
         """Terminate every node of the provider, when the instance shuts down."""
         with anyio.move_on_after(_PROVIDER_TIMEOUT_S):
@@ -79,13 +88,16 @@ class NodeScalerDriver:
         if self._controller.is_recovering or cluster.is_closing:
             return NodeActions()
         demands = self._controller.registry.map_deployments(self._demand)
-        views = [_node_view(node) for node in cluster.nodes.values()]
+        self._mark_outdated_nodes()
+        views = [self._node_view(node) for node in cluster.nodes.values()]
         try:
             actions = self._policy.decide(cluster.now, demands, views)
         except Exception:
             self._report_policy_exception()
             return NodeActions()
         self._is_policy_failing = False
+        cluster.launch_obstacles = self._policy.obstacles()
+        cluster.are_launches_failing = self._policy.are_launches_failing
         for message in actions.events:
             cluster.record_event("node", message)
         for node_id in actions.drain:
@@ -95,6 +107,27 @@ class NodeScalerDriver:
             cluster.record.node_number = self._policy.next_number
             cluster.store.put(cluster.record)
         return actions
+
+    def _mark_outdated_nodes(self) -> None:
+        for node_id, node in self._cluster.nodes.items():
+            if node_id in self._listed:
+                node.is_outdated = self._listed[node_id].is_outdated
+
+    def _node_view(self, node: ClusterNode) -> NodeView:
+        cluster = self._cluster
+        record = node.record
+        may_wait = record.is_draining and cluster.now - node.draining_since < MAX_WAIT_FOR_CALLS_S
+        return NodeView(
+            record.id,
+            record.type,
+            node.capacity.usable,
+            len(node.replicas) + node.count_reserving_orphans(),
+            record.seq,
+            record.is_draining,
+            takes_replicas=not node.is_silent and not cluster.is_avoided(node),
+            is_outdated=node.is_outdated,
+            carries_requests=may_wait and cluster.routers.has_busy_proxy(record.id),
+        )
 
     def _report_policy_exception(self) -> None:
         """The policy sees the demand of all applications at once, so none of them is failed."""
@@ -134,12 +167,24 @@ class NodeScalerDriver:
         existing = await self._list_nodes()
         if existing is None:
             return False
-        await self._mailbox.ask(lambda: self._policy.adopt(self._cluster.now, existing))
+        await self._mailbox.ask(lambda: self._adopt(existing))
+        self._has_listed.set()
         return True
+
+    def _adopt(self, existing: dict[str, ListedNode]) -> None:
+        self._listed = existing
+        self._mark_outdated_nodes()
+        self._policy.adopt(self._cluster.now, {name: one.type for name, one in existing.items()})
+        self._policy.note_obstacles(
+            {name: one.obstacle for name, one in existing.items() if one.obstacle}
+        )
+        for node_id, node in list(self._cluster.nodes.items()):
+            if node.record.type is not None and node_id not in existing:
+                self._controller.membership.drop_if_silent(node, "its provider no longer has it")
 
     # A provider's failure must not end the controller, so these three catch every exception.
 
-    async def _list_nodes(self) -> dict[str, str] | None:
+    async def _list_nodes(self) -> dict[str, ListedNode] | None:
         try:
             with anyio.fail_after(_PROVIDER_TIMEOUT_S):
                 return await self._provider.list()
@@ -168,11 +213,3 @@ class NodeScalerDriver:
 def _describe(error: Exception) -> str:
     """The error's message. A timeout has none, so it is described by its type."""
     return str(error) or repr(error)
-
-
-def _node_view(node: ClusterNode) -> NodeView:
-    record = node.record
-    replicas = len(node.replicas) + node.count_reserving_orphans()
-    return NodeView(
-        record.id, record.type, node.capacity.usable, replicas, record.seq, record.is_draining
-    )

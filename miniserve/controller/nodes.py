@@ -16,6 +16,12 @@ class ClusterNode:
         self.channel: ControlChannel | None = None
         """None while its worker is not connected."""
         self.last_message_at = now
+        self.silent_since: float | None = None
+        """Set while its replicas are `missing`, because its worker has not been heard from."""
+        self.draining_since = now
+        """When it began to drain, if it has. For a new controller, when that started."""
+        self.is_outdated = False
+        """True if its provider would now launch it differently, for example with another image."""
         self.leaving_since: float | None = None
         """When its worker was told to end, for example by SIGTERM."""
         self.cpu: dict[str, float] = {}
@@ -30,6 +36,10 @@ class ClusterNode:
         it exits. Any other is known only from the worker's report, for example because it was given
         up while the node was cut off. It has None here.
         """
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_since is not None
 
     @property
     def is_open(self) -> bool:

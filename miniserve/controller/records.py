@@ -10,9 +10,18 @@ from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
 from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Record, full_name
-from miniserve.wire.messages import NO_CANARY, Blockage, DeploymentKey, StartReport, canary_key
+from miniserve.wire.messages import (
+    DRAIN_TIMEOUT_S,
+    NO_CANARY,
+    Blockage,
+    DeploymentKey,
+    StartReport,
+    canary_key,
+)
 
-ReplicaState = Literal["unplaced", "starting", "running", "leaving", "draining", "resuming"]
+ReplicaState = Literal[
+    "unplaced", "starting", "running", "leaving", "draining", "resuming", "missing"
+]
 """Explained in `rollout/lifecycle.py`."""
 Phase = Literal["deploying", "rolling_back", "running", "failed", "deleting"]
 """Explained in `rollout/phases.py`."""
@@ -54,6 +63,14 @@ class InstanceRecord(Stored):
     """The HTTP options of the last config file that had any."""
     http_options_set_in: str = ""
     """The folder of the instance that took them. In a later instance, its own flags win."""
+    clock_offset_s: float = 0
+    """The last controller's clock, less the machine's monotonic one. See `stored_times.py`."""
+    clock_set_in: str = ""
+    """The folder of that controller's instance."""
+    config_file_apps: list[str] = []
+    """The applications of the last config file that the instance served."""
+    config_file_fingerprint: str = ""
+    """A hash of that file and of the folder of the instance that applied it."""
 
     @property
     def key(self) -> str:
@@ -76,6 +93,8 @@ class NodeRecord(Stored):
     pid: int = 0
     http_port: int | None = None
     is_draining: bool = False
+    release: str = ""
+    drain_timeout_s: float = DRAIN_TIMEOUT_S
 
     @property
     def key(self) -> str:
@@ -128,6 +147,10 @@ class Replica(Stored):
     sickness: Sickness | None = None
     is_canary: bool = False
     """True if it belongs to the canary's deployment of that name."""
+    was_running: bool = False
+    """For a `missing` replica: True if it was `running` before."""
+    is_substitute: bool = False
+    """True if it was created while another replica was missing, and so goes if that returns."""
 
     # These are not stored.
     dropped_in_seq: int | None = Field(default=None, exclude=True)

@@ -48,6 +48,13 @@ class ReplicaReports:
         for report in reports:
             self.handle(node, report)
 
+    def handle_silence(self, node: ClusterNode) -> None:
+        self._cluster.is_dirty = True
+        for replica in list(node.replicas.values()):
+            with self._registry.guard(replica.app):
+                if replica.state != "missing":  # As an earlier controller may have stored it.
+                    self._registry.owner_of(replica).handle_silence(replica)
+
     def handle_loss(self, node: ClusterNode, replica: Replica) -> None:
         """Give up a replica whose exit nobody will report."""
         with self._registry.guard(replica.app):

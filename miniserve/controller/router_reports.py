@@ -32,6 +32,9 @@ class RouterReports:
             self._add_to_totals(load)
             self._registry.cut_off_calls.handle_load(load)
         caller = self._find_deployment_of(router)
+        if caller is not None:
+            router.is_in_replica = True
+            caller.called_keys.update(busy_keys)
         for load in report.loads + empty_loads:
             deployment = self._registry.find(load.key)
             if deployment is None:

@@ -3,6 +3,9 @@
 Every route and every table of prefixes goes out with a rising `seq`, and a router acks the last one
 that it has acted on. So the controller can wait until all routers know of a change, for example
 before it stops a replica.
+
+Each worker is a *mirror*. It gets all of these messages, and the directory, for the processes of
+its node to read while the controller is away. It acks nothing.
 """
 
 from collections import defaultdict, deque
@@ -11,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from miniserve.controller.control_channel import ControlChannel
-from miniserve.wire.messages import DeploymentKey, Message, Prefixes, Route, RouterHello
+from miniserve.wire.messages import DeploymentKey, Directory, Message, Prefixes, Route, RouterHello
 
 SILENCE_S = 5
 """A router that owes an ack or a report for this long is left out, until it catches up."""
@@ -28,6 +31,8 @@ class ConnectedRouter:
 
     channel: ControlChannel
     hello: RouterHello
+    is_in_replica: bool = False
+    """Known from its first report."""
     subscribed_keys: set[DeploymentKey] = field(default_factory=set)
     busy_keys: set[DeploymentKey] = field(default_factory=set)
     """The deployments in its last report."""
@@ -49,10 +54,34 @@ class Routers:
         self._send = send
         self._routes: dict[DeploymentKey, Route] = {}
         self._prefixes: Prefixes | None = None
+        self._directory: Directory | None = None
+        self._mirrors: set[ControlChannel] = set()
         self._subscribers: defaultdict[DeploymentKey, set[ConnectedRouter]] = defaultdict(set)
         self._awaiting_ack: set[ConnectedRouter] = set()
         self._new_subscriptions: list[tuple[ConnectedRouter, DeploymentKey | None]] = []
         """Those not answered yet. A key of None stands for the prefixes, which every proxy gets."""
+
+    # Mirrors
+
+    def add_mirror(self, channel: ControlChannel) -> None:
+        self._mirrors.add(channel)
+        if self._directory is not None:
+            self._send(channel, self._directory)
+        for message in (*self._routes.values(), self._prefixes):
+            if message is not None:
+                self._send(channel, message.model_copy(update={"seq": self.seq}))
+
+    def remove_mirror(self, channel: ControlChannel) -> None:
+        self._mirrors.discard(channel)
+
+    def publish_directory(self, directory: Directory) -> None:
+        if directory != self._directory:
+            self._directory = directory
+            self._send_to_mirrors(directory)
+
+    def _send_to_mirrors(self, message: Message) -> None:
+        for channel in self._mirrors:
+            self._send(channel, message)
 
     # Messages from routers
 
@@ -93,12 +122,24 @@ class Routers:
                 return False
         return True
 
+    def have_proxies_acked_closing(self, now: float) -> bool:
+        is_sent = self._prefixes is not None and self._prefixes.is_closing
+        return is_sent and self.have_acked(self.prefixes_seq, now)
+
+    def has_busy_proxy(self, node_id: str) -> bool:
+        """True if a proxy of the node had calls in its last report."""
+        return any(
+            router.hello.is_proxy and router.hello.node_id == node_id and router.busy_keys
+            for router in self.by_channel.values()
+        )
+
     # Messages to routers
 
     def publish(self, route: Route, now: float) -> int:
         """Send a route to its subscribers, and return its `seq`."""
         self._routes[route.key] = route
-        self._send_numbered(self._subscribers.get(route.key, ()), route, now)
+        subscribers = self._subscribers.get(route.key, ())
+        self._send_to_mirrors(self._send_numbered(subscribers, route, now))
         return self.seq
 
     def withdraw(self, key: DeploymentKey, now: float) -> None:
@@ -112,7 +153,7 @@ class Routers:
             return
         self._prefixes = prefixes
         proxies = [router for router in self.by_channel.values() if router.hello.is_proxy]
-        self._send_numbered(proxies, prefixes, now)
+        self._send_to_mirrors(self._send_numbered(proxies, prefixes, now))
         self.prefixes_seq = self.seq
 
     def send_initial_state(self, now: float) -> None:
@@ -129,7 +170,7 @@ class Routers:
 
     def _send_numbered(
         self, routers: Iterable[ConnectedRouter], message: Route | Prefixes, now: float
-    ) -> None:
+    ) -> Message:
         self.seq += 1
         numbered = message.model_copy(update={"seq": self.seq})
         unacked = _Unacked(self.seq, now)
@@ -137,6 +178,7 @@ class Routers:
             router.unacked.append(unacked)
             self._awaiting_ack.add(router)
             self._send(router.channel, numbered)
+        return numbered
 
 
 def _route_to_nowhere(key: DeploymentKey) -> Route:

@@ -10,6 +10,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -19,6 +20,7 @@ from miniserve.app.archive import blob_name
 from miniserve.config.base import LENIENT
 from miniserve.controller.records import Stored
 from miniserve.exceptions import ConfigError, MiniserveError
+from miniserve.instance import reserve
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -28,8 +30,12 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-# A blob is uploaded before the deploy that names it, whose build may take this long.
-_BLOB_GRACE_S = 3600
+_BUSY_TIMEOUT_MS = 5000
+"""The default of Python's sqlite3."""
+_MAX_LOG_BYTES = 4 * 2**20
+"""The write-ahead log is cut back to this size after a large change."""
+_MAX_REWRITE_BYTES = 256 * 2**20
+"""Rewriting a store that holds more would block the controller for seconds."""
 
 S = TypeVar("S", bound=Stored)
 
@@ -38,6 +44,13 @@ log = logging.getLogger("miniserve")
 
 class StoreError(MiniserveError):
     """The store cannot be opened, read or written."""
+
+
+class BlobInfo(NamedTuple):
+    name: str
+    size: int
+    age_s: float
+    """The time since it was last uploaded."""
 
 
 class _RowKey(NamedTuple):
@@ -57,6 +70,10 @@ class Store:
         self._changed: dict[_RowKey, Stored | None] = {}
         """The changes that wait for `commit`. None stands for a deletion."""
         self._is_failing = False
+        self._open()
+
+    def _open(self) -> None:
+        path = self._path
         with self._translating_errors("open"):
             stored_format = _read_format(path)
             if stored_format > FORMAT:
@@ -65,11 +82,28 @@ class Store:
                     f"to {FORMAT}. It has not been touched. Upgrade, or use another MINISERVE_HOME."
                 )
             self._db = sqlite3.connect(path)
+            if stored_format == 0:
+                self._db.execute("PRAGMA auto_vacuum = FULL")  # The file shrinks with its content.
             self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute(f"PRAGMA journal_size_limit = {_MAX_LOG_BYTES}")
             # With NORMAL, a commit survives the death of any process, but not a loss of power.
             self._db.execute("PRAGMA synchronous = NORMAL")
             if stored_format == 0:
                 self._db.executescript(_SCHEMA)
+
+    def restore_file(self) -> None:
+        """Write the store again if its file was removed. The open connection still has it all."""
+        if os.path.exists(self._path):
+            return
+        with self._translating_errors("write"):
+            draft = f"{self._path}.draft"
+            with contextlib.closing(sqlite3.connect(draft)) as restored:
+                self._db.backup(restored)
+            self._db.close()
+            for suffix in ("-wal", "-shm"):
+                Path(self._path + suffix).unlink(missing_ok=True)
+            os.replace(draft, self._path)
+        self._open()
 
     # Records
 
@@ -144,13 +178,33 @@ class Store:
         data: bytes = row[0]
         return data
 
-    def keep_only_blobs(self, names: Collection[str | None]) -> None:
-        """Delete the other blobs, once past their grace period. A failure only wastes space."""
-        with contextlib.suppress(sqlite3.Error), self._db:
-            cutoff = time.time() - _BLOB_GRACE_S
-            rows = self._db.execute("SELECT name FROM blobs WHERE added < ?", [cutoff]).fetchall()
-            unused = [(name,) for (name,) in rows if name not in names]
-            self._db.executemany("DELETE FROM blobs WHERE name = ?", unused)
+    def list_blobs(self) -> list[BlobInfo]:
+        """The latest upload comes first. If the store cannot be read, the list is empty."""
+        query = "SELECT name, length(data), ? - added FROM blobs ORDER BY added DESC"
+        with contextlib.suppress(sqlite3.Error):
+            return [BlobInfo(*row) for row in self._db.execute(query, [time.time()])]
+        return []
+
+    def delete_blobs(self, names: Collection[str]) -> None:
+        """Delete blobs, and give their space back to the disk. A failure only wastes space."""
+        with contextlib.suppress(sqlite3.Error):
+            with self._db:
+                self._db.executemany("DELETE FROM blobs WHERE name = ?", [[name] for name in names])
+            free_pages = self._pragma("freelist_count")
+            used_pages = self._pragma("page_count") - free_pages
+            used_bytes = used_pages * self._pragma("page_size")
+            if free_pages > used_pages and used_bytes < _MAX_REWRITE_BYTES:
+                # Only the store of an earlier release has free pages. This converts it.
+                self._db.execute("PRAGMA auto_vacuum = FULL")
+                self._db.execute("VACUUM")
+            self._db.execute("PRAGMA busy_timeout = 0")  # A backup may be reading for long.
+            try:
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._db.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
+
+    def _pragma(self, name: str) -> int:
+        return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
 
     @contextlib.contextmanager
     def _translating_errors(self, action: Literal["open", "read", "write"]) -> Iterator[None]:
@@ -159,7 +213,9 @@ class Store:
             yield
         except (sqlite3.Error, OSError, ValueError) as error:
             message = f"cannot {action} {self._path}: {error}."
-            if action != "write":
+            if self._path != ":memory:" and reserve.is_disk_full(os.path.dirname(self._path)):
+                message += " The disk is full. Free some space. What is stored is unharmed."
+            elif action != "write":
                 message += " Move it away to start without its applications."
             raise StoreError(message) from None
 

@@ -112,6 +112,25 @@ class Traffic:
                 ages[replica_id] = max(age_s, ages.get(replica_id, 0))
         return ages
 
+    def has_call_from_before(self, moment: float, replica_id: str) -> bool:
+        """True if a caller waits for a call that the replica had before `moment`."""
+        for load in self._loads.values():
+            age_s = load.latest.awaited_s.get(replica_id)
+            if age_s is not None and load.reported_at - age_s <= moment:
+                return True
+        return False
+
+    def has_outside_call_from_before(self, closed_at: float) -> bool:
+        """True if a proxy or a script has a call that is older than the instance's shutdown."""
+        for router, load in self._loads.items():
+            latest = load.latest
+            if router.hello.is_proxy and (latest.running or latest.queued):
+                return True  # A proxy accepts no later ones.
+            is_earlier = latest.running and load.reported_at - latest.oldest_s <= closed_at
+            if is_earlier and not router.is_in_replica:
+                return True
+        return False
+
     def running_on(self, version: str) -> int:
         """How many of the running calls are on replicas of this version."""
         running = 0

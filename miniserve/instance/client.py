@@ -9,6 +9,7 @@ import http.client
 import json
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,7 @@ _DEFAULT_ADMIN_PORT = 8265
 _REMOTE_GET_ATTEMPTS = 5
 _RETRY_DELAY_S = 0.1
 _SHUTDOWN_POLL_S = 0.01
+_DOWNLOAD_PIECE_BYTES = 2**20
 
 
 class UnreachableError(MiniserveError):
@@ -63,6 +65,8 @@ class Client:
     uses_tls: bool = False
     socket: str | None = None
     """The controller's Unix socket, if the instance was found in MINISERVE_HOME."""
+    host_header: str | None = None
+    """Sent in place of `host`, which the head may not know as one of its names."""
 
     @classmethod
     def find(cls, address: str | None = None) -> "Client | None":
@@ -96,7 +100,9 @@ class Client:
         """Return a client for the instance that a node belongs to."""
         host, port = settings.join or (settings.admin_host, settings.admin_port)
         tls_ca = settings.tls_ca or settings.tls_cert
-        return cls(host, port, settings.token, tls_ca, uses_tls=bool(tls_ca))
+        host = home.connectable(host)
+        # A node's links show that no reverse proxy is in the way, which would need the real name.
+        return cls(host, port, settings.token, tls_ca, bool(tls_ca), host_header="localhost")
 
     @classmethod
     def _at_address(cls, address: str) -> "Client":
@@ -221,16 +227,36 @@ class Client:
         """
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
-        connection = self._connect(timeout_s)
-        headers = {"authorization": f"Bearer {self.token}"}
+        headers = {}
         if began_at is not None:
             headers[ELAPSED_HEADER] = str(time.monotonic() - began_at)
+        with self._response(method, path, body, headers, timeout_s) as response:
+            return json.loads(response.read().decode(errors="replace") or "null")
+
+    def download(self, path: str) -> Iterator[bytes]:
+        """Send a GET, and yield the pieces of its response."""
+        with self._response("GET", path, None, {}, BUILD_TIMEOUT_S) as response:
+            while piece := response.read(_DOWNLOAD_PIECE_BYTES):
+                yield piece
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+
+    @contextlib.contextmanager
+    def _response(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str], timeout_s: float
+    ) -> Iterator[http.client.HTTPResponse]:
+        """Give a successful response to a block, which reads it."""
+        connection = self._connect(timeout_s)
+        headers = headers | {"authorization": f"Bearer {self.token}"}
+        if self.host_header:
+            headers["host"] = self.host_header
         try:
             connection.request(method, f"/api/serve/{path}", body, headers)
             response = connection.getresponse()
-            text = response.read().decode(errors="replace")
             if response.status == 200:
-                return json.loads(text or "null")
+                yield response
+                return
+            text = response.read().decode(errors="replace")
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise UnreachableError(f"no answer from miniserve at {self.url}: {error}") from error
         finally:

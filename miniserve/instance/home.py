@@ -22,6 +22,7 @@ LOCK_FILE = "instance.lock"
 INFO_FILE = "instance.json"
 TOKEN_FILE = "token"
 ENVIRONMENTS_FOLDER = "environments"
+RESERVE_FILE = "reserve"
 # These two are in `NodeSettings.state_folder`, which is the home only if the state is to be kept.
 STORE_FILE = "state.db"
 LOGS_FOLDER = "logs"
@@ -32,7 +33,8 @@ _PUBLISH_TIMEOUT_S = 10
 """How long a command waits for an instance that holds the lock but is still starting."""
 _POLL_S = 0.02
 _TOKEN_BYTES = 32
-_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+WILDCARDS = ("0.0.0.0", "::")
+"""The hosts that stand for every address. A server on the second also accepts IPv4."""
 
 
 class InstanceInfo(TypedDict):
@@ -64,13 +66,17 @@ def token(home: str, *, create: bool = False) -> str:
     value = os.environ.get("MINISERVE_TOKEN", "").strip()
     if not (value.isascii() and value.isprintable()):
         raise ConfigError("MINISERVE_TOKEN may hold only printable ASCII characters.")
-    if not value:
+    stored = ""
+    if create or not value:
         with contextlib.suppress(FileNotFoundError):
-            value = file.read_text().strip()
+            stored = file.read_text().strip()
+    value = value or stored
     if create:
-        if not value:
-            value = os.urandom(_TOKEN_BYTES).hex()
-        _write_privately(file, value)
+        value = value or os.urandom(_TOKEN_BYTES).hex()
+        if value == stored:  # The disk may be full.
+            file.chmod(0o600)
+        else:
+            _write_privately(file, value)
     if not value:
         raise ConfigError(
             "there is no token. Set MINISERVE_TOKEN to the contents of the file "
@@ -112,7 +118,7 @@ def publish(settings: "NodeSettings") -> None:
     """Write the address of this head where `running` finds it."""
     info = InstanceInfo(
         pid=os.getpid(),
-        host=_connectable(settings.admin_host),
+        host=connectable(settings.admin_host),
         port=settings.admin_port,
         socket=settings.controller_socket,
         tls_ca=settings.tls_ca or settings.tls_cert,
@@ -133,7 +139,7 @@ def running(home: str) -> InstanceInfo | None:
 
 def address(host: str, port: int) -> str:
     """The HOST:PORT by which this machine reaches a server that listens on `host` and `port`."""
-    host = _connectable(host)
+    host = connectable(host)
     if ":" in host:
         return f"[{host}]:{port}"
     return f"{host}:{port}"
@@ -143,13 +149,21 @@ def is_locked(file: str) -> bool:
     """Whether some process holds an exclusive lock on the file."""
     try:
         with open(file) as lock:
-            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+            return is_held(lock.fileno())
     except (FileNotFoundError, NotADirectoryError):
         return False
 
 
-def _connectable(host: str) -> str:
-    return _LOOPBACK_FOR_WILDCARD.get(host, host)
+def is_held(descriptor: int) -> bool:
+    """Like `is_locked`, for a file that is open, and may have been removed since."""
+    return not _try_lock(descriptor, fcntl.LOCK_SH)
+
+
+def connectable(host: str) -> str:
+    """The address at which this machine reaches a server that listens on `host`."""
+    if host in WILDCARDS:
+        return "127.0.0.1"  # A container may have no IPv6 address, not even ::1.
+    return host
 
 
 def _try_lock(descriptor: int, mode: int) -> bool:

@@ -11,8 +11,9 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance import entry_points, home, launch_protocol
@@ -21,8 +22,16 @@ from miniserve.instance.launch_protocol import Failed, Ready
 _START_TIMEOUT_S = 120
 _EXIT_TIMEOUT_S = 5
 """How long a worker has to exit after its socket closes, before it gets SIGKILL."""
+_PING_TIMEOUT_S = 1
 
-_started_ahead: list[tuple[socket.socket, subprocess.Popen[bytes]]] = []
+
+class _Spawned(NamedTuple):
+    process: subprocess.Popen[bytes]
+    messages: socket.socket
+    pings: socket.socket
+
+
+_started_ahead: list[_Spawned] = []
 """The worker from `start_ahead`, until a WorkerProcess takes it."""
 
 
@@ -34,23 +43,26 @@ def start_ahead() -> None:
 
 
 def _kill_unused_workers() -> None:
-    for _, process in _started_ahead:
-        process.kill()
+    for worker in _started_ahead:
+        worker.process.kill()
 
 
-def _spawn_worker(stderr: int | None) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """Start a worker, which then waits for its settings on the returned socket."""
-    launcher_end, worker_end = socket.socketpair()
-    with worker_end:
+def _spawn_worker(stderr: int | None) -> _Spawned:
+    """Start a worker, which then waits for its settings."""
+    messages, worker_messages = socket.socketpair()
+    pings, worker_pings = socket.socketpair()
+    pings.settimeout(_PING_TIMEOUT_S)
+    with worker_messages, worker_pings:
+        descriptors = [worker_messages.fileno(), worker_pings.fileno()]
         process = subprocess.Popen(
-            [*entry_points.python_command(entry_points.WORKER), str(worker_end.fileno())],
+            [*entry_points.python_command(entry_points.WORKER), *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=stderr,
-            pass_fds=[worker_end.fileno()],
+            pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C reaches only the launcher, which then calls `stop`.
         )
-    return launcher_end, process
+    return _Spawned(process, messages, pings)
 
 
 class WorkerProcess:
@@ -64,11 +76,14 @@ class WorkerProcess:
         self.port = 0
         """The node's HTTP port, which is known after `wait_until_ready`."""
         if settings.get("detached"):
-            self._socket, self._process = _spawn_worker(stderr=subprocess.DEVNULL)
+            worker = _spawn_worker(stderr=subprocess.DEVNULL)
         elif _started_ahead:
-            self._socket, self._process = _started_ahead.pop()
+            worker = _started_ahead.pop()
         else:
-            self._socket, self._process = _spawn_worker(stderr=None)
+            worker = _spawn_worker(stderr=None)
+        self._process, self._socket, self._pings = worker
+        self._ping_lock = threading.Lock()
+        self._hang_timeout_s = settings.get("hang_timeout_s") or launch_protocol.HANG_TIMEOUT_S
         self._replies = self._socket.makefile()
 
         fields = {"home": home.path(), "cwd": os.getcwd()}
@@ -78,6 +93,17 @@ class WorkerProcess:
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def answers_ping(self) -> bool:
+        """False if the worker has ended, or its event loop has not run for about a second."""
+        with self._ping_lock, contextlib.suppress(OSError):
+            self._pings.send(b"?")
+            return bool(self._pings.recv(4096))  # With the answers that came too late.
+        return False
 
     def wait_until_ready(self) -> None:
         """Wait until the node has joined its cluster. Raises MiniserveError if it cannot."""
@@ -104,9 +130,21 @@ class WorkerProcess:
         """Drain the node and wait for it to end. If the wait is interrupted, end it at once."""
         try:
             self._process.send_signal(signal.SIGTERM)
-            self._process.wait()
+            self._process.send_signal(signal.SIGCONT)  # A paused worker could not drain.
+            self._wait_unless_hung()
         finally:
             self.kill()
+
+    def _wait_unless_hung(self) -> None:
+        silent_s = 0
+        while silent_s < self._hang_timeout_s:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_PING_TIMEOUT_S)
+                return
+            if self.answers_ping():
+                silent_s = 0
+            else:
+                silent_s += 2 * _PING_TIMEOUT_S
 
     @contextlib.contextmanager
     def aborted_on_failure(self) -> Iterator[None]:
@@ -128,6 +166,7 @@ class WorkerProcess:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._replies.close()
         self._socket.close()
+        self._pings.close()
         try:
             self._process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:

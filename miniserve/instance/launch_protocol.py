@@ -9,10 +9,16 @@ The two share a socket pair, and each message is one line of JSON.
 
 If the launcher's end of the socket closes, the worker ends its node at once, without draining.
 A detached worker stops watching for that when it sends `Ready`.
+
+On a second socket pair, the worker's event loop sends back every byte that it receives. That is how
+the launcher can tell whether the worker hangs.
 """
 
 import json
 from typing import Any, NamedTuple
+
+HANG_TIMEOUT_S = 10.0
+"""The default for how long a process may be silent. A busy machine delays one far less."""
 
 
 class Ready(NamedTuple):

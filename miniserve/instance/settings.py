@@ -3,8 +3,10 @@
 from pydantic import Field
 
 from miniserve.config import ClusterConfig, HTTPOptions, LoggingConfig, ProxyLocation
+from miniserve.instance.launch_protocol import HANG_TIMEOUT_S
 from miniserve.spec import HEAD_NODE, Record
 from miniserve.wire.auth import Credentials
+from miniserve.wire.messages import DRAIN_TIMEOUT_S
 
 
 class NodeSettings(Record):
@@ -36,6 +38,16 @@ class NodeSettings(Record):
     cluster: ClusterConfig | None = None
     rolling_update_percentage: float | None = None
     """The default for deployments that set none."""
+    config_file: str | None = None
+    """A config file that the controller serves, and whose changes it applies."""
+    config_folders: list[str] = []
+    """Where that file's modules are looked for, in order."""
+    hang_timeout_s: float = HANG_TIMEOUT_S
+    """A process of this node that does not answer for this long counts as hung."""
+    drain_timeout_s: float = DRAIN_TIMEOUT_S
+    """The time in which this node should have drained, once it is told to end."""
+    node_grace_s: float = 20
+    """How long the controller keeps the replicas of a silent node, in case it returns."""
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_ca: str | None = None
@@ -80,6 +92,10 @@ class NodeSettings(Record):
     def lock_file(self) -> str:
         """The worker holds a lock on this file for as long as it runs."""
         return f"{self.folder}/alive"
+
+    @property
+    def routes_folder(self) -> str:
+        return f"{self.folder}/routes"
 
     @property
     def blobs_folder(self) -> str:

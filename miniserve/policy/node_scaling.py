@@ -9,6 +9,8 @@ remembers what a single view does not show. Each node that it manages is in one 
     removed     its termination was requested; remembered until the provider's list can confirm it
 
 A disconnected node that returns is joined again.
+
+Outdated nodes are drained one at a time. Their replicas then need room, which launches new nodes.
 """
 
 from collections import Counter
@@ -63,6 +65,11 @@ class NodeView:
     seq: int
     """The order in which the node joined. An older node has a lower number."""
     draining: bool = False
+    takes_replicas: bool = True
+    """False if it keeps its place among `max_nodes`, but what is `free` cannot be used."""
+    is_outdated: bool = False
+    carries_requests: bool = False
+    """True if its proxy has requests that a removal should wait for."""
 
 
 class Launch(NamedTuple):
@@ -95,6 +102,9 @@ class _Backoff(NamedTuple):
 
     length_s: float
     ends_at: float
+    node_id: str = ""
+    reason: str = ""
+    """These two describe the latest failure."""
 
 
 class NodeScaler:
@@ -114,6 +124,7 @@ class NodeScaler:
 
         self._empty_since: dict[str, float] = {}  # By node id.
         self._backoffs: dict[str, _Backoff] = {}  # By node type.
+        self._obstacles: dict[str, str] = {}  # By node id.
         self._reported_shortages: set[str] = set()
         self._actions = NodeActions()  # Collected until `decide()` returns them.
 
@@ -130,10 +141,36 @@ class NodeScaler:
         self._drain_idle_nodes(demand, serving)
         staying = [node for node in serving if node.id not in self._actions.drain]
         self._launch_needed_nodes(demand, staying)
+        self._drain_outdated_node(demand, staying, is_any_leaving=len(staying) < len(nodes))
 
         actions = self._actions
         self._actions = NodeActions()
         return actions
+
+    @property
+    def are_launches_failing(self) -> bool:
+        """True from a failed launch until a node of that type has joined."""
+        return bool(self._backoffs)
+
+    def obstacles(self) -> dict[str, str]:
+        """Why nodes have not joined, by id: those that are held up, and those that have failed."""
+        launching_types = {node.type for node in self._launching.values()}
+        obstacles = {
+            node_id: reason
+            for node_id, reason in self._obstacles.items()
+            if node_id in self._launching
+        }
+        for type_name, backoff in self._backoffs.items():
+            if self._now < backoff.ends_at or type_name in launching_types:
+                obstacles[backoff.node_id] = backoff.reason
+        return obstacles
+
+    def note_obstacles(self, obstacles: Mapping[str, str]) -> None:
+        """Take the provider's reasons why nodes have not started, by node id."""
+        for node_id, reason in obstacles.items():
+            if reason != self._obstacles.get(node_id):
+                self._actions.events.append(f"node {node_id} is pending: {reason}")
+        self._obstacles = dict(obstacles)
 
     def launch_failed(self, now: float, node_id: str, reason: str) -> None:
         """Pause the node's type. The next decision removes the node, and tries another type."""
@@ -148,7 +185,9 @@ class NodeScaler:
         elif now >= backoff.ends_at:
             length_s = min(2 * backoff.length_s, MAX_BACKOFF_S)
             backoff = _Backoff(length_s, now + length_s)
-        self._backoffs[node.type] = backoff
+        if node_id in self._obstacles:
+            reason += f" ({self._obstacles[node_id]})"
+        self._backoffs[node.type] = backoff._replace(node_id=node_id, reason=reason)
         self._remove(now, node_id, f"{reason}; no launch of {node.type} for {backoff.length_s:g} s")
 
     def adopt(self, now: float, existing: Mapping[str, str]) -> None:
@@ -196,7 +235,7 @@ class NodeScaler:
 
             if not node.draining:
                 self._joined_types[node.id] = node.type
-            elif node.replicas:
+            elif node.replicas or node.carries_requests:
                 # Without its type, a draining node is never removed to make way for a launch.
                 self._leaving[node.id] = _AwaitedNode(_NO_TYPE, now)
             else:
@@ -229,7 +268,7 @@ class NodeScaler:
         backlog = _build_backlog(demand, self._launchable_types(demand))
         unneeded = []
         for node in sorted(serving, key=lambda node: (node.id in idle_ids, node.seq)):
-            is_needed = backlog.place(_with_limits(node.free, demand, node))
+            is_needed = backlog.place(_room_on(node, demand))
             if node.id in idle_ids and not is_needed:
                 unneeded.append(node.id)
 
@@ -246,7 +285,7 @@ class NodeScaler:
         node_types = self._launchable_types(demand)
         nodes = []
         for view in staying:
-            nodes.append(Node(view.type or _NO_TYPE, _with_limits(view.free, demand, view)))
+            nodes.append(Node(view.type or _NO_TYPE, _room_on(view, demand)))
         for node in self._launching.values():
             # An adopted node may be of a type that the cluster file does not have.
             free = node_types[node.type].resources if node.type in node_types else {}
@@ -269,6 +308,21 @@ class NodeScaler:
                 self._launch(name)
             self._remove_disconnected(name, keep=max(0, node_type.max_nodes - after))
         self._report_shortages(backlog)
+
+    def _drain_outdated_node(
+        self, demand: Sequence[Demand], staying: Sequence[NodeView], is_any_leaving: bool
+    ) -> None:
+        """Drain the emptiest outdated node, once the one before it has been replaced."""
+        outdated = [node for node in staying if node.is_outdated]
+        is_paused = any(self._now < backoff.ends_at for backoff in self._backoffs.values())
+        if not outdated or self._launching or is_paused:
+            return
+        node = min(outdated, key=lambda node: (node.replicas, node.seq))
+        # An empty one may hold the last place among `max_nodes`, which the other's replicas need.
+        is_in_the_way = bool(demand) and not node.replicas
+        if is_in_the_way or not is_any_leaving:
+            self._actions.drain.append(node.id)
+            self._actions.events.append(f"draining node {node.id}: it is outdated")
 
     def _launch(self, type_name: str) -> None:
         while True:
@@ -340,6 +394,12 @@ def _build_backlog(demand: Sequence[Demand], node_types: Mapping[str, NodeType])
         shape_counts.append((tuple(amounts.items()), entry.count))
     type_resources = {name: node_type.resources for name, node_type in node_types.items()}
     return Backlog(shape_counts, type_resources)
+
+
+def _room_on(node: NodeView, demand: Sequence[Demand]) -> Resources:
+    if not node.takes_replicas:
+        return {}
+    return _with_limits(node.free, demand, node)
 
 
 def _with_limits(

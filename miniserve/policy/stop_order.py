@@ -46,6 +46,8 @@ class Candidate(NamedTuple):
     is_out_of_service: bool = False
     awaited_s: float | None = None
     """The age of its oldest call that a caller still waits for. None if it is idle."""
+    is_substitute: bool = False
+    """True if it was started for a replica whose node was silent."""
 
 
 def scale_down_waits_for_calls(config: DeploymentConfig) -> bool:
@@ -71,6 +73,7 @@ def stop_order(candidates: Sequence[Candidate]) -> list[int]:
             not candidate.is_out_of_service,
             not candidate.is_sick,
             not candidate.on_draining_node,
+            not candidate.is_substitute,
             candidate.on_head,
             candidate.node_replicas,
             # Breaks a tie between nodes, and so keeps the replicas of each node together.
@@ -85,7 +88,7 @@ def _pass_over_long_calls(order: list[int], candidates: Sequence[Candidate]) -> 
     """Move every idle replica that comes after the first one with a long call ahead of that."""
     for position, index in enumerate(order):
         candidate = candidates[index]
-        must_stop = candidate.is_sick or candidate.on_draining_node
+        must_stop = candidate.is_sick or candidate.on_draining_node or candidate.is_substitute
         if (candidate.awaited_s or 0) >= LONG_CALL_S and not must_stop:
             rest = sorted(order[position:], key=lambda i: candidates[i].awaited_s is not None)
             return order[:position] + rest

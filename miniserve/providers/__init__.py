@@ -9,6 +9,7 @@ from typing import Protocol
 from miniserve.config import ClusterConfig
 from miniserve.exceptions import ConfigError
 from miniserve.providers.joining import Join
+from miniserve.providers.listing import ListedNode
 
 
 class Provider(Protocol):
@@ -20,8 +21,8 @@ class Provider(Protocol):
     async def terminate(self, node_id: str) -> None:
         """Remove a node, if it still exists."""
 
-    async def list(self) -> dict[str, str]:
-        """Map the id of each running or starting node to its type."""
+    async def list(self) -> dict[str, ListedNode]:
+        """Each running or starting node, by its id."""
 
 
 def create_provider(config: ClusterConfig, join: Join) -> Provider:
@@ -37,4 +38,4 @@ def create_provider(config: ClusterConfig, join: Join) -> Provider:
             f"provider: kubernetes needs {error.name}, which is not installed. "
             'Install the `kubernetes` extra in a clone of miniserve: pip install ".[kubernetes]"'
         ) from None
-    return KubernetesProvider(config)
+    return KubernetesProvider(config, join)

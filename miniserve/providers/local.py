@@ -11,6 +11,7 @@ import psutil
 
 from miniserve.config import ClusterConfig
 from miniserve.providers.joining import Join, resources_flag
+from miniserve.providers.listing import ListedNode
 
 STOP_GRACE_S = 20.0
 """Shorter than the controller's timeout for a provider, or a stuck node would never be killed."""
@@ -76,11 +77,11 @@ class LocalProvider:
         finally:
             self._stopping.discard(node_id)
 
-    async def list(self) -> dict[str, str]:
+    async def list(self) -> dict[str, ListedNode]:
         self._children = [child for child in self._children if child.poll() is None]
         nodes = await anyio.to_thread.run_sync(self._find_nodes)
         return {
-            node_id: node.node_type
+            node_id: ListedNode(node.node_type)
             for node_id, node in nodes.items()
             if node_id not in self._stopping
         }

@@ -1,37 +1,39 @@
 """The Kubernetes objects of an instance, as plain dictionaries.
 
-`miniserve manifests` prints `secret` and `instance`. The head then creates a `worker_pod` for each
+`miniserve manifests` prints a Secret and `instance`. The head then creates a `worker_pod` for each
 node that it needs. Nothing here does I/O or needs the `kubernetes` extra.
 """
 
-import hashlib
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
+from miniserve import __version__
 from miniserve.config import ClusterConfig
-from miniserve.providers.joining import resources_flag
+from miniserve.providers import pods
+from miniserve.providers.pods import HTTP_PORT, Object, labels
+from miniserve.spec import digest
 
-Object = dict[str, Any]
-
-HTTP_PORT = 8000
 ADMIN_PORT = 8265
 NODE_ID_LABEL = "miniserve/node-id"
 NODE_TYPE_LABEL = "miniserve/node-type"
+PUBLISH_TOKEN_VARIABLE = "MINISERVE_PUBLISH_TOKEN"
+"""Set for a head that makes its own token, and must put it into the Secret."""
 
-_STATE_FOLDER = "/var/lib/miniserve"
+_TEMPLATE_LABEL = "miniserve/pod-template"
 _CONFIG_FOLDER = "/etc/miniserve"
 _CLUSTER_FILE = "cluster.yaml"
+_SERVE_FILE = "serve.yaml"
 _RBAC_GROUP = "rbac.authorization.k8s.io"
-_USER_ID = 1000
-# A node that offers nothing to replicas still needs room for miniserve's own processes.
-_MIN_MILLICORES = 100
-_DEFAULT_MEMORY = "256Mi"
 
 
-def labels(config: ClusterConfig, component: str | None = None) -> dict[str, str]:
-    """The labels of an instance's objects. A pod's `component` is "head" or "worker"."""
-    values = {"name": "miniserve", "instance": config.name, "component": component}
-    return {f"app.kubernetes.io/{key}": value for key, value in values.items() if value}
+class Head(NamedTuple):
+    """What the flags of `miniserve manifests` say about the head."""
+
+    resources: dict[str, float]
+    storage: str
+    storage_class: str | None
+    config_file: str | None = None
+    """The text of the config file that it serves."""
+    makes_token: bool = False
 
 
 def secret(config: ClusterConfig, token: str) -> Object:
@@ -42,42 +44,35 @@ def secret(config: ClusterConfig, token: str) -> Object:
     return _object(config, "v1", "Secret", immutable=True, stringData={"token": token})
 
 
-def instance(
-    config: ClusterConfig, resources: dict[str, float], storage: str, storage_class: str | None
-) -> list[Object]:
+def empty_secret(config: ClusterConfig) -> Object:
+    """The Secret for a head that `makes_token`. Applying it again leaves the token in place."""
+    return _object(config, "v1", "Secret", type="Opaque")
+
+
+def instance(config: ClusterConfig, head: Head) -> list[Object]:
     """All of an instance's objects, except the Secret and the pods of workers."""
-    cluster_file = config.model_dump_json(indent=2)
+    files = {_CLUSTER_FILE: config.model_dump_json(indent=2)}
+    if head.config_file is not None:
+        files[_SERVE_FILE] = head.config_file
     return [
-        _object(config, "v1", "ConfigMap", data={_CLUSTER_FILE: cluster_file}),
-        *_head_permissions(config),
+        _object(config, "v1", "ConfigMap", data=files),
+        *_head_permissions(config, head),
         _admin_service(config),
         _http_service(config),
-        _head_stateful_set(config, cluster_file, resources, _volume_claim(storage, storage_class)),
+        _disruption_budget(config),
+        _head_stateful_set(config, head),
     ]
 
 
 def worker_pod(config: ClusterConfig, node_id: str, node_type: str, owner_uid: str) -> Object:
     """The pod of one worker. `owner_uid` is the uid of the instance's ConfigMap."""
-    type_config = config.node_types[node_type]
-    container = {
-        "args": [
-            "worker",
-            f"--address={_head_name(config)}.{config.namespace}.svc:{ADMIN_PORT}",
-            f"--node-id={node_id}",
-            f"--node-type={node_type}",
-        ]
-    }
-    role_spec = {
-        # A worker that ends is a lost node, and the head decides whether it needs another.
-        "restartPolicy": "Never",
-        "automountServiceAccountToken": False,
-        "nodeSelector": type_config.node_selector,
-        "volumes": [{"name": "state", "emptyDir": {}}],
-    }
-    spec = _pod_spec(config, type_config.resources, role_spec, container)
+    spec = _worker_pod_spec(config, node_id, node_type)
     pod = _object(config, "v1", "Pod", worker_pod_name(config, node_id), spec=spec)
-    node_labels = {NODE_ID_LABEL: node_id, NODE_TYPE_LABEL: node_type}
-    pod["metadata"]["labels"] = labels(config, "worker") | node_labels
+    pod["metadata"]["labels"] = labels(config, "worker") | {
+        NODE_ID_LABEL: node_id,
+        NODE_TYPE_LABEL: node_type,
+        _TEMPLATE_LABEL: _template_hash(config, node_type),
+    }
     # With the ConfigMap as their owner, workers outlive the head's pod, are deleted along with the
     # manifests, and can be evicted by `kubectl drain`.
     pod["metadata"]["ownerReferences"] = [
@@ -96,28 +91,80 @@ def worker_pod_name(config: ClusterConfig, node_id: str) -> str:
     return f"{config.name}-{node_id}"
 
 
+def is_outdated(config: ClusterConfig, pod_labels: dict[str, str]) -> bool:
+    """True if a worker's pod was made by another release, or from another cluster file."""
+    node_type = pod_labels[NODE_TYPE_LABEL]
+    if node_type not in config.node_types:
+        return True
+    return pod_labels.get(_TEMPLATE_LABEL) != _template_hash(config, node_type)
+
+
+def _template_hash(config: ClusterConfig, node_type: str) -> str:
+    return digest(__version__, _worker_pod_spec(config, "", node_type))
+
+
+def _worker_pod_spec(config: ClusterConfig, node_id: str, node_type: str) -> Object:
+    type_config = config.node_types[node_type]
+    resources = pods.container_resources(type_config.resources, type_config.gpu_resource)
+    if any(name.startswith("nvidia.com/") for name in type_config.limits):
+        resources["limits"].pop(type_config.gpu_resource, None)  # The limits name the devices.
+    resources["limits"] |= type_config.limits
+    if "memory" in type_config.limits and not type_config.resources.get("memory"):
+        del resources["requests"]["memory"]  # Kubernetes then requests the limit.
+    container = {
+        "args": [
+            "worker",
+            f"--address={_head_name(config)}.{config.namespace}.svc:{ADMIN_PORT}",
+            f"--node-id={node_id}",
+            f"--node-type={node_type}",
+        ],
+        "env": [pods.token_variable(config)],
+        "resources": resources,
+        "readinessProbe": _readiness_probe("/-/readyz?once"),
+    }
+    role_spec: Object = {
+        # A worker that ends is a lost node, and the head decides whether it needs another.
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "nodeSelector": type_config.node_selector,
+        "volumes": [{"name": "state", "emptyDir": {}}],
+    }
+    if type_config.tolerations:
+        role_spec["tolerations"] = type_config.tolerations
+    spec = pods.pod_spec(config, type_config.resources, role_spec, container)
+    if type_config.runtime_class_name:
+        spec["runtimeClassName"] = type_config.runtime_class_name
+    return spec
+
+
+def _readiness_probe(path: str) -> Object:
+    return pods.probe(path, "http", period_s=2, failures=2)
+
+
 def _head_name(config: ClusterConfig) -> str:
     return f"{config.name}-head"
 
 
-def _head_permissions(config: ClusterConfig) -> list[Object]:
+def _head_permissions(config: ClusterConfig, head: Head) -> list[Object]:
     """The account, role and binding that let the head create and delete the pods of workers."""
-    head = _head_name(config)
+
+    def allow(resource: str, *verbs: str, **limits: Any) -> Object:
+        return {"apiGroups": [""], "resources": [resource], **limits, "verbs": list(verbs)}
+
     rules = [
-        {"apiGroups": [""], "resources": ["pods"], "verbs": ["create", "delete", "list"]},
-        {
-            "apiGroups": [""],
-            "resources": ["configmaps"],
-            "resourceNames": [config.name],
-            "verbs": ["get"],
-        },
+        allow("pods", "create", "delete", "list"),
+        allow("events", "list"),
+        allow("configmaps", "get", resourceNames=[config.name]),
     ]
-    role = {"apiGroup": _RBAC_GROUP, "kind": "Role", "name": head}
-    account = {"kind": "ServiceAccount", "name": head, "namespace": config.namespace}
+    if head.makes_token:
+        rules.append(allow("secrets", "patch", resourceNames=[config.name]))
+    name = _head_name(config)
+    role = {"apiGroup": _RBAC_GROUP, "kind": "Role", "name": name}
+    account = {"kind": "ServiceAccount", "name": name, "namespace": config.namespace}
     return [
-        _object(config, "v1", "ServiceAccount", head),
-        _object(config, f"{_RBAC_GROUP}/v1", "Role", head, rules=rules),
-        _object(config, f"{_RBAC_GROUP}/v1", "RoleBinding", head, roleRef=role, subjects=[account]),
+        _object(config, "v1", "ServiceAccount", name),
+        _object(config, f"{_RBAC_GROUP}/v1", "Role", name, rules=rules),
+        _object(config, f"{_RBAC_GROUP}/v1", "RoleBinding", name, roleRef=role, subjects=[account]),
     ]
 
 
@@ -125,6 +172,7 @@ def _admin_service(config: ClusterConfig) -> Object:
     spec = {
         "selector": labels(config, "head"),
         "ports": [{"name": "admin", "port": ADMIN_PORT}],
+        "ipFamilyPolicy": "PreferDualStack",
         # A pod is ready when its proxy serves. Workers must reach a restarted head before that.
         "publishNotReadyAddresses": True,
     }
@@ -133,132 +181,91 @@ def _admin_service(config: ClusterConfig) -> Object:
 
 def _http_service(config: ClusterConfig) -> Object:
     """The Service in front of the proxies of all nodes."""
-    spec = {"selector": labels(config), "ports": [{"name": "http", "port": HTTP_PORT}]}
+    spec = {
+        "selector": labels(config),
+        "ports": [{"name": "http", "port": HTTP_PORT}],
+        "ipFamilyPolicy": "PreferDualStack",
+    }
     return _object(config, "v1", "Service", spec=spec)
 
 
-def _volume_claim(storage: str, storage_class: str | None) -> Object:
+def _disruption_budget(config: ClusterConfig) -> Object:
+    """Kubernetes accepts only a fixed `minAvailable` for pods that it does not scale itself.
+
+    The budget covers the head too. So by default one pod may always go, and no drain is blocked.
+    """
+    min_available = config.min_available_pods
+    if min_available is None:
+        min_available = sum(node_type.min_nodes for node_type in config.node_types.values())
+    spec = {
+        "selector": {"matchLabels": labels(config)},
+        "minAvailable": min_available,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return _object(config, "policy/v1", "PodDisruptionBudget", spec=spec)
+
+
+def _volume_claim(head: Head) -> Object:
     spec: Object = {
         "accessModes": ["ReadWriteOnce"],
-        "resources": {"requests": {"storage": storage}},
+        "resources": {"requests": {"storage": head.storage}},
     }
-    if storage_class is not None:
-        spec["storageClassName"] = storage_class
+    if head.storage_class is not None:
+        spec["storageClassName"] = head.storage_class
     return {"metadata": {"name": "state"}, "spec": spec}
 
 
-def _head_stateful_set(
-    config: ClusterConfig, cluster_file: str, resources: dict[str, float], volume_claim: Object
-) -> Object:
-    # The head reads the cluster file only as it starts, so a change to it must change the pod.
-    digest = hashlib.sha256(cluster_file.encode()).hexdigest()[:16]
+def _head_stateful_set(config: ClusterConfig, head: Head) -> Object:
     pod_metadata = {
         "labels": labels(config, "head"),
-        "annotations": {"miniserve/cluster-file": digest},
+        # The head reads the cluster file only as it starts, so a change to it must change the pod.
+        "annotations": {"miniserve/cluster-file": digest(config.model_dump(mode="json"))},
     }
     spec = {
         "serviceName": _head_name(config),
         "replicas": 1,
         "selector": {"matchLabels": labels(config, "head")},
-        "template": {"metadata": pod_metadata, "spec": _head_pod_spec(config, resources)},
-        "volumeClaimTemplates": [volume_claim],
+        "template": {"metadata": pod_metadata, "spec": _head_pod_spec(config, head)},
+        "volumeClaimTemplates": [_volume_claim(head)],
     }
+    if head.config_file is not None:
+        # Otherwise a head that is not ready, because its image is broken, is never updated.
+        spec["podManagementPolicy"] = "Parallel"
     return _object(config, "apps/v1", "StatefulSet", _head_name(config), spec=spec)
 
 
-def _head_pod_spec(config: ClusterConfig, resources: dict[str, float]) -> Object:
+def _head_pod_spec(config: ClusterConfig, head: Head) -> Object:
     role_spec = {
         "serviceAccountName": _head_name(config),
         "volumes": [{"name": "config", "configMap": {"name": config.name}}],
     }
+    args = ["start", f"--cluster={_CONFIG_FOLDER}/{_CLUSTER_FILE}", f"--admin-port={ADMIN_PORT}"]
+    readiness_path = "/-/healthz"  # A head that is deployed to by hand must be ready beforehand.
+    if head.config_file is not None:
+        args.append(f"--config={_CONFIG_FOLDER}/{_SERVE_FILE}")
+        readiness_path = "/-/readyz?once"
+    token = pods.token_variable(config)
+    env = [token, {"name": "MINISERVE_ADMIN_HOSTS", "value": ",".join(_service_names(config))}]
+    if head.makes_token:
+        # A head that has lost its volume must go on with the token that the workers have.
+        token["valueFrom"]["secretKeyRef"]["optional"] = True
+        env.append({"name": PUBLISH_TOKEN_VARIABLE, "value": "1"})
     container = {
-        "args": [
-            "start",
-            f"--cluster={_CONFIG_FOLDER}/{_CLUSTER_FILE}",
-            f"--admin-port={ADMIN_PORT}",
-        ],
+        "args": args,
+        "env": env,
         "ports": [{"name": "admin", "containerPort": ADMIN_PORT}],
+        "resources": pods.container_resources(head.resources),
         "volumeMounts": [{"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True}],
-        "livenessProbe": _probe("admin", period_s=10, failures=6),
+        "readinessProbe": _readiness_probe(readiness_path),
+        "livenessProbe": pods.probe("/-/healthz", "admin", period_s=10, failures=6),
     }
-    return _pod_spec(config, resources, role_spec, container)
+    return pods.pod_spec(config, head.resources, role_spec, container)
 
 
-def _pod_spec(
-    config: ClusterConfig, resources: dict[str, float], role_spec: Object, role_container: Object
-) -> Object:
-    """Merge a pod's spec from three layers: the role's part, the shared part, then the user's."""
-    container = _merge(role_container, _shared_container(config, resources))
-    container = _merge(container, config.container_spec)
-    shared_spec = {
-        "containers": [container],
-        "terminationGracePeriodSeconds": 120,
-        # Otherwise a Service named miniserve would set variables such as MINISERVE_PORT.
-        "enableServiceLinks": False,
-        # This makes the pause process pid 1, which reaps any process that a replica orphans.
-        "shareProcessNamespace": True,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER_ID,
-            "runAsGroup": _USER_ID,
-            "fsGroup": _USER_ID,
-            "fsGroupChangePolicy": "OnRootMismatch",
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-    }
-    spec: Object = _merge(role_spec | shared_spec, config.pod_spec)
-    return spec
-
-
-def _shared_container(config: ClusterConfig, resources: dict[str, float]) -> Object:
-    """The part of the container that is the same for the head and for workers."""
-    token = {"secretKeyRef": {"name": config.name, "key": "token"}}
-    return {
-        "name": "miniserve",
-        "image": config.image,
-        "imagePullPolicy": config.image_pull_policy,
-        "command": ["miniserve"],
-        "args": [
-            "--host=0.0.0.0",
-            f"--port={HTTP_PORT}",
-            "--advertise-host=$(POD_IP)",
-            resources_flag(resources),
-        ],
-        "env": [
-            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-            {"name": "MINISERVE_TOKEN", "valueFrom": token},
-            {"name": "MINISERVE_HOME", "value": f"{_STATE_FOLDER}/home"},
-        ],
-        "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        "resources": _container_resources(resources),
-        "volumeMounts": [{"name": "state", "mountPath": _STATE_FOLDER}],
-        "readinessProbe": _probe("http", period_s=2, failures=2),
-        # The Service needs a moment to stop sending new connections to a deleted pod.
-        "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-
-
-def _container_resources(resources: dict[str, float]) -> Object:
-    """Translate a node's resources into a container's requests and limits."""
-    millicores = max(_MIN_MILLICORES, math.ceil(resources.get("CPU", 0) * 1000))
-    requests = {"cpu": f"{millicores}m", "memory": _DEFAULT_MEMORY}
-    if resources.get("memory"):
-        requests["memory"] = str(math.ceil(resources["memory"]))
-    limits = {}
-    if resources.get("GPU"):
-        limits["nvidia.com/gpu"] = str(math.ceil(resources["GPU"]))
-    return {"requests": requests, "limits": limits}
-
-
-def _probe(port: str, period_s: int, failures: int) -> Object:
-    return {
-        "httpGet": {"path": "/-/healthz", "port": port},
-        "periodSeconds": period_s,
-        "timeoutSeconds": period_s,
-        "failureThreshold": failures,
-    }
+def _service_names(config: ClusterConfig) -> list[str]:
+    """The names by which other pods, such as Prometheus's, reach the admin port."""
+    parts = [_head_name(config), config.namespace, "svc", "cluster.local"]
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
 def _object(
@@ -271,12 +278,3 @@ def _object(
         "labels": labels(config),
     }
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
-
-
-def _merge(base: Any, overlay: Any) -> Any:
-    """Merge mappings by key and concatenate lists. Any other value of `overlay` replaces `base`."""
-    if isinstance(base, dict) and isinstance(overlay, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in overlay.items()}
-    if isinstance(base, list) and isinstance(overlay, list):
-        return base + overlay
-    return overlay

@@ -28,6 +28,8 @@ class TrackedConnection(SharedConnection, Protocol):
 
     def check_deadlines(self, stalled_s: float) -> None: ...
 
+    def close_after_response(self) -> None: ...
+
     def close_when_idle(self) -> None: ...
 
     def give_up_place(self) -> None: ...
@@ -88,6 +90,10 @@ class ConnectionSet:
         if self._shares is None or now > self._shares.expires_at:
             self._shares = ConnectionShares(self._admitted, self._proxy.prefixes, now)
         return self._shares.displace_for(newcomer)
+
+    def close_after_responses(self) -> None:
+        for connection in self._open:
+            connection.close_after_response()
 
     def close_when_idle(self) -> None:
         """Close the idle connections now, and each of the others after its current response."""

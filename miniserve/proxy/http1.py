@@ -222,7 +222,7 @@ class Connection(asyncio.Protocol):
             request_class = WebSocketRequest
             is_websocket = True
 
-        keep_alive = parser.should_keep_alive() and options.keep_alive_timeout_s > 0
+        keep_alive = parser.should_keep_alive() and self._proxy.keeps_alive
         response = Http1Response(self, method, version, keep_alive, is_websocket)
         request = request_class(
             self._proxy, response, method, target, version, headers, self._origin
@@ -383,10 +383,14 @@ class Connection(asyncio.Protocol):
         self.advance()  # Resumes reading.
         self._lingering_close = LingeringClose(self._transport, self._proxy.options.read_timeout_s)
 
-    def close_when_idle(self) -> None:
-        """Close now if no request is unanswered, and otherwise after the current response."""
+    def close_after_response(self) -> None:
+        """Close after the current response, if there is one."""
         for request in self._requests:
             request.client_side.keep_alive = False
+
+    def close_when_idle(self) -> None:
+        """Close now if no request is unanswered, and otherwise after the current response."""
+        self.close_after_response()
         if not self._requests:
             self.writer.flush()
             self._transport.close()
@@ -424,4 +428,6 @@ def _host_and_port(transport: asyncio.BaseTransport, name: str) -> tuple[str, in
     if not address:
         return None  # The client has already left.
     host, port = address[:2]  # An IPv6 address has two more fields.
+    if "." in host:
+        host = host.removeprefix("::ffff:")  # That is how a socket for both families shows IPv4.
     return host, port

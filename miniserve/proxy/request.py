@@ -23,11 +23,11 @@ from asyncio import TimerHandle
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-import orjson
-
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
+from miniserve.proxy import health
 from miniserve.proxy.client_side import ClientSide, RequestRefusedError
 from miniserve.proxy.forwarded import Origin, apply_forwarded_headers, is_from_trusted_proxy
+from miniserve.proxy.health import BUILTIN_PATHS
 from miniserve.proxy.prefixes import PrefixEntry
 from miniserve.proxy.request_options import OPTION_HEADERS, parse_options
 from miniserve.proxy.state import ProxyState
@@ -35,7 +35,7 @@ from miniserve.routing.call import CLIENT_LEFT, Call
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA_OVERHEAD_BYTES, WINDOW_BYTES, FrameError, Headers
 from miniserve.wire.link import Frame, inline_or_attach
-from miniserve.wire.responses import CALLEE_UNAVAILABLE, JSON, TEXT
+from miniserve.wire.responses import CALLEE_UNAVAILABLE, TEXT
 
 BUFFER_BYTES = 2**16
 """A body that declares at most this size is read whole before the request takes a slot.
@@ -47,9 +47,6 @@ _MIN_GRANT_BYTES = WINDOW_BYTES // 4
 _UNREAD_STREAM_TIMEOUT_S = 1.0
 """How long a handler may stream when the client expects no more, as for an HTTP HEAD request."""
 
-_HEALTH_PATH = b"/-/healthz"
-_ROUTES_PATH = b"/-/routes"
-_BUILTIN_PATHS = {_HEALTH_PATH, _ROUTES_PATH}
 _CALLEE_UNAVAILABLE_BODY = CALLEE_UNAVAILABLE.encode()
 
 log = logging.getLogger("miniserve")
@@ -214,18 +211,20 @@ class Request(Call, Generic[ClientSideT]):
         if proxy.options.request_timeout_s or self._timeout_s:
             self._start_timeout()
         path = self.path_and_query.partition(b"?")[0]
-        if path in _BUILTIN_PATHS:
+        if path in BUILTIN_PATHS:
             self._has_started = True
-            self._answer_builtin(path)
+            self._answer_builtin()
         elif proxy.prefixes is not None:
             self._has_started = True
             prefix = proxy.prefixes.match(path)
             if proxy.is_closing:
                 self._answer_error(503, "The server is shutting down.")
-            elif prefix is None:
-                self._answer_error(404, "No application serves this path. /-/routes lists them.")
-            else:
+            elif prefix is not None:
                 self._submit(prefix)
+            elif proxy.awaited_apps:
+                self._answer_error(503, "The server is starting.")
+            else:
+                self._answer_error(404, "No application serves this path. /-/routes lists them.")
 
     def _submit(self, prefix: PrefixEntry) -> None:
         body = b"".join(self._buffer)
@@ -242,17 +241,12 @@ class Request(Call, Generic[ClientSideT]):
             self._preview_path = prefix.preview.path
             prefix.queue.submit_preview(self, prefix.preview.canary_id)
 
-    def _answer_builtin(self, path: bytes) -> None:
-        proxy = self._proxy
-        if proxy.prefixes is None:
-            self._answer_error(503, "The server is starting.")
-        elif proxy.is_closing or proxy.is_draining:
-            self._answer_error(503, "The server is shutting down.")
-        elif path == _HEALTH_PATH:
-            self._answer(200, TEXT, b"success")
+    def _answer_builtin(self) -> None:
+        answer = health.answer(self._proxy, self.path_and_query)
+        if isinstance(answer, str):
+            self._answer_error(503, answer)
         else:
-            routes = {entry.route_prefix: entry.app_name for entry in proxy.prefixes.entries}
-            self._answer(200, JSON, orjson.dumps(routes))
+            self._answer(200, answer.headers, answer.body)
 
     def _start_timeout(self) -> None:
         """Start the shorter of the proxy's timeout and the request's own, unless it is running."""
@@ -263,7 +257,9 @@ class Request(Call, Generic[ClientSideT]):
         self._timer = self._proxy.router.loop.call_later(self._timeout_s, self._on_timeout)
 
     def _on_timeout(self) -> None:
-        self._answer_error(408, f"The request timed out after {self._timeout_s:g} s.")
+        self.is_timed_out = True
+        status = self._proxy.options.request_timeout_status
+        self._answer_error(status, f"The request timed out after {self._timeout_s:g} s.")
 
     # Called by the router.
 

@@ -6,9 +6,11 @@ import uuid
 from collections.abc import Callable, Iterator
 
 from miniserve.instance.settings import NodeSettings
+from miniserve.instance.worker_link import WorkerLink
 from miniserve.proxy.access_log import AccessLog
 from miniserve.proxy.forwarded import Networks
 from miniserve.proxy.prefixes import PrefixEntry, PrefixTable, PreviewAccess
+from miniserve.routing.route_cache import RouteCache
 from miniserve.routing.router import Router
 from miniserve.wire.messages import PREVIEW_PATH, Prefixes
 
@@ -18,9 +20,21 @@ class ProxyState:
 
     def __init__(self, settings: NodeSettings) -> None:
         self.router = Router(
-            settings.controller_address, settings.credentials, settings.node_id, self._on_prefixes
+            settings.controller_address,
+            settings.credentials,
+            settings.node_id,
+            self._on_prefixes,
+            cache=RouteCache(settings.routes_folder),
         )
+        self.worker = WorkerLink(settings)
         self.options = settings.http_options
+        self.keeps_alive = self.options.keep_alive_timeout_s > 0
+        """Whether a connection may be used for another request."""
+        self.unready_apps: list[str] = []
+        self.awaited_apps: list[str] = []
+        """These two are as in `Prefixes`."""
+        self.has_been_ready = False
+        """See `health.py`."""
         self.trusted_networks: Networks = ()
         """The `trusted_proxies` option, parsed."""
         self.prefixes: PrefixTable | None = None
@@ -36,10 +50,18 @@ class ProxyState:
         if settings.access_log:
             self.access_log = AccessLog(settings.access_log)
 
+    def begin_draining(self) -> None:
+        """Each response now ends its connection, so that the client connects to another node."""
+        self.is_draining = True
+        self.keeps_alive = False
+
     def _on_prefixes(self, message: Prefixes) -> None:
         is_first = self.prefixes is None
         self.options = message.http_options
+        self.keeps_alive = self.options.keep_alive_timeout_s > 0 and not self.is_draining
         self.is_closing = message.is_closing
+        self.unready_apps = message.unready_apps
+        self.awaited_apps = message.awaited_apps
         self.trusted_networks = tuple(map(ipaddress.ip_network, self.options.trusted_proxies))
         self.prefixes = self._make_table(message)
         if is_first:

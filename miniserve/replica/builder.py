@@ -51,5 +51,6 @@ def _become_replica(
         child.exit_now(0)
     assert isinstance(launch.task, StartReplica)
     replica.set_context(launch.task)
+    replica.find_instance(launch.settings)
     logs.configure_own_loggers(None)
     replica.serve(parent, launch, loading.Loader(parent, launch, imported=(app, tracker)))

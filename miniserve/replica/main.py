@@ -20,7 +20,7 @@ from anyio.abc import TaskGroup
 from miniserve import _context
 from miniserve.app import graph
 from miniserve.app.tracebacks import user_traceback
-from miniserve.instance import child, client
+from miniserve.instance import child, client, termination
 from miniserve.instance.settings import NodeSettings
 from miniserve.replica import background, exiting, ingress, logs, methods, web
 from miniserve.replica.batch_reports import BatchReporter
@@ -33,7 +33,7 @@ from miniserve.replica.slots import Slots
 from miniserve.replica.stuck import StuckWatch
 from miniserve.replica.threads import DefaultExecutor
 from miniserve.replica.user import UserObject
-from miniserve.routing import current
+from miniserve.routing import current, route_cache
 from miniserve.routing.canary import OwnSide
 from miniserve.routing.router import Router
 from miniserve.wire import event_loop
@@ -46,11 +46,13 @@ from miniserve.wire.messages import (
     ConfigureReplica,
     Message,
     ReplicaReport,
+    RestoreFiles,
     ResumeReplica,
     StartReplica,
     StartReport,
     StopReplica,
 )
+from miniserve.wire.sockets import listen_on
 
 _BACKLOG = 1024
 
@@ -67,8 +69,15 @@ def set_up_process(launch: child.Launch) -> None:
     """Do what must come before any of the user's code."""
     assert isinstance(launch.task, StartReplica)
     set_context(launch.task)
+    find_instance(launch.settings)
     logs.configure_for_start_up(launch.task.config.logging_config)
     exiting.register_last_steps()
+
+
+def find_instance(settings: NodeSettings) -> None:
+    """Let the `serve` functions find the instance, whose head may be another machine."""
+    client.own = client.Client.of_node(settings)
+    route_cache.of_node = route_cache.RouteCache(settings.routes_folder)
 
 
 def set_context(command: StartReplica) -> None:
@@ -104,13 +113,16 @@ def own_side_of(command: StartReplica) -> OwnSide:
 
 
 def connect_to_instance(settings: NodeSettings, own_side: OwnSide, tasks: TaskGroup) -> None:
-    """Set up what the user's code needs to call handles and the `serve` functions."""
+    """Start the router that the user's handles use."""
     router = Router(
-        settings.controller_address, settings.credentials, settings.node_id, own_side=own_side
+        settings.controller_address,
+        settings.credentials,
+        settings.node_id,
+        own_side=own_side,
+        cache=route_cache.of_node,
     )
     current.use(router)
     tasks.start_soon(router.run)
-    client.own = client.Client.of_node(settings)
 
 
 class Replica:
@@ -131,6 +143,8 @@ class Replica:
         self._slots = Slots(command.config.max_ongoing_requests, settings.token)
         self._config = ConfigInForce(command, self._slots)
         self._socket_path = settings.replica_socket(os.getpid())
+        self._unix_servers: list[asyncio.Server] = []
+        """Kept, because uvloop closes a Unix server that nothing refers to."""
         self._port = 0
         self._docs_path: str | None = None
         self._start = StartReport()
@@ -178,6 +192,7 @@ class Replica:
                 self._report("failed", user_traceback(error))
             return False
         self._interruption.close()
+        termination.report_sigterm_to(self._worker)
         self._report("ready")
         return True
 
@@ -226,17 +241,21 @@ class Replica:
 
     async def _listen(self) -> None:
         """Accept routers' links: on a Unix socket from this node, and on TCP from other nodes."""
-        loop = asyncio.get_running_loop()
-        # The reference is kept because uvloop closes a Unix server that nothing refers to.
-        self._unix_server = await loop.create_unix_server(
-            self._slots.accept, self._socket_path, backlog=_BACKLOG
-        )
-        host = self._settings.admin_host
-        family = socket.getaddrinfo(host, 0)[0][0]
-        listener = socket.create_server((host, 0), family=family)
+        await self._listen_on_node()
+        listener = listen_on(self._settings.admin_host, 0, _BACKLOG)
         self._port = listener.getsockname()[1]
         tls = self._settings.credentials.server_tls
-        await loop.create_server(self._slots.accept, sock=listener, ssl=tls)
+        await asyncio.get_running_loop().create_server(self._slots.accept, sock=listener, ssl=tls)
+
+    async def _listen_on_node(self) -> None:
+        server = await asyncio.get_running_loop().create_unix_server(
+            self._slots.accept, self._socket_path, backlog=_BACKLOG
+        )
+        self._unix_servers.append(server)
+
+    async def _restore_socket(self) -> None:
+        if self._unix_servers and not os.path.exists(self._socket_path):
+            await _log_errors("Restoring the socket", self._listen_on_node())
 
     # Serving.
 
@@ -252,9 +271,13 @@ class Replica:
                 self._stop_timeout_s = message.timeout_s
                 self.deadline = monotonic() + message.timeout_s
                 self._interruption.on_stop_message()
+                if message.is_routed:
+                    self._slots.set_limit(0)  # Or it might never be without a call.
                 self._begin_draining()
             case ResumeReplica():
                 self._resume()
+            case RestoreFiles():
+                self._tasks.start_soon(self._restore_socket)
 
     async def _check_health(self, question: CheckHealth) -> None:
         assert self._user is not None
@@ -318,18 +341,18 @@ class Replica:
         self._is_shutting_down = True
         await self._slots.close()
         if self._lifespan:
-            await _log_errors(self._lifespan.shut_down())
+            await _log_errors("Shutting down", self._lifespan.shut_down())
         if self._user:
-            await _log_errors(self._user.destroy())
+            await _log_errors("Shutting down", self._user.destroy())
 
     def _on_worker_lost(self, channel: Channel) -> None:
         if not self._has_ended:  # Otherwise the link closes with the loop.
             child.on_worker_lost(channel)
 
 
-async def _log_errors(clean_up: Awaitable[None]) -> None:
-    """Log an error from the user's clean-up, so that the shutdown goes on."""
+async def _log_errors(activity: str, work: Awaitable[None]) -> None:
+    """Log an error, such as one from the user's clean-up, so that the replica goes on."""
     try:
-        await clean_up
+        await work
     except BaseException as error:
-        log.error("Shutting down raised:\n%s", user_traceback(error))
+        log.error("%s raised:\n%s", activity, user_traceback(error))

@@ -57,6 +57,8 @@ class Call(ABC):
 
     That says nothing about the replica's version. The router sets this too.
     """
+    is_timed_out = False
+    """True if the proxy's timeout ended the call, whichever status that has."""
     has_hidden_error = False
     """True if the handler raised and `status` cannot show that, as in an open WebSocket."""
 
@@ -73,6 +75,11 @@ class Call(ABC):
     """When the answer began, if that was before the call's last frame, as for a stream."""
     version = ""
     """The `app_version` of the replica that the call was last sent to."""
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.is_timed_out or self.status == TIMED_OUT
+
     is_preview = False
     """True for a request to a preview path."""
     is_cancelled = False

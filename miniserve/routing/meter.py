@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from miniserve.policy.patience import LONG_WAIT_SHARE
-from miniserve.routing.call import CLIENT_LEFT, TIMED_OUT, Call
+from miniserve.routing.call import CLIENT_LEFT, Call
 from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad, RevisionLoad
 
 _REFUSED = 503
@@ -43,12 +43,12 @@ class _ServedCalls:
         service_s = now - call.sent_at
         self.other_times.append(service_s)
         wait_s = call.sent_at - call.arrived_at
-        is_late_from_queue = call.status == TIMED_OUT and wait_s > service_s
+        is_late_from_queue = call.has_timed_out and wait_s > service_s
         if call.is_excused or call.status == CLIENT_LEFT or is_late_from_queue:
             return
         request_id = call.origin_id or call.id
         self.requests.add(request_id)
-        if call.status >= 500 or call.status == TIMED_OUT or call.has_hidden_error:
+        if call.status >= 500 or call.has_timed_out or call.has_hidden_error:
             self.failed_requests.add(request_id)
 
 
@@ -113,7 +113,7 @@ class Meter:
         status = call.status
         if version is None:
             self._unserved_statuses.append(status)
-            if status in (TIMED_OUT, CLIENT_LEFT):
+            if call.has_timed_out or status == CLIENT_LEFT:
                 self._abandoned += 1
             if status != _REFUSED:
                 self._latencies.append(latency_s)
@@ -130,7 +130,7 @@ class Meter:
             served.record_other_status(call, now)
             has_waited_long = call.sent_at - call.arrived_at > LONG_WAIT_SHARE * latency_s
             has_left_early = status == CLIENT_LEFT and not call.first_byte_at
-            if has_waited_long and (status == TIMED_OUT or has_left_early):
+            if has_waited_long and (call.has_timed_out or has_left_early):
                 self._abandoned += 1
             elif has_left_early:
                 self._unanswered += 1

@@ -34,7 +34,7 @@ from miniserve.policy.outliers import (
     Verdict,
     max_ejected,
 )
-from miniserve.routing.call import CLIENT_LEFT, TIMED_OUT, Call
+from miniserve.routing.call import CLIENT_LEFT, Call
 from miniserve.routing.pool import Candidate, Pool
 from miniserve.wire.frames import COUNT_OTHERS
 
@@ -345,13 +345,13 @@ def _is_error(call: Call, now: float) -> bool:
     """True if the call failed, and its replica may be to blame."""
     if call.is_excused:
         return False
-    if call.status == TIMED_OUT:
+    if call.has_timed_out:
         return now - call.sent_at > call.sent_at - call.arrived_at
     return call.status >= 500 or call.has_hidden_error
 
 
 def _is_given_up(call: Call) -> bool:
-    return call.status in (CLIENT_LEFT, TIMED_OUT)
+    return call.status == CLIENT_LEFT or call.has_timed_out
 
 
 def _is_bad(call: Call, cause: str, is_slow: bool, now: float) -> bool | None:

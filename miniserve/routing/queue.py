@@ -95,11 +95,30 @@ class DeploymentQueue:
             self._dequeue(call)
             self.fail_unsent(call, error)
 
+    def fail_calls(self, error: MiniserveError) -> None:
+        """Fail the running calls with `error`, and the queued ones as unavailable."""
+        self.fail_queued(DeploymentUnavailableError(str(error)))
+        for replica in self._replicas.values():
+            for call in list(replica.calls.values()):
+                if not call.is_cancelled:
+                    self.record_cut_off(replica)
+                    call.is_excused = True
+                    call.fail(error)
+                    call.cancel()
+
     def close(self) -> None:
         """Fail every call, and disconnect from every replica."""
         self.fail_queued(DeploymentUnavailableError("miniserve has been shut down."))
         for replica in self._replicas.values():
             replica.close()
+
+    @property
+    def has_calls(self) -> bool:
+        return self._meter.in_flight > 0
+
+    def has_reachable_replica(self) -> bool:
+        """True if some replica has a link, or is getting its first. It may be full."""
+        return any(replica.is_reachable for replica in self.pool.candidates)
 
     def has_working_replica(self) -> bool:
         """True if some replica accepts calls, or holds a call of this router."""
@@ -135,6 +154,9 @@ class DeploymentQueue:
     def _apply_route(self, previous: Route) -> None:
         route = self.route
         self._connect_to_new_replicas()
+        if route.missing or previous.missing:
+            for replica_id, replica in self._replicas.items():
+                replica.set_missing(replica_id in route.missing)
         serving = [self._replicas[endpoint.replica_id] for endpoint in route.replicas]
         self.pool.reset(serving, route.max_ongoing_requests)
         self.outliers.on_pool_reset()
@@ -220,6 +242,12 @@ class DeploymentQueue:
             now = monotonic()
             call = self._dequeue_next(now)
             self._send(call, self.outliers.choose(call, now), now)
+
+    def on_long_unreachable(self, replica: ConnectionToReplica, error: Exception) -> None:
+        """Fail the queued calls if no replica can be reached, as when a firewall is in the way."""
+        if not self.has_reachable_replica():
+            reason = f"Replica {replica.replica_id} cannot be reached from this node: {error!r}"
+            self.fail_queued(DeploymentUnavailableError(reason))
 
     def count_queued_for(self, replica: ConnectionToReplica) -> int:
         """How many queued calls could use an offer from the replica."""

@@ -5,7 +5,7 @@ This is where the router's side of `wire/slot_protocol.py` meets real frames.
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from time import monotonic
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from miniserve.routing.call import Call
 from miniserve.routing.outliers import Member, OutlierDetector
 from miniserve.routing.pool import Pool
 from miniserve.wire import frames
-from miniserve.wire.auth import Credentials
+from miniserve.wire.auth import Credentials, LinkRefusedError
 from miniserve.wire.frames import (
     BYE,
     CALL_ID,
@@ -40,6 +40,10 @@ from miniserve.wire.slot_protocol import RouterEvent, RouterSide, RouterState
 
 # A replica that has just died is unreachable until its route is withdrawn. That needs no warning.
 _WARN_AFTER_S = 0.75
+_GIVE_UP_AFTER_S = 30
+# A replica on a silent node that does not answer a handshake within this time counts as lost.
+_PROBE_TIMEOUT_S = 3
+_PROBE_INTERVAL_S = 1
 
 _OUTCOME_KINDS = frozenset({END, FAILED})
 _STREAM_KINDS = frozenset({HEAD, DATA, CREDIT, CLOSE, WHOLE})
@@ -55,6 +59,8 @@ class ConnectionOwner(Protocol):
     outliers: OutlierDetector[Any]
 
     def dispatch(self) -> None: ...
+
+    def on_long_unreachable(self, replica: "ConnectionToReplica", error: Exception) -> None: ...
 
     def count_queued_for(self, replica: "ConnectionToReplica") -> int: ...
 
@@ -96,12 +102,18 @@ class ConnectionToReplica(Member):
         """The priority with which this router stands in the replica's line, while it is WAITING."""
         self._disconnected = asyncio.Event()
         self._has_warned = False
-        task = asyncio.create_task(
-            stay_connected(self._connect, self._use_link, self._on_connect_failure)
-        )
+        self._is_in_doubt = False
+        """True while its node is silent, unless it has answered the last probe."""
+        self._probing: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._start(stay_connected(self._connect, self._use_link, self._on_connect_failure))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
         # A cancelled task's traceback refers to this object, so a task that has ended is dropped.
-        self._tasks = {task}
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     @property
     def is_connecting(self) -> bool:
@@ -135,7 +147,43 @@ class ConnectionToReplica(Member):
         self._update_pool()
 
     def _update_pool(self) -> None:
-        self._queue.pool.set_open(self, self._side.state is RouterState.OPEN)
+        is_open = self._side.state is RouterState.OPEN and not self._is_in_doubt
+        self._queue.pool.set_open(self, is_open)
+
+    # A replica whose node is silent.
+
+    def set_missing(self, is_missing: bool) -> None:
+        """The replica may be gone with its machine, or only its worker may be paused. Find out."""
+        if is_missing and self._probing is None and self._tasks:
+            self._set_in_doubt(True)
+            self._probing = self._start(self._keep_probing())
+        elif not is_missing and self._probing is not None:
+            self._probing.cancel()
+            self._probing = None
+            self._set_in_doubt(False)
+
+    def _set_in_doubt(self, is_in_doubt: bool) -> None:
+        self._is_in_doubt = is_in_doubt
+        self._update_pool()
+
+    async def _keep_probing(self) -> None:
+        while True:
+            has_answered = await self._probe()
+            self._set_in_doubt(not has_answered)
+            if has_answered:
+                self._queue.dispatch()
+            elif self.is_reachable and not self.is_connecting:
+                self.link.abort()  # This fails its calls.
+            await asyncio.sleep(_PROBE_INTERVAL_S)
+
+    async def _probe(self) -> bool:
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
+                link = await connect(self._address, self._credentials, lambda _: None, lambda: None)
+        except (OSError, LinkRefusedError):
+            return False
+        link.abort()
+        return True
 
     # Connecting and disconnecting.
 
@@ -150,6 +198,10 @@ class ConnectionToReplica(Member):
             self._has_warned = True
             log.warning("Cannot reach replica %s: %r", self.replica_id, error)
         self._mark_unreachable()
+        # A handshake that ends unanswered only shows that the replica's event loop is busy.
+        is_busy = isinstance(error, ConnectionResetError)
+        if outage_s > _GIVE_UP_AFTER_S and not is_busy and self._probing is None:
+            self._queue.on_long_unreachable(self, error)
 
     def _mark_unreachable(self) -> None:
         """Stop choosing this replica. An ejected sibling may have to take its place."""

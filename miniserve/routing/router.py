@@ -1,18 +1,20 @@
 """A process's router: its queue for each deployment, and its channel to the controller.
 
 The controller sends routes, and the router sends load reports. No call passes through the
-controller, so while it is away the router keeps using the routes that it has.
+controller, so while it is away the router keeps using the routes that it has. For any other
+route it reads the node's copy, in `route_cache.py`.
 """
 
 import asyncio
 import os
 from collections.abc import Callable
 
-from miniserve.exceptions import DeploymentUnavailableError
+from miniserve.exceptions import DeploymentUnavailableError, MiniserveError
 from miniserve.routing.canary import MainQueue, OwnSide
 from miniserve.routing.queue import DeploymentQueue
 from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
+from miniserve.routing.route_cache import RouteCache
 from miniserve.wire.auth import Credentials, LinkRefusedError
 from miniserve.wire.channel import Channel
 from miniserve.wire.link import Address
@@ -32,6 +34,8 @@ from miniserve.wire.reconnect import stay_connected
 # Only the controller starts replicas. After it has been unreachable for this long, calls to a
 # deployment with no working replica fail.
 _CONTROLLER_TIMEOUT_S = 30
+# A controller that works answers a subscription within milliseconds.
+_CACHE_AFTER_S = 0.25
 
 
 class Router:
@@ -47,6 +51,7 @@ class Router:
         node_id: str,
         on_prefixes: Callable[[Prefixes], None] | None = None,
         own_side: OwnSide | None = None,
+        cache: RouteCache | None = None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_stale = False
@@ -63,6 +68,11 @@ class Router:
         self._has_queue = asyncio.Event()
         self._controller: Channel | None = None
         self._acked_seq = 0
+        self._cache = cache
+        self._cache_timer: asyncio.TimerHandle | None = None
+        self._is_controller_late = False
+        """True from a use of the cache until the controller's next message."""
+        self._awaits_prefixes = self._is_proxy
         self._report_timer = ReportTimer(self._send_report)
 
     @property
@@ -85,15 +95,28 @@ class Router:
         self._has_queue.set()
         if self._controller is not None:
             self._controller.send(Subscribe(key=queue.key))
+        self._read_cache_soon()
+
+    def finish_calls(self, closing_for_s: float, error: MiniserveError) -> bool:
+        """For a proxy that is closing: fail the calls that are overdue. True if others remain."""
+        has_calls = False
+        for queue in self._queues.values():
+            if closing_for_s < queue.route.drain_timeout_s:
+                has_calls = has_calls or queue.has_calls
+            else:
+                queue.fail_calls(error)
+        return has_calls
 
     async def run(self) -> None:
         """Stay connected to the controller until cancelled, and then fail every call."""
         if not self._is_proxy:
             # Most replicas never call another deployment, and so need no link to the controller.
             await self._has_queue.wait()
+        self._read_cache_soon()
         try:
             await stay_connected(self._connect, self._use_channel, self._on_connect_failure)
         finally:
+            self._cache = None
             for queue in self._queues.values():
                 queue.close()
 
@@ -116,6 +139,30 @@ class Router:
         host, _ = self._controller_address
         return host
 
+    # The node's copy of the routes.
+
+    def _read_cache_soon(self) -> None:
+        if self._cache is not None and self._cache_timer is None:
+            delay_s = 0 if self._is_controller_late else _CACHE_AFTER_S
+            self._cache_timer = self.loop.call_later(delay_s, self._read_cache)
+
+    def _read_cache(self) -> None:
+        """Take whatever the controller has not sent yet from the cache. None of it is acked."""
+        self._cache_timer = None
+        if self._cache is None:
+            return
+        if self._awaits_prefixes:
+            prefixes = self._cache.prefixes()
+            if prefixes is not None:
+                self._is_controller_late = True
+                self._apply_prefixes(prefixes)
+        for key, queue in list(self._queues.items()):
+            if queue.route.seq == 0:
+                route = self._cache.route(key)
+                if route is not None:
+                    self._is_controller_late = True
+                    queue.update(route)
+
     # The channel to the controller.
 
     async def _connect(self) -> Channel:
@@ -137,11 +184,13 @@ class Router:
             channel.close()
 
     def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
-        self.is_stale = self._shows_that_instance_ended(error)
+        self._read_cache()
+        # A process on a node ends with it, so there the socket's file has only been removed.
+        self.is_stale = self._cache is None and self._shows_that_instance_ended(error)
         if self.is_stale or outage_s > _CONTROLLER_TIMEOUT_S:
             reason = f"miniserve is not running, or cannot be reached: {error}"
             for queue in self._queues.values():
-                if not queue.has_working_replica():
+                if not queue.has_reachable_replica():
                     queue.fail_queued(DeploymentUnavailableError(reason))
 
     def _shows_that_instance_ended(self, error: Exception) -> bool:
@@ -155,13 +204,19 @@ class Router:
         if isinstance(message, Route):
             queue = self._queues.get(message.key) or self.queue(message.key)
             queue.update(message)
-        elif isinstance(message, Prefixes) and self._on_prefixes is not None:
-            self._on_prefixes(message)
+        elif isinstance(message, Prefixes):
+            self._apply_prefixes(message)
         else:
             return
+        self._is_controller_late = False
         # The controller waits for this ack, for example before it stops a replica.
         self._acked_seq = message.seq
         self._report_timer.report_soon()
+
+    def _apply_prefixes(self, prefixes: Prefixes) -> None:
+        if self._on_prefixes is not None:
+            self._awaits_prefixes = False
+            self._on_prefixes(prefixes)
 
     def _send_report(self, now: float, span_s: float) -> bool:
         """Report the load of the last span. Returns whether there was any."""

@@ -10,7 +10,7 @@ from time import monotonic
 
 from miniserve.exceptions import BackPressureError
 from miniserve.policy.waiting_line import Limit, WaitingLine
-from miniserve.routing.call import CLIENT_LEFT, TIMED_OUT, Call
+from miniserve.routing.call import CLIENT_LEFT, Call
 
 # While calls wait under a limit, they are checked this often, and whenever a replica sends a frame.
 _CHECK_INTERVAL_S = 0.025
@@ -61,7 +61,7 @@ class Shedder:
         """Learn from a call whose client waits no longer."""
         if call.status == CLIENT_LEFT and call.first_byte_at:
             return  # The client has read all that it wanted of a stream.
-        if call.status not in (0, CLIENT_LEFT, TIMED_OUT):
+        if call.status not in (0, CLIENT_LEFT) and not call.has_timed_out:
             return  # The call was answered, and its handler is no longer needed.
         self._line.record_give_up(call, call.origin_id or call.id, call.sent_at or None, left_at)
         self._schedule_check()

@@ -23,6 +23,7 @@ from typing import Any, cast
 import msgpack
 
 from miniserve.exceptions import ConfigError
+from miniserve.wire import sockets
 from miniserve.wire.auth import Credentials, Handshake, LinkRefusedError, as_client
 
 Frame = tuple[Any, ...]
@@ -61,8 +62,7 @@ _MAX_BUFFER_PIECES = 128
 # A Unix socket's buffer does not grow as TCP's does, and by default holds less than one chunk of a
 # stream. This size holds a stream's whole window.
 _UNIX_SEND_BUFFER_BYTES = 2**21
-# A silent TCP peer is probed after 5 s and then every 2 s, and counts as lost after 20 s.
-_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 20_000}
+_PEER_CHECK_S = 4
 
 log = logging.getLogger("miniserve")
 
@@ -111,6 +111,7 @@ class Link(asyncio.Protocol):
         self._on_frames = on_frames
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
+        self._peer_timer: asyncio.TimerHandle | None = None
 
         # The handshake.
         self._handshake = handshake
@@ -156,7 +157,7 @@ class Link(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         if sock is not None:
-            _set_socket_options(sock)
+            self._set_up_socket(sock)
         if self._handshake is None:
             self._open()
         else:
@@ -168,11 +169,28 @@ class Link(asyncio.Protocol):
         was_open = self.is_open
         self.is_open = False
         self._end_handshake()
+        if self._peer_timer is not None:
+            self._peer_timer.cancel()
         if was_open:
             self.unwritten += self._outgoing
             self._on_close()
         # These refer back to the link, and a proxy seldom collects reference cycles.
         del self._pack, self._on_open, self._on_frames, self._on_close
+
+    def _set_up_socket(self, sock: socket.socket) -> None:
+        if sock.family == socket.AF_UNIX:
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
+        else:
+            sockets.enable_keepalive(sock, **sockets.LINK_KEEPALIVE)
+            self._peer_timer = self._loop.call_later(_PEER_CHECK_S, self._check_peer, sock)
+
+    def _check_peer(self, sock: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # The socket has just been closed.
+            if sockets.is_peer_lost(sock):
+                self.abort()
+            else:
+                self._peer_timer = self._loop.call_later(_PEER_CHECK_S, self._check_peer, sock)
 
     def _advance_handshake(self, handshake: Handshake, data: bytes) -> bytes:
         """Feed `data` to the handshake, and return the bytes that follow the handshake's end."""
@@ -411,22 +429,3 @@ def _read_exactly(sock: socket.socket, size: int) -> bytes:
             raise EOFError("the link closed")
         data += piece
     return data
-
-
-def _set_socket_options(sock: socket.socket) -> None:
-    if sock.family == socket.AF_UNIX:
-        with contextlib.suppress(OSError):
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
-    else:
-        enable_keepalive(sock, **_TCP_KEEPALIVE)
-
-
-def enable_keepalive(sock: socket.socket, **tcp_options: int) -> None:
-    """Turn on TCP keepalive, with those of the named options that this platform has.
-
-    The peer's kernel answers the probes, so a peer whose event loop is busy does not count as lost.
-    """
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in tcp_options.items():
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from miniserve.config import HTTPOptions
+from miniserve.config import DeploymentConfig, HTTPOptions
 from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
 
 DeploymentKey = tuple[str, str]
@@ -91,6 +91,15 @@ class Welcome(Message):
     """Why the node may not join, if it may not."""
     has_proxy: bool = True
     """Whether the node should run proxies."""
+    answers_pings: bool = False
+    """False for an older controller."""
+
+
+class Directory(Message):
+    """The names that handles can be made for, by application. See `routing/route_cache.py`."""
+
+    ingresses: dict[str, str] = {}
+    deployments: dict[str, list[str]] = {}
 
 
 class StartReplica(Message):
@@ -124,6 +133,8 @@ class StopReplica(Message):
     replica_id: str
     timeout_s: float
     """How long the calls may take before the replica is killed."""
+    is_routed: bool = False
+    """True if routers may go on sending calls, which the replica must refuse. A worker sets it."""
 
 
 class ResumeReplica(Message):
@@ -250,6 +261,10 @@ class ReplicaReport(Message):
     start: StartReport | None = None
 
 
+DRAIN_TIMEOUT_S = 120.0
+"""The default for the time in which a node that is told to end should have drained."""
+
+
 class NodeHello(Message):
     """A worker's first message on each link, with all that a new controller needs to know."""
 
@@ -264,6 +279,12 @@ class NodeHello(Message):
     http_port: int | None = None
     is_leaving: bool = False
     replicas: list[ReplicaReport] = []
+    release: str = ""
+    """The worker's version of miniserve. An older worker sends none."""
+    drain_timeout_s: float = DRAIN_TIMEOUT_S
+    leaving_for_s: float = 0
+    keeps_routes: bool = False
+    """True if the worker wants every Route, the Prefixes and the Directory. It acks none."""
 
 
 class Heartbeat(Message):
@@ -275,6 +296,12 @@ class Heartbeat(Message):
 
 class NodeLeaving(Message):
     """The node is about to stop. The controller moves its replicas, then sends Shutdown."""
+
+
+class NodeEvent(Question):
+    """Record an event about this node, such as the restart of one of its processes."""
+
+    message: str
 
 
 class FetchBlob(Question):
@@ -539,6 +566,10 @@ class Route(Message):
     max_queued_requests: int = -1
     """The bound on each router's queue, or -1 for none."""
     max_queued_bytes: int = HTTPOptions().max_queued_bytes
+    drain_timeout_s: float = DeploymentConfig().graceful_shutdown_timeout_s
+    """How long a proxy that is closing waits for its calls to this deployment."""
+    missing: list[str] = []
+    """The ids of the replicas whose node is silent. A router checks that each still answers."""
     max_wait_s: float | None = None
     """How long a call may wait in a router's queue, or None for no stated limit."""
     unavailable: str | None = None
@@ -571,6 +602,10 @@ class Prefixes(Message):
     http_options: HTTPOptions = HTTPOptions()
     is_closing: bool = False
     """True while the instance shuts down, when new requests are refused."""
+    unready_apps: list[str] = []
+    """The applications with a route prefix of which some deployment cannot serve."""
+    awaited_apps: list[str] = []
+    """The applications with a route prefix that the instance's config file has yet to create."""
 
 
 # A worker to its children. A worker also forwards the commands above that concern a replica.
@@ -581,7 +616,25 @@ class CheckHealth(Question):
 
 
 class DrainProxy(Message):
-    """Make a proxy's health checks fail while it still serves requests."""
+    """Make a proxy's health checks fail while it still serves requests.
+
+    The controller also sends this, to the worker of a node that it is going to remove.
+    """
 
     close: bool = False
     """If true, the proxy also stops accepting connections, and then exits."""
+
+
+class RestoreFiles(Message):
+    """Files were removed from the node's folder. Create those of this process again."""
+
+
+class Ping(Message):
+    """A controller or a proxy sends this back at once, which shows that it does not hang."""
+
+
+# A child to its worker.
+
+
+class Terminated(Message):
+    """This process has got SIGTERM. See `instance/termination.py`."""

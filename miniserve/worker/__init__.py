@@ -2,10 +2,11 @@
 
 Start at `main.py` and `node.py`, which have the node's start-up and shutdown. The rest:
 
-    claims.py           takes the node's folders and ports
-    machine.py          detects its CPUs, GPUs and memory
+    claims.py           takes the node's ports and its temporary folder (folder.py)
+    machine.py          detects its CPUs and memory, and with gpus.py its GPUs
     state.py            whether the node has joined, is leaving, or is stopping
-    supervisor.py       keeps the controller and the proxies running
+    supervisor.py       keeps the controller and the proxies running, with hangs.py
+    route_mirror.py     keeps the node's copy of the routes
     controller_link.py  connects to the controller, and reports to it
     replicas.py         runs one replica, with health.py, cpu.py and memory.py
     builders.py         runs one builder

@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
@@ -11,17 +11,32 @@ import anyio.to_thread
 
 from miniserve.app import archive
 
-_KEPT_BLOBS = 50
-"""Blobs older than this many are removed unless they are pinned. They can be fetched again."""
+
+@dataclass
+class _Entry:
+    """A file with one blob's bytes, or a folder in which several archives are unpacked."""
+
+    path: Path
+    archives: Mapping[str, str] | None
+    """For a folder: each blob's place in it."""
+    files: list[str] = field(default_factory=list)
+    """The paths that were written. Empty until the entry has been stored."""
+    lock: anyio.Lock = field(default_factory=anyio.Lock)
+
+    def is_complete(self) -> bool:
+        return bool(self.files) and all(map(os.path.lexists, self.files))
 
 
 class BlobCache:
-    """A folder of blobs, each of which is fetched when it is first needed."""
+    """A folder of blobs. Each is fetched when it is needed, and stays for as long as it is pinned.
+
+    A cleaner of temporary files may remove any file. So an entry is checked at each use.
+    """
 
     def __init__(self, folder: Path, fetch: Callable[[str], Awaitable[bytes]]) -> None:
         self._folder = folder
         self._fetch = fetch
-        self._fetch_locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._entries: dict[str, _Entry] = {}
         self._single_writer = anyio.CapacityLimiter(1)
         self._pins: dict[object, set[str]] = {}
 
@@ -34,47 +49,74 @@ class BlobCache:
 
     async def file(self, name: str) -> str:
         """The path of a file with the blob's bytes."""
-        path = self._folder / name
-        async with self._fetch_locks[name]:
-            if not path.exists():
-                data = await self._fetch(name)
-                await self._store(path, lambda draft: draft.write_bytes(data))
-        return str(path)
+        self._entries.setdefault(name, _Entry(self._folder / name, None))
+        return await self._provide(name)
 
     async def unpacked(self, name: str, archives: Mapping[str, str]) -> str:
         """The path of a folder that is pinned as `name`. `archives` has each blob's place in it."""
-        path = self._folder / f"{name}.d"
-        async with self._fetch_locks[name]:
-            if not path.exists():
-                contents = [(await self._fetch(blob), place) for blob, place in archives.items()]
+        self._entries.setdefault(name, _Entry(self._folder / f"{name}.d", archives))
+        return await self._provide(name)
 
-                def unpack(draft: Path) -> None:
-                    for data, place in contents:
-                        archive.unpack(data, draft / place)
+    async def restore_pinned(self) -> None:
+        """Put back the files that running processes may still open."""
+        for name in self._pinned() & self._entries.keys():
+            await self._provide(name)
 
-                await self._store(path, unpack)
-        return str(path)
+    async def remove_unpinned(self) -> None:
+        for name in self._entries.keys() - self._pinned():
+            entry = self._entries[name]
+            async with entry.lock:
+                if name not in self._pinned():
+                    await anyio.to_thread.run_sync(_remove, entry.path)
+                # A start may have pinned it meanwhile, and be waiting for the lock.
+                if name not in self._pinned():
+                    del self._entries[name]
 
-    async def _store(self, path: Path, write: Callable[[Path], object]) -> None:
-        """Make room, and write a file or a folder so that it appears only when it is complete."""
-        pinned = set().union(*self._pins.values())
+    def _pinned(self) -> set[str]:
+        return set().union(*self._pins.values())
 
-        def store() -> None:
-            self._folder.mkdir(exist_ok=True)
-            self._evict(pinned)
-            draft = path.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)  # A full disk may have left one.
-            write(draft)
-            draft.rename(path)
+    async def _provide(self, name: str) -> str:
+        entry = self._entries.get(name)
+        if entry is None:
+            return ""
+        async with entry.lock:
+            if not await anyio.to_thread.run_sync(entry.is_complete):
+                contents = {blob: await self._fetch(blob) for blob in entry.archives or [name]}
+                await anyio.to_thread.run_sync(
+                    self._store, entry, contents, limiter=self._single_writer
+                )
+        return str(entry.path)
 
-        await anyio.to_thread.run_sync(store, limiter=self._single_writer)
+    def _store(self, entry: _Entry, contents: dict[str, bytes]) -> None:
+        """Write an entry so that each file appears only when it is complete."""
+        self._folder.mkdir(exist_ok=True)
+        draft = entry.path.with_suffix(".draft")
+        try:
+            if entry.archives is None:
+                draft.write_bytes(contents[entry.path.name])
+                draft.replace(entry.path)
+                entry.files = [str(entry.path)]
+                return
+            for blob, place in entry.archives.items():
+                archive.unpack(contents[blob], draft / place)
+            entry.files = _move_missing_files(draft, entry.path)
+        finally:
+            _remove(draft)
 
-    def _evict(self, pinned: set[str]) -> None:
-        oldest_first = sorted(self._folder.iterdir(), key=os.path.getmtime)
-        for path in oldest_first[:-_KEPT_BLOBS]:
-            if path.stem in pinned:
-                continue
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink()
+
+def _move_missing_files(draft: Path, folder: Path) -> list[str]:
+    """Complete `folder`, which may be the working folder of replicas. Return all the new paths."""
+    names = [path.relative_to(draft) for path in draft.rglob("*")]
+    if not folder.exists():
+        draft.rename(folder)
+    for name in sorted(names):  # A folder is moved with its files, which come after it.
+        if not os.path.lexists(folder / name):
+            (draft / name).rename(folder / name)
+    return [str(folder), *(str(folder / name) for name in names)]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

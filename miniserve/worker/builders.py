@@ -22,7 +22,12 @@ from miniserve.worker.warm.starts import Start
 _BUILD_TIMEOUT_S = 600
 # A deploy starts its first replica at once, unless it waits for its callees or needs none.
 _SPARE_S = 5
+_MAX_SPARES = 2
 _EXIT_TIMEOUT_S = 6
+# The limit on the imports of all deploys together. `controller/admin/builds.py` limits each deploy.
+_MAX_BUILDERS = 6
+_SLOT_S = 60
+"""A builder that runs for longer gives up its slot, so that hung imports cannot block deploys."""
 
 
 class Builders:
@@ -32,9 +37,22 @@ class Builders:
         self._warm_starts = warm_starts
         self._environments = environments
         self._logs = logs
+        self._slots = anyio.Semaphore(_MAX_BUILDERS)
 
     async def answer(self, build: Build, reply: Callable[[Answer], None]) -> None:
         """Reply with the builder's answer, or with an answer that says why it gave none."""
+        has_answered = anyio.Event()
+
+        def reply_and_free_slot(answer: Answer) -> None:
+            reply(answer)
+            has_answered.set()
+
+        async with anyio.create_task_group() as tasks, self._slots:
+            tasks.start_soon(self._build, build, reply_and_free_slot)
+            with anyio.move_on_after(_SLOT_S):
+                await has_answered.wait()
+
+    async def _build(self, build: Build, reply: Callable[[Answer], None]) -> None:
         owner = object()
         try:
             environment = await self._environments.prepare(owner, build, reservation=None)
@@ -111,9 +129,11 @@ class _Builder:
         start.environment = dataclasses.replace(start.environment, launch=launch)
 
         spares = self._warm_starts.spare_builders
-        spares[start.app] = start
+        is_kept = start.app in spares or len(spares) < _MAX_SPARES
+        if is_kept:
+            spares[start.app] = start
         reply(answer)
-        with anyio.move_on_after(_SPARE_S):
+        with anyio.move_on_after(_SPARE_S if is_kept else 0):
             await start.claimed.wait()
         if start.claimed.is_set():
             return

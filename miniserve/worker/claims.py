@@ -6,37 +6,57 @@ listening sockets, so that connections wait in their backlogs while a child is r
 
 import contextlib
 import errno
-import fcntl
-import shutil
+import os
 import socket
-import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from miniserve.config import ProxyLocation
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.instance import home
+from miniserve.instance import home, reserve
 from miniserve.instance.settings import NodeSettings
 from miniserve.wire.auth import server_context
+from miniserve.wire.sockets import listen_on
+from miniserve.worker.folder import NodeFolder, make_temporary_folder
 
 _BACKLOG = 4096
-_MAX_TEMP_PATH_LENGTH = 60
-"""A Unix socket's whole path holds about 100 bytes, and the node's folder and a name must fit."""
 
 
-class Listeners(NamedTuple):
-    """A node's listening sockets."""
+class Claims:
+    """A node's folder and its listening sockets."""
 
-    proxies: list[socket.socket]
-    """One for each proxy."""
-    controller: list[socket.socket]
-    """The admin port and the controller's Unix socket. Empty except on the head."""
+    def __init__(self, settings: NodeSettings, folder: NodeFolder) -> None:
+        self.folder = folder
+        self.proxy_listeners = _listen_for_proxies(settings)
+        """One for each proxy."""
+        self._settings = settings
+        if settings.is_head:
+            self._admin_listener = _listen_on_admin_port(settings)
+            self._listen_for_links()
+
+    def controller_listeners(self) -> list[socket.socket]:
+        """The admin port and the controller's Unix socket, for a controller that is starting."""
+        path = self._settings.controller_socket
+        # After a cleaner has removed the file, the last controller may have bound one of its own.
+        if not os.path.exists(path) or not _is_listening(path):
+            self._link_listener.close()
+            self._listen_for_links()
+        return [self._admin_listener, self._link_listener]
+
+    def close_http_port(self) -> None:
+        for listener in self.proxy_listeners:
+            listener.close()
+
+    def _listen_for_links(self) -> None:
+        path = self._settings.controller_socket
+        Path(path).unlink(missing_ok=True)
+        self._link_listener = socket.socket(socket.AF_UNIX)
+        self._link_listener.bind(path)
+        self._link_listener.listen(_BACKLOG)
 
 
 @contextlib.contextmanager
-def claim_node(settings: NodeSettings) -> Iterator[Listeners]:
+def claim_node(settings: NodeSettings) -> Iterator[Claims]:
     """Claim what the node needs, and record the token, folders and ports in `settings`.
 
     On exit, the node's folder is removed and the home is released.
@@ -44,24 +64,25 @@ def claim_node(settings: NodeSettings) -> Iterator[Listeners]:
     with contextlib.ExitStack() as claims:
         if settings.is_head:
             claims.enter_context(home.claim(settings.home))
+        if settings.lasting:
+            reserve.adjust(settings.home)
         settings.token = home.token(settings.home, create=settings.is_head)
 
-        settings.folder = _make_temporary_folder()
-        claims.callback(shutil.rmtree, settings.folder, ignore_errors=True)
+        settings.folder = make_temporary_folder()
+        folder = NodeFolder(settings.folder, settings.lock_file)
+        claims.callback(folder.remove)
+        folder.claim()
         settings.state_folder = settings.home if settings.lasting else settings.folder
-        lock = claims.enter_context(open(settings.lock_file, "w"))
-        fcntl.flock(lock, fcntl.LOCK_EX)
 
         _check_certificates(settings)
         _check_access_log(settings)
-        yield Listeners(_listen_for_proxies(settings), _listen_for_controller(settings))
+        yield Claims(settings, folder)
 
 
-def _make_temporary_folder() -> str:
-    parent = tempfile.gettempdir()
-    if len(parent) >= _MAX_TEMP_PATH_LENGTH:
-        parent = "/tmp"
-    return tempfile.mkdtemp(prefix="miniserve-", dir=parent)
+def _is_listening(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)  # A full backlog must not block the worker.
+        return probe.connect_ex(path) != errno.ECONNREFUSED
 
 
 def _check_certificates(settings: NodeSettings) -> None:
@@ -92,35 +113,25 @@ def _listen_for_proxies(settings: NodeSettings) -> list[socket.socket]:
     return sockets
 
 
-def _listen_for_controller(settings: NodeSettings) -> list[socket.socket]:
-    if not settings.is_head:
-        return []
+def _listen_on_admin_port(settings: NodeSettings) -> socket.socket:
     if not settings.admin_host:
         settings.admin_host = settings.http_options.host
-    (admin,) = _listen(settings.admin_host, settings.admin_port, "--admin-port")
-    settings.admin_port = admin.getsockname()[1]
-
-    local = socket.socket(socket.AF_UNIX)
-    local.bind(settings.controller_socket)
-    local.listen(_BACKLOG)
-    return [admin, local]
+    (listener,) = _listen(settings.admin_host, settings.admin_port, "--admin-port")
+    settings.admin_port = listener.getsockname()[1]
+    return listener
 
 
 def _listen(host: str, port: int, flag: str, count: int = 1) -> list[socket.socket]:
     """Open `count` sockets on one port. An error names `flag` as the way to choose another."""
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        listen = partial(
-            socket.create_server, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-        )
-        exclusive = listen((host, port))
+        exclusive = listen_on(host, port, _BACKLOG)
         if count == 1:
             return [exclusive]
         # SO_REUSEPORT spreads connections evenly, but would not notice that the port is in use.
         # The exclusive socket has checked that.
         with exclusive:
             bound_port = exclusive.getsockname()[1]
-        return [listen((host, bound_port), reuse_port=True) for _ in range(count)]
+        return [listen_on(host, bound_port, _BACKLOG, reuse_port=True) for _ in range(count)]
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise MiniserveError(

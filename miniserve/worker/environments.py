@@ -1,12 +1,14 @@
 """What a replica or a builder needs on this node before it can start: its code and its setup."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from miniserve.app.snapshot import tree
+from miniserve.exceptions import MiniserveError
 from miniserve.instance import home
 from miniserve.instance.child import Launch
 from miniserve.instance.settings import NodeSettings
@@ -35,6 +37,8 @@ class Environments:
     ) -> None:
         self._settings = settings
         self._blobs = BlobCache(Path(settings.blobs_folder), fetch_blob)
+        self._latest: set[tuple[str, str]] = set()
+        """The owners of the last code that each deployment ran, which its next start may need."""
         self._virtualenvs_folder = Path(settings.home, home.ENVIRONMENTS_FOLDER)
 
     async def prepare(
@@ -49,6 +53,8 @@ class Environments:
         tree_archives = _archives_of_tree(source)
         tree_name = digest(tree_archives)
         self._pin(owner, spec)
+        self._pin((task.app, spec.name), spec)
+        self._latest.add((task.app, spec.name))
 
         launch = Launch(settings=self._settings, task=task)
         if tree_archives:
@@ -71,6 +77,23 @@ class Environments:
 
     def release(self, owner: object) -> None:
         self._blobs.unpin(owner)
+
+    def keep_only_apps(self, apps: Container[str]) -> None:
+        """Let the files of all other applications go, once no process uses them."""
+        for owner in list(self._latest):
+            app, _ = owner
+            if app not in apps:
+                self._latest.remove(owner)
+                self.release(owner)
+
+    async def remove_unused_files(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._blobs.remove_unpinned()
+
+    async def restore_files(self) -> None:
+        """If this fails, as without the controller, the next start tries again."""
+        with contextlib.suppress(OSError, MiniserveError):
+            await self._blobs.restore_pinned()
 
     async def _setup_for(
         self, source: Source, working_dir: str | None, reservation: Reservation | None

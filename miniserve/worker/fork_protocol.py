@@ -6,6 +6,7 @@ The two share a socket pair.
   descriptors travel with the length: first the pipe for its output, then its sockets.
 - The fork server answers each request, in order, with `Forked` or `ForkFailed`. It also sends
   `Exited` whenever a child has ended. Each of these is one line of JSON.
+- The request `PING` starts nothing, and is answered with `Pong`.
 
 A template (`warm/forks.py`) answers the same requests, on a socket pair of its own.
 
@@ -37,6 +38,13 @@ class ForkRequest(NamedTuple):
     """If set, no fork is made. A template has forked this process, which is now the server's."""
 
 
+PING = ForkRequest(entry="", env={}, python=None, cwd=None, folder="")
+
+
+class Pong(NamedTuple):
+    pass
+
+
 class Forked(NamedTuple):
     pid: int
 
@@ -52,7 +60,7 @@ class Exited(NamedTuple):
     """The exit code, or the negated number of the signal that killed the child."""
 
 
-Reply = Forked | ForkFailed | Exited
+Reply = Forked | ForkFailed | Exited | Pong
 
 
 def send_request(sock: socket.socket, request: ForkRequest, descriptors: Sequence[int]) -> None:
@@ -83,6 +91,8 @@ def send_reply(sock: socket.socket, reply: Reply) -> None:
 
 def decode_reply(line: bytes) -> Reply:
     fields = json.loads(line)
+    if not fields:
+        return Pong()
     if "exited" in fields:
         return Exited(**fields)
     if "error" in fields:

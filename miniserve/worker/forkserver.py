@@ -5,9 +5,13 @@ a fork, and shares this process's memory. The worker asks for children by `fork_
 
 Each child leads a process group, and the rest of the group ends with the child. When the worker
 ends, for whatever reason, the fork server kills those groups and removes the node's folder.
+
+On Linux it is a subreaper. So it becomes the parent of a template's forks, and it reaps whatever a
+replica leaves behind, which the first process of a container might not do.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -22,7 +26,7 @@ from typing import NoReturn
 
 from miniserve.instance import entry_points
 from miniserve.worker import fork_protocol
-from miniserve.worker.fork_protocol import Exited, Forked, ForkFailed, ForkRequest
+from miniserve.worker.fork_protocol import Exited, Forked, ForkFailed, ForkRequest, Pong
 
 _FORK_IS_SAFE = sys.platform != "darwin"
 """The system libraries of macOS are not safe to use after a fork, so there every child execs."""
@@ -105,7 +109,7 @@ class ForkServer:
                 kill_group(pid)
             for pid, _ in self._unreported:
                 kill_group(pid)
-            _wait_for_children()
+            _wait_for_children(self._children)
             # After any other error the worker starts a new fork server, and needs the folder.
             if worker_has_gone and self._node_folder:
                 _remove_folder(self._node_folder)
@@ -122,6 +126,9 @@ class ForkServer:
         self._report_exits()
         if self._worker.fileno() in readable:
             request, descriptors = fork_protocol.receive_request(self._worker)
+            if request == fork_protocol.PING:
+                fork_protocol.send_reply(self._worker, Pong())
+                return
             self._node_folder = request.folder
             if request.adopted_pid is None:
                 self._fork(request, descriptors)
@@ -164,8 +171,8 @@ class ForkServer:
         fork_protocol.send_reply(self._worker, Forked(pid))
 
     def _fork(self, request: ForkRequest, descriptors: list[int]) -> None:
-        if request.entry in (entry_points.LIBRARIES_TEMPLATE, entry_points.MODEL_TEMPLATE):
-            _become_subreaper()
+        if request.entry not in (entry_points.CONTROLLER, entry_points.PROXY):
+            _become_subreaper()  # Only now, so that it does not delay the node's start.
         try:
             pid = os.fork()
         except OSError as error:
@@ -208,11 +215,13 @@ class ForkServer:
             os.close(descriptor)
 
 
+@functools.cache
 def _become_subreaper() -> None:
     """From now on, Linux makes this process the parent of any descendant that has lost its own."""
-    import ctypes
+    if sys.platform == "linux":
+        import ctypes
 
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _exec(python: str, entry: str, sockets: list[int]) -> NoReturn:
@@ -233,7 +242,7 @@ def enter(entry: str, *descriptors: str) -> None:
     entry_points.resolve(entry)(*sockets)
 
 
-def _wait_for_children() -> None:
+def _wait_for_children(pids: set[int]) -> None:
     """Wait for killed children, which hold their sockets open until they have exited.
 
     The wait is limited, because a child that is stuck in a driver may never exit.
@@ -242,6 +251,9 @@ def _wait_for_children() -> None:
     with contextlib.suppress(ChildProcessError):  # No child is left.
         while time.monotonic() < deadline:
             pid, _ = os.waitpid(-1, os.WNOHANG)
+            pids.discard(pid)
+            if pid == 0 and not pids:
+                return  # Orphans that have left their groups may run on.
             if pid == 0:
                 time.sleep(_REAP_POLL_S)
 

@@ -5,14 +5,12 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
-_GPU_ID = re.compile(r"[0-9]|GPU-|MIG-")
+from miniserve.worker.gpus import gpu_ids
 
 
 def detect(root: Path = Path("/")) -> dict[str, float]:
@@ -53,23 +51,6 @@ def _cached_bytes(cgroup: Path) -> int:
             int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive")
         )
     return 0
-
-
-def gpu_ids(root: Path = Path("/")) -> list[str]:
-    """The devices that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        return parse_gpu_ids(visible)
-    # A process that forks must not initialise CUDA, so this counts device files instead.
-    devices = list((root / "dev").glob("nvidia[0-9]*"))
-    return [str(index) for index in range(len(devices))]
-
-
-def parse_gpu_ids(visible: str) -> list[str]:
-    """The devices in a value of CUDA_VISIBLE_DEVICES."""
-    entries = [entry.strip() for entry in visible.split(",")]
-    # As in CUDA, the list ends at the first entry that names no device.
-    return list(takewhile(_GPU_ID.match, entries))
 
 
 def _usable_cores() -> int:

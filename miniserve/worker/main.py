@@ -19,12 +19,12 @@ import anyio
 
 from miniserve.config import DeploymentConfig, HTTPOptions
 from miniserve.exceptions import ConfigError, MiniserveError
-from miniserve.instance import home, launch_protocol
+from miniserve.instance import home, launch_protocol, reserve, store_file
 from miniserve.instance.launch_protocol import Failed, Ready
 from miniserve.instance.settings import NodeSettings
 from miniserve.wire import event_loop
 from miniserve.worker import machine
-from miniserve.worker.claims import Listeners, claim_node
+from miniserve.worker.claims import Claims, claim_node
 from miniserve.worker.logs import NodeLogs
 from miniserve.worker.logs.capture import ProcessLogHandler
 from miniserve.worker.node import Worker
@@ -34,23 +34,34 @@ _WANTED_DESCRIPTORS = 65536
 """Each connection takes a descriptor, and the usual soft limit is only 1,024."""
 _LOCK_POLL_S = 0.5
 _ROLLING_UPDATE_VARIABLE = "MINISERVE_ROLLING_UPDATE_PERCENTAGE"
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+"""These are the launcher's. A server that a replica starts must not speak for the whole service."""
 
 
-def main(launcher_descriptor: str) -> NoReturn:
+def main(launcher_descriptor: str, pings_descriptor: str) -> NoReturn:
     launcher = socket.socket(fileno=int(launcher_descriptor))
     launcher.set_inheritable(False)
+    pings = socket.socket(fileno=int(pings_descriptor))
+    pings.set_inheritable(False)
+    for name in _SYSTEMD_VARIABLES:
+        os.environ.pop(name, None)
     _raise_descriptor_limit()
     spawner = Spawner()  # This forks, so it comes before any thread, loop or listening socket.
     gc.enable()
     try:
         settings = _read_settings(launcher)
-        with claim_node(settings) as listeners:
-            event_loop.run(_run_node(settings, spawner, listeners, launcher))
+        with claim_node(settings) as claims:
+            event_loop.run(_run_node(settings, spawner, claims, launcher, pings))
+            if settings.lasting:
+                store_file.checkpoint(os.path.join(settings.home, home.STORE_FILE))
     except ConfigError as error:
         _reply(launcher, Failed(str(error), is_bad_input=True))
         os._exit(2)
-    except (MiniserveError, OSError) as error:
+    except MiniserveError as error:
         _reply(launcher, Failed(str(error), is_bad_input=False))
+        os._exit(1)
+    except OSError as error:
+        _reply(launcher, Failed(reserve.explain(error, home.path()), is_bad_input=False))
         os._exit(1)
     os._exit(0)
 
@@ -93,7 +104,11 @@ def _parse_rolling_update_percentage(text: str) -> float | None:
 
 
 async def _run_node(
-    settings: NodeSettings, spawner: Spawner, listeners: Listeners, launcher: socket.socket
+    settings: NodeSettings,
+    spawner: Spawner,
+    claims: Claims,
+    launcher: socket.socket,
+    pings: socket.socket,
 ) -> None:
     """Run the worker until it has drained, or until the process that it depends on has gone."""
     loop = asyncio.get_running_loop()
@@ -102,26 +117,40 @@ async def _run_node(
 
     def on_ready() -> None:
         if settings.is_head:
-            home.publish(settings)
+            try:
+                home.publish(settings)
+            except OSError as error:
+                raise MiniserveError(reserve.explain(error, settings.home)) from None
         _reply(launcher, Ready(settings.http_options.port))
         if settings.detached:
             loop.remove_reader(launcher)
 
-    worker = Worker(settings, spawner, logs, listeners, on_ready)
+    worker = Worker(settings, spawner, logs, claims, on_ready)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, worker.leave)
+    pings.setblocking(False)
+    loop.add_reader(pings, _answer_ping, pings)
     # Cancelling this scope ends the node without draining it.
     with anyio.CancelScope() as scope:
         # The launcher sends nothing more, so its socket becomes readable only when it closes.
         loop.add_reader(launcher, scope.cancel)
         if settings.exit_with:
-            _cancel_when_unlocked(scope, settings.exit_with)
+            _cancel_when_unlocked(scope, os.open(settings.exit_with, os.O_RDONLY))
         await worker.run()
     logs.flush_echo()
 
 
-def _cancel_when_unlocked(scope: anyio.CancelScope, lock_file: str) -> None:
-    if home.is_locked(lock_file):
+def _answer_ping(pings: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        received = pings.recv(4096)
+        if received:
+            pings.send(received)
+            return
+    asyncio.get_running_loop().remove_reader(pings)  # The launcher has gone.
+
+
+def _cancel_when_unlocked(scope: anyio.CancelScope, lock_file: int) -> None:
+    if home.is_held(lock_file):
         asyncio.get_running_loop().call_later(_LOCK_POLL_S, _cancel_when_unlocked, scope, lock_file)
     else:
         scope.cancel()

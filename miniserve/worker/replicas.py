@@ -7,8 +7,8 @@ The worker keeps the controller informed with `ReplicaReport`s, in these states:
                 again if it takes back a stop.
     stopping    The replica was told to stop, and is finishing its calls. One that was starting is
                 interrupted (`replica/interruption.py`), and confirms that with the same report.
-    unhealthy   The replica failed its health checks, so the worker is stopping it. Only `exited`
-                can follow.
+    unhealthy   The replica failed its health checks, or it alone got SIGTERM. So the worker is
+                stopping it. Only `exited` can follow.
     exited      The process has ended, or could not be started. This is always the last report.
 
 Two more come from the replica, and are events that leave the state as it is:
@@ -45,9 +45,11 @@ from miniserve.wire.messages import (
     Message,
     ReplicaMetrics,
     ReplicaReport,
+    RestoreFiles,
     ResumeReplica,
     StartReplica,
     StopReplica,
+    Terminated,
 )
 from miniserve.worker.cpu import CPUMeter
 from miniserve.worker.environments import Environments
@@ -55,6 +57,7 @@ from miniserve.worker.health import HealthChecker
 from miniserve.worker.logs.capture import ProcessLog
 from miniserve.worker.memory import MemoryFindings, MemoryGuard, MemoryWatch
 from miniserve.worker.spawner import Child
+from miniserve.worker.state import NodeState
 from miniserve.worker.variables import Reservation
 from miniserve.worker.warm.building import WarmStarts
 from miniserve.worker.warm.starts import Start
@@ -70,17 +73,21 @@ class ReplicaProcess:
         self,
         command: StartReplica,
         settings: NodeSettings,
+        state: NodeState,
         output: ProcessLog,
         memory_watch: MemoryWatch,
         send_to_controller: Callable[[Message], None],
     ) -> None:
         self.id = command.replica_id
         self.deployment_full_name = full_name(command.app, command.spec.name)
+        self.callee_full_names = [full_name(command.app, name) for name in command.spec.callees]
         self.report = ReplicaReport(replica_id=self.id, state="starting", log_file=str(output.path))
         self.metrics: ReplicaMetrics | None = None
         """The latest metrics, for a new controller. A replica sends them only when they change."""
         self._command = command
         self._settings = settings
+        self._node_state = state
+        self._terminated = anyio.Event()
         self._output = output
         self._send_to_controller = send_to_controller
         self._start: Start
@@ -127,6 +134,7 @@ class ReplicaProcess:
     async def _watch(self, child: Child) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._stop_when_unhealthy, child)
+            tasks.start_soon(self._stop_when_terminated)
             await child.wait()
             tasks.cancel_scope.cancel()
 
@@ -137,7 +145,13 @@ class ReplicaProcess:
         if verdict.is_stuck:
             self.stop(timeout_s=0)
         else:
-            self.stop()
+            self.stop(is_routed=True)
+
+    async def _stop_when_terminated(self) -> None:
+        await self._terminated.wait()
+        if not await self._node_state.is_signalled_too() and self.report.state != "unhealthy":
+            self._update_report(state="unhealthy", error="It got SIGTERM.")
+            self.stop(is_routed=True)
 
     async def _clean_up(self, child: Child) -> None:
         child.kill()
@@ -170,8 +184,11 @@ class ReplicaProcess:
             self._guard_memory()
         self._send_to_replica(command)
 
-    def stop(self, timeout_s: float | None = None) -> None:
-        """Have the replica finish its calls and exit. It is killed if that exceeds the timeout."""
+    def stop(self, timeout_s: float | None = None, *, is_routed: bool = False) -> None:
+        """Have the replica finish its calls and exit. It is killed if that exceeds the timeout.
+
+        `is_routed` is as in `StopReplica`.
+        """
         if timeout_s is None:
             timeout_s = self._command.spec.config.graceful_shutdown_timeout_s
         if self._has_been_ready:
@@ -185,7 +202,8 @@ class ReplicaProcess:
         else:
             self._clean_up_deadline = min(self._clean_up_deadline, anyio.current_time() + timeout_s)
             self._kill_within(timeout_s)
-        self._send_to_replica(StopReplica(replica_id=self.id, timeout_s=timeout_s))
+        command = StopReplica(replica_id=self.id, timeout_s=timeout_s, is_routed=is_routed)
+        self._send_to_replica(command)
         if self.report.state != "unhealthy":
             self._update_report(state="stopping")
 
@@ -196,6 +214,9 @@ class ReplicaProcess:
     def resume(self, command: ResumeReplica) -> None:
         """Ask the replica to take back a stop. If it still can, it reports `ready` again."""
         self._send_to_replica(command)
+
+    def restore_files(self) -> None:
+        self._send_to_replica(RestoreFiles())
 
     def sample_cores(self) -> float:
         """The mean number of cores in use since the last sample. Zero unless the state is ready."""
@@ -242,6 +263,8 @@ class ReplicaProcess:
                 if self._memory:
                     self._memory.budget.on_first_call(anyio.current_time())
                 self._update_report(has_had_call=True)
+            case Terminated():
+                self._terminated.set()
             case BlockageReport():
                 self._update_report(blockage=message.blockage)
             case ReplicaReport(state="ready"):

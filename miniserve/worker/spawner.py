@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -18,7 +17,8 @@ from miniserve.instance.child import Launch
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Message
 from miniserve.worker import fork_protocol, forkserver
-from miniserve.worker.fork_protocol import Exited, Forked, ForkFailed, ForkRequest
+from miniserve.worker.fork_protocol import Exited, Forked, ForkFailed, ForkRequest, Pong
+from miniserve.worker.hangs import HangWatch
 from miniserve.worker.logs.capture import ProcessLog
 
 _LINK_CLOSE_TIMEOUT_S = 0.5
@@ -27,8 +27,6 @@ _READ_BYTES = 2**16
 _FIRST_DESCRIPTOR_AFTER_STDERR = 3
 _DESCRIPTORS_TO_CLOSE = 256
 """The worker has only just started when it forks, so its descriptors are all below this."""
-
-log = logging.getLogger("miniserve")
 
 
 class ProcessSetup(NamedTuple):
@@ -104,13 +102,14 @@ class _PendingFork(NamedTuple):
 
 
 class Spawner:
-    """Starts children through the fork server, and replaces that server if it dies."""
+    """Starts children through the fork server, and replaces that server if it dies or hangs."""
 
     def __init__(self) -> None:
         """Fork the fork server. Call this before any event loop, thread or other socket exists."""
         self._children: dict[int, Child] = {}
         self._pending: deque[_PendingFork] = deque()
         self._request_lock = anyio.Lock()
+        self._hang_watch: HangWatch
         forkserver.preload()
         self._socket, server_end = socket.socketpair()
         self._server_pid = os.fork()
@@ -172,17 +171,34 @@ class Spawner:
             with anyio.CancelScope(shield=True):
                 await answered
 
-    async def run(self) -> NoReturn:
+    async def run(self, hang_timeout_s: float, record_event: Callable[[str], None]) -> NoReturn:
         """Read the fork server's replies. When this is cancelled, every child is killed."""
         try:
             while True:
-                await self._read_replies()
-                log.error("The fork server died. Its children are stopped, and started again.")
+                self._hang_watch = HangWatch(hang_timeout_s)
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._cancel_when_hung, tasks.cancel_scope)
+                    await self._read_replies()
+                    tasks.cancel_scope.cancel()
+                cause = "hung" if self._hang_watch.has_found_hang else "died"
+                record_event(
+                    f"The fork server {cause}. It is being restarted, and so are its children."
+                )
+                # If it ran again and found its socket closed, it would remove the node's folder.
+                os.kill(self._server_pid, signal.SIGKILL)
                 self._stop_server_and_children()
                 self._restart_server()
                 await anyio.sleep(_RESTART_PAUSE_S)
         finally:
             self._stop_server_and_children()
+
+    async def _cancel_when_hung(self, scope: anyio.CancelScope) -> None:
+        def send_ping() -> None:
+            with contextlib.suppress(OSError):  # `_read_replies` notices that the server has died.
+                fork_protocol.send_request(self._socket, fork_protocol.PING, [])
+
+        await self._hang_watch.wait_until_hung(send_ping)
+        scope.cancel()
 
     async def _read_replies(self) -> None:
         """Handle replies until the fork server's socket closes."""
@@ -208,6 +224,8 @@ class Spawner:
                 self._pending.popleft().answered.set_exception(OSError(error))
             case Exited(pid, code):
                 self._children.pop(pid).on_exit(code)
+            case Pong():
+                self._hang_watch.on_answer()
 
     def _stop_server_and_children(self) -> None:
         self._socket.close()  # A fork server that is still alive exits on this.

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from miniserve.exceptions import MiniserveError
-from miniserve.worker import machine
+from miniserve.worker import gpus
 
 Variables = Mapping[str, str]
 
@@ -100,10 +100,7 @@ def _thread_counts(cpus: float, current: Variables) -> dict[str, str]:
 
 def _devices(own: Variables, reservation: Reservation | None, node: Variables) -> dict[str, str]:
     """Give a process its GPUs, none of which is outside the node's CUDA_VISIBLE_DEVICES."""
-    allowed = None
-    if _DEVICES in node:
-        allowed = machine.parse_gpu_ids(node[_DEVICES])
-
+    allowed = gpus.named_devices(node)
     added = {}
     if _DEVICES in own:
         if allowed is not None:
@@ -112,7 +109,7 @@ def _devices(own: Variables, reservation: Reservation | None, node: Variables) -
         added[_DEVICES] = _reserved_devices(reservation.gpus, allowed)
 
     # In another order, the node's indexes would name other devices.
-    node_devices = machine.parse_gpu_ids(added.get(_DEVICES, node.get(_DEVICES, "")))
+    node_devices = gpus.parse_gpu_ids(added.get(_DEVICES, node.get(_DEVICES, "")))
     if _DEVICE_ORDER in own and any(device.isdigit() for device in node_devices):
         added[_DEVICE_ORDER] = node.get(_DEVICE_ORDER, _DEFAULT_DEVICE_ORDER)
     return added
@@ -120,7 +117,7 @@ def _devices(own: Variables, reservation: Reservation | None, node: Variables) -
 
 def _named_devices(value: str, allowed: Sequence[str], *, is_replica: bool) -> str:
     """Check the devices that `env_vars` names against those that the node allows."""
-    named = machine.parse_gpu_ids(value)
+    named = gpus.parse_gpu_ids(value)
     usable = [device for device in named if device in allowed]
     if usable == named:
         return value

@@ -82,6 +82,7 @@ HTTP_IN_PLACE = {
     "root_path": "/mounted",
     "request_timeout_s": 41,
     "keep_alive_timeout_s": 42,
+    "request_timeout_status": 504,
     "read_timeout_s": 43,
     "ws_ping_interval_s": 48,
     "ws_ping_timeout_s": 49,

@@ -99,6 +99,7 @@ def lose_router(world):
 
 
 def lose_node(world):
+    world.settings.node_grace_s = 0
     world.remove(world.workers["b"])
 
 

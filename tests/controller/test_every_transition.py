@@ -112,6 +112,16 @@ def cause(world, state, event):
             world.exchange(worker)
             world.step()
             world.exchange(worker)
+        case ReplicaEvent.NODE_SILENT:
+            for _ in range(4):
+                world.now += 1
+                world.controller.cluster.now = world.now
+                world.controller.membership.check_nodes(awake_since=0)
+        case ReplicaEvent.STILL_STARTING:
+            world.exchange(worker)
+        case ReplicaEvent.READY if state == "missing":
+            worker.advance(*worker.processes.values())
+            world.exchange(worker)
         case ReplicaEvent.READY:
             world.exchange(worker)
             worker.advance(*worker.processes.values())
@@ -140,7 +150,10 @@ def test_a_replica_can_take_every_row(monkeypatch, row):
     scale(world, 1)
     world.settle()
     scale(world, 2)
-    for state, event in LIFE:
+    life = LIFE
+    if row[0] == "missing":
+        life = [LIFE[0], ("starting", ReplicaEvent.NODE_SILENT)]
+    for state, event in life:
         if state == row[0]:
             break
         cause(world, state, event)

@@ -88,7 +88,7 @@ def test_a_returning_node_gets_no_replica_until_those_given_up_have_exited():
     world = serving(deployment(**ONE_CPU), head={}, b={"CPU": 1})
     (stray,) = ready(world)
     (node := world.workers["b"]).is_cut_off = True
-    world.run(5)
+    world.run(25)
     node.is_cut_off = False
     for _ in range(3):
         world.exchange(node)

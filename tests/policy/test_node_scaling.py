@@ -192,3 +192,55 @@ def test_supply_ends_when_the_last_allowed_node_has_joined():
     assert nodes.can_supply(CPU)
     nodes.decide(1, [], [view("a-1")])
     assert not nodes.can_supply(CPU)
+
+
+def outdated(node_id, replicas=1, **fields):
+    seq = int(node_id.rpartition("-")[2])
+    return NodeView(node_id, "a", {"CPU": 1}, replicas, seq, **({"is_outdated": True} | fields))
+
+
+def test_outdated_nodes_are_drained_one_at_a_time_once_the_last_is_replaced():
+    policy = scaler()
+    first, second = outdated("old-1", takes_replicas=False), outdated("old-2", takes_replicas=False)
+    assert policy.decide(0, [], [first, second]).drain == ["old-1"]
+
+    first = outdated("old-1", draining=True)
+    actions = policy.decide(1, [Demand(CPU, 1)], [first, second])
+    assert (actions.launch, actions.drain) == ([("a-1", "a")], [])  # old-2's room does not count.
+    fresh = outdated("a-1", is_outdated=False)
+    assert policy.decide(2, [], [first, second, fresh]).drain == []
+    actions = policy.decide(3, [], [outdated("old-1", 0, draining=True), second, fresh])
+    assert (actions.terminate, actions.drain) == (["old-1"], [])
+    assert policy.decide(4, [], [second, fresh]).drain == ["old-2"]
+
+
+def test_an_empty_outdated_node_gives_up_the_last_place_to_waiting_replicas():
+    policy = scaler(node_types=node_types(a=1))
+    nodes = [outdated("old-1", draining=True), outdated("old-2", 0, takes_replicas=False)]
+    assert policy.decide(0, [], nodes).drain == []
+    assert policy.decide(1, [Demand(CPU, 1)], nodes).drain == ["old-2"]
+
+
+def test_no_further_outdated_node_is_drained_while_launches_fail():
+    policy = scaler()
+    nodes = [outdated("old-1", takes_replicas=False)]
+    actions = policy.decide(0, [Demand(CPU, 1)], nodes)
+    assert (actions.launch, actions.drain) == ([("a-1", "a")], [])
+    policy.launch_failed(1, "a-1", "exceeded quota")
+    assert policy.decide(2, [Demand(CPU, 1)], nodes).drain == []
+    assert policy.are_launches_failing
+    assert policy.obstacles() == {"a-1": "exceeded quota"}
+
+
+def test_why_a_node_is_pending_is_reported_once_and_again_when_it_times_out():
+    policy = scaler(launch_timeout_s=10)
+    policy.decide(0, [Demand(CPU, 1)], [])
+    events = []
+    for now in (1, 2, 11):
+        policy.note_obstacles({"a-1": "untolerated taint"})
+        assert policy.obstacles() == {"a-1": "untolerated taint"}
+        events += policy.decide(now, [Demand(CPU, 1)], []).events
+    assert events[:2] == [
+        "node a-1 is pending: untolerated taint",
+        "removing node a-1: it did not join in 10 s (untolerated taint); no launch of a for 5 s",
+    ]

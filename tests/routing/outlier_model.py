@@ -29,6 +29,10 @@ class ModelCall:
     draw = None
     meta = {}
 
+    @property
+    def has_timed_out(self):
+        return self.status == 408
+
 
 def healthy(call, model):
     return call.length_s

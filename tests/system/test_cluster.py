@@ -10,42 +10,7 @@ import pytest
 import trustme
 
 from tests.support.harness import Traffic, family, fetch, is_alive, wait_until
-
-WHERE = """
-    @serve.deployment(num_replicas={count}, ray_actor_options={reserved}, {more})
-    async def where(request):
-        if "hold" in request.query_params:
-            record("held")
-            await gate("release")
-        names = "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"
-        return {{"pid": os.getpid(), **{{name: os.environ.get(name) for name in names}}}}
-
-    app = where.bind()
-"""
-
-
-def where(count, more="", **reserved):
-    return WHERE.format(count=count, reserved=reserved, more=more)
-
-
-def worker_command(head, node_id, *more):
-    address = f"127.0.0.1:{head.admin_port}"
-    return "worker", "--address", address, "--node-id", node_id, "--port", 0, *more
-
-
-def join(head, node_id, *more, **resources):
-    """The worker has a home of its own, so all that it knows of the head is the token."""
-    env = {"MINISERVE_HOME": str(head.home.parent / node_id), "MINISERVE_TOKEN": head.token}
-    command = worker_command(head, node_id, "--resources", json.dumps(resources), *more)
-    worker = head.spawn(*command, env=env)
-    wait_until(lambda: "has joined" in worker.output() or worker.poll() is not None)
-    assert worker.poll() is None, worker.output()
-    worker.port = int(worker.output().strip().rpartition(":")[2])
-    return worker
-
-
-def nodes_of(head):
-    return [replica["node_id"] for replica in head.replicas()]
+from tests.support.nodes import join, nodes_of, where, worker_command
 
 
 @pytest.fixture
@@ -126,7 +91,8 @@ def test_sigterm_moves_a_workers_replicas_and_fails_no_request(head):
     wait_until(lambda: "b" not in head.status()["nodes"])
 
 
-def test_a_frozen_node_is_replaced_and_comes_back_without_duplicates(head):
+def test_a_node_that_is_frozen_beyond_its_grace_comes_back_without_duplicates(instance):
+    head = instance.start("--resources", '{"CPU": 0}', "--node-grace", 7)
     frozen = join(head, "b", CPU=1)
     head.deploy(where(1, num_cpus=1))
     join(head, "c", CPU=1)
@@ -139,6 +105,7 @@ def test_a_frozen_node_is_replaced_and_comes_back_without_duplicates(head):
         assert held.result().status == 502
     wait_until(lambda: nodes_of(head) == ["c"])
     assert head.get().json()["pid"] != first
+    wait_until(lambda: "b" not in head.status()["nodes"])
 
     for pid in pids:
         os.kill(pid, signal.SIGCONT)

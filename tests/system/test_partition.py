@@ -143,12 +143,13 @@ def test_a_partition_and_a_killed_node_fail_only_the_requests_that_ran_there(net
     network.cut_off("c")
     assert held.pop(lost)()[0] == "502"
     events = json.loads(network.cli("events", "--json"))
-    (gone,) = [event for event in events if "node c is gone" in event["message"]]
-    assert gone["time"] - cut_at < 5
+    (silent,) = [event for event in events if "node c is silent" in event["message"]]
+    assert silent["time"] - cut_at < 5
     instance.open_gate("partition")
     assert {reply()[0] for reply in held.values()} == {"200"}
     assert {network.request(proxy)()[0] for proxy in ("head", "b")} == {"200"}
 
+    wait_until(lambda: "node c is gone" in network.cli("events"), interval_s=1)
     network.heal("c")
     wait_until(lambda: not is_alive(lost) and len(network.nodes_by_pid()) == 3, 90)
     placed = network.nodes_by_pid()

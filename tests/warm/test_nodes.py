@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.harness import is_alive, wait_until
-from tests.system.test_cluster import join, nodes_of
+from tests.support.nodes import join, nodes_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="templates need Linux")
 

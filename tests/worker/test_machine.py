@@ -99,3 +99,47 @@ def test_gpus_are_those_that_cuda_would_see(tmp_path, monkeypatch, visible, devi
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.gpu_ids(tmp_path) == devices
     assert machine.detect(tmp_path).get("GPU", 0) == len(devices)
+
+
+TWO_GPUS = """\
+GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aa)
+GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-bb)
+"""
+PARTITIONED = """\
+GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
+  MIG 3g.20gb     Device  0: (UUID: MIG-a0)
+  MIG 1g.5gb      Device  1: (UUID: MIG-a1)
+GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bb)
+"""
+
+
+@pytest.mark.parametrize(
+    ("listing", "environment", "devices"),
+    [
+        ("No devices were found", {}, []),
+        (TWO_GPUS, {}, ["0", "1"]),
+        (TWO_GPUS, {"CUDA_VISIBLE_DEVICES": "1,7,0"}, ["1"]),
+        (TWO_GPUS, {"NVIDIA_VISIBLE_DEVICES": "GPU-bb"}, ["GPU-bb"]),
+        (TWO_GPUS, {"NVIDIA_VISIBLE_DEVICES": "all"}, ["0", "1"]),
+        (PARTITIONED, {}, ["MIG-a0", "MIG-a1", "GPU-bb"]),
+        (PARTITIONED, {"NVIDIA_VISIBLE_DEVICES": "MIG-a1"}, ["MIG-a1"]),
+    ],
+)
+def test_each_device_that_nvidia_smi_lists_goes_to_one_replica(
+    instance, listing, environment, devices
+):
+    program = instance.write("bin/nvidia-smi", f"#!/bin/sh\ncat <<END\n{listing}\nEND\n")
+    program.chmod(0o755)
+    instance.env.pop("CUDA_VISIBLE_DEVICES", None)
+    head = instance.start(env={"PATH": f"{program.parent}:{os.environ['PATH']}"} | environment)
+    assert head.status()["nodes"]["head"]["resources"].get("GPU", 0) == len(devices)
+    if devices:
+        head.deploy(f"""
+            @serve.deployment(num_replicas={len(devices)}, ray_actor_options={{"num_gpus": 1}})
+            class Model:
+                def __init__(self):
+                    record("devices", os.environ["CUDA_VISIBLE_DEVICES"])
+
+            app = Model.bind()
+        """)
+    assert sorted(head.records("devices")) == sorted(devices)

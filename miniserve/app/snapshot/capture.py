@@ -89,6 +89,12 @@ def capture_app(
     return capture
 
 
+def python_path() -> list[str]:
+    """The folders in this process's PYTHONPATH."""
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [os.path.abspath(entry) for entry in entries if entry]
+
+
 def resolve_path(name: str, folders: Sequence[str]) -> str:
     """Make a config's path absolute, in the first folder that has it, or else in the first."""
     paths = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]

@@ -6,6 +6,7 @@ has the same name. A value that needs checking or converting also gets a line in
 
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -110,6 +111,24 @@ class InstanceFlags(NamedTuple):
         ("run", "start", "worker"),
     ] = None
 
+    drain_timeout_s: Annotated[
+        float | None,
+        Option("--drain-timeout", metavar="SECONDS", help="After SIGTERM (default: 120)."),
+        ("start", "worker"),
+    ] = None
+
+    hang_timeout_s: Annotated[
+        float | None,
+        Option("--hang-timeout", metavar="SECONDS", help="For its own processes (default: 10)."),
+        ("run", "start", "worker"),
+    ] = None
+
+    node_grace_s: Annotated[
+        float | None,
+        Option("--node-grace", metavar="SECONDS", help="For a silent node (default: 20)."),
+        ("start",),
+    ] = None
+
     advertise_host: Annotated[
         str | None,
         Option(metavar="HOST", help="How other nodes reach this one."),
@@ -142,6 +161,9 @@ class InstanceFlags(NamedTuple):
             )
         if (self.tls_key or self.tls_ca) and not self.tls_cert:
             raise ConfigError("--tls-key and --tls-ca need --tls-cert.")
+        _check_seconds(self.drain_timeout_s, "--drain-timeout", minimum=0)
+        _check_seconds(self.hang_timeout_s, "--hang-timeout", minimum=1)
+        _check_seconds(self.node_grace_s, "--node-grace", minimum=0)
         settings = self._asdict()
         for part_of_http_options in ("host", "port", "request_timeout"):
             del settings[part_of_http_options]
@@ -194,6 +216,11 @@ def _flag_parameters(command_name: str) -> list[inspect.Parameter]:
         if command_name in commands:
             parameters.append(field.replace(kind=inspect.Parameter.KEYWORD_ONLY))
     return parameters
+
+
+def _check_seconds(value: float | None, flag: str, minimum: float) -> None:
+    if value is not None and not minimum <= value < math.inf:
+        raise ConfigError(f"{flag} should be a number of seconds from {minimum} up, got {value:g}.")
 
 
 def _read_cluster_file(path: Path | None) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from miniserve.app import git
-from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING, capture_app
+from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING, capture_app, python_path
 from miniserve.cli.inputs import flags
 from miniserve.cli.output.console import warn
 from miniserve.exceptions import ConfigError
@@ -84,8 +84,7 @@ class Submission:
 
     def _upload_code(self, client: Client) -> tuple[dict[str, Json], list[str]]:
         """Upload each application's code. Return each Source by its name, and the warnings."""
-        python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        sys_path = [os.path.abspath(folder) for folder in python_path if folder]
+        sys_path = python_path()
         sources = {}
         warnings = []
         errors = []
@@ -135,8 +134,7 @@ def read_submission(
     target: str, arguments: Sequence[str] | None, app_dir: str | None, **app_options: Any
 ) -> Submission:
     """`app_options` come from the flags that describe one application. None means not given."""
-    if app_dir and not os.path.isdir(app_dir):
-        raise ConfigError(f"--app-dir: there is no folder {app_dir}.")
+    _check_app_dir(app_dir)
     app_options = flags.without_none(**app_options)
     if arguments:
         app_options["args"] = _parse_arguments(arguments)
@@ -144,7 +142,7 @@ def read_submission(
     if _is_config_file(target):
         if app_options:
             raise ConfigError(f"with a config file, {next(iter(app_options))} goes in the file.")
-        return _read_config_file(Path(target), app_dir)
+        return read_submission_file(Path(target), app_dir)
     import_path, folder = _resolve_import_path(target, app_dir)
     return Submission({"applications": [{"import_path": import_path, **app_options}]}, [folder])
 
@@ -178,6 +176,11 @@ def _parse_arguments(pairs: Sequence[str]) -> dict[str, str]:
     return arguments
 
 
+def _check_app_dir(app_dir: str | None) -> None:
+    if app_dir and not os.path.isdir(app_dir):
+        raise ConfigError(f"--app-dir: there is no folder {app_dir}.")
+
+
 def _is_config_file(target: str) -> bool:
     if not target.lower().endswith(_CONFIG_SUFFIXES):
         return False
@@ -185,10 +188,11 @@ def _is_config_file(target: str) -> bool:
     return ":" not in target or os.path.exists(target)
 
 
-def _read_config_file(path: Path, app_dir: str | None) -> Submission:
+def read_submission_file(path: Path, app_dir: str | None) -> Submission:
     from miniserve.config import ServeConfig
     from miniserve.config.yaml_file import read_options
 
+    _check_app_dir(app_dir)
     config = read_options(path, ServeConfig).model_dump(mode="json")
     if app_dir:
         return Submission(config, [os.path.abspath(app_dir)], path)

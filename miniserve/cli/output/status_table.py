@@ -62,6 +62,10 @@ class StatusPage:
 
 def render_status(client: Client, status: Json) -> StatusPage:
     lines: list[Text] = []
+    config_file = status.get("config_file")
+    if config_file and config_file["error"]:
+        lines += _notes(f"{config_file['path']} is not applied: {config_file['error']}", "", "red")
+        lines.append(Text())
     for name, app in status["applications"].items():
         lines.append(_app_title(name, app, app_url(client, status, name)))
         lines += _notes(app["message"], _INDENT, "yellow")
@@ -75,6 +79,11 @@ def render_status(client: Client, status: Json) -> StatusPage:
         lines += [Text("No applications. Add one with `miniserve deploy MODULE:APP`."), Text()]
     node_rows = [_node_row(name, node) for name, node in status["nodes"].items()]
     lines += _table(_NODE_HEADINGS, node_rows, text_columns=len(_NODE_HEADINGS))
+    for name, obstacle in status.get("pending_nodes", {}).items():
+        lines += _notes(f"{name} has not joined: {obstacle}", _INDENT, "yellow")
+    outdated = [name for name, node in status["nodes"].items() if node.get("is_outdated")]
+    if outdated:
+        lines += _notes(f"outdated, and to be replaced: {', '.join(outdated)}", _INDENT, "yellow")
     template_rows = [
         _template_row(name, template)
         for name, node in status["nodes"].items()

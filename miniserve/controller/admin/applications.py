@@ -13,7 +13,6 @@ from miniserve.config import Int, ServeConfig
 from miniserve.config.base import Options
 from miniserve.controller.admin import spec_edits
 from miniserve.controller.admin.body import read_body
-from miniserve.controller.admin.builds import Builds
 from miniserve.controller.admin.deploy_options import RequestedOptions
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.routing import API, route
@@ -73,16 +72,17 @@ class FailCheck(PassCheck):
 class ApplicationRoutes:
     """The handlers read and check each request, and pass changes on to `Deploys`."""
 
-    def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
+    def __init__(self, controller: Controller, mailbox: Mailbox, deploys: Deploys) -> None:
         self._controller = controller
         self._cluster = controller.cluster
         self._mailbox = mailbox
-        self._builds = Builds(controller, mailbox)
-        self._deploys = Deploys(controller, mailbox, self._builds)
+        self._deploys = deploys
 
     @route("GET", "/-/healthz", is_open=True)
     async def healthz(self) -> Response:
-        """Answers while the controller runs. It needs no token."""
+        """Answers 200 while the controller and the head's worker run. It needs no token."""
+        if self._cluster.is_head_worker_hung:
+            return PlainTextResponse("The head's worker hangs.", 503)
         return PlainTextResponse("success")
 
     @route("GET", "/api/ray/version")
@@ -123,7 +123,7 @@ class ApplicationRoutes:
     async def upload(self, request: Request) -> Json:
         """Store an archive of code under its SHA-256, by which a deploy then refers to it."""
         data = await read_body(request, _MAX_BLOB_BYTES)
-        name = await self._mailbox.ask(lambda: self._cluster.store.put_blob(data))
+        name = await self._mailbox.ask(lambda: self._controller.registry.blobs.upload(data))
         return {"name": name}
 
     @route("POST", API + "/deploy")
@@ -143,7 +143,7 @@ class ApplicationRoutes:
     async def build(self, body: Deploy) -> Json:
         """The config with every deployment's options as its code sets them. Nothing is deployed."""
         config = ServeConfig.parse(body.config)
-        built = await self._builds.build(config, body.sources)
+        built = await self._deploys.build(config, body.sources)
         document = config.model_dump(mode="json")
         for entry, spec in zip(document["applications"], built.specs, strict=True):
             entry["import_path"] = spec.deployments[-1].source.import_path

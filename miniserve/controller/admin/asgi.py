@@ -6,7 +6,9 @@ from starlette.types import ASGIApp
 from miniserve.controller.admin.access import AccessMiddleware
 from miniserve.controller.admin.activity import ActivityRoutes
 from miniserve.controller.admin.applications import ApplicationRoutes
+from miniserve.controller.admin.backup import BackupRoutes
 from miniserve.controller.admin.dashboard import DashboardRoutes
+from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.openapi import OpenApiRoutes
 from miniserve.controller.admin.prometheus import Prometheus
 from miniserve.controller.admin.routing import Operation, operations_of
@@ -14,10 +16,11 @@ from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
 
 
-def create_admin_app(controller: Controller, mailbox: Mailbox) -> ASGIApp:
+def create_admin_app(controller: Controller, mailbox: Mailbox, deploys: Deploys) -> ASGIApp:
     """Requests are matched against the routes in the order in which those are written."""
     groups = [
-        ApplicationRoutes(controller, mailbox),
+        ApplicationRoutes(controller, mailbox, deploys),
+        BackupRoutes(controller.cluster.settings),
         ActivityRoutes(controller, mailbox),
         Prometheus(controller),
         DashboardRoutes(),

@@ -3,13 +3,15 @@
 The builder is a separate process, so the controller never imports the user's code.
 """
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import anyio
 import anyio.to_thread
 
-from miniserve.app.snapshot.capture import capture_app
+from miniserve.app.snapshot.capture import capture_app, python_path
 from miniserve.config import ApplicationConfig, ServeConfig
 from miniserve.config.base import LENIENT
 from miniserve.controller.admin.specs import apply_config
@@ -24,6 +26,12 @@ from miniserve.wire.messages import Build
 _BUILD_TIMEOUT_S = 3600
 # A controller that has just started may get a request before the head's worker has connected.
 _HEAD_CONNECT_TIMEOUT_S = 10
+# Each import may take hundreds of megabytes, and more imports than cores finish no sooner.
+_MIN_BUILDS_AT_ONCE = 2
+_MAX_BUILDS_AT_ONCE = 4
+
+Uploads = set[tuple[str, str]]
+"""The blobs that were uploaded for one request, each with the name of its application."""
 
 
 @dataclass
@@ -45,19 +53,34 @@ class Builds:
         self._cluster = controller.cluster
         self._mailbox = mailbox
 
-    async def build(self, config: ServeConfig, sources: dict[str, Source]) -> BuildResult:
-        """Build all applications concurrently. If several fail, one error lists them all.
+    async def build(
+        self,
+        config: ServeConfig,
+        sources: dict[str, Source],
+        uploads: Uploads,
+        folders: Sequence[str] = (),
+    ) -> BuildResult:
+        """Build all applications, a few at a time. If several fail, one error lists them all.
 
-        `sources` describes the code that the client has uploaded, by application.
+        `sources` describes the code that the client has uploaded, by application. Other code is
+        looked for on the head, in `folders` if there are any. Every blob is added to `uploads`.
         """
+        for name, source in sources.items():
+            uploads.update(_uploads_of(name, source))
+        at_once = min(max(os.cpu_count() or 1, _MIN_BUILDS_AT_ONCE), _MAX_BUILDS_AT_ONCE)
+        slots = anyio.Semaphore(at_once)
         result = BuildResult()
         specs: dict[int, AppSpec] = {}
         errors: dict[int, MiniserveError] = {}
 
         async def build_app(index: int, app: ApplicationConfig) -> None:
             try:
-                answer = await self._run_builder(app, sources.get(app.name))
+                async with slots:
+                    source = sources.get(app.name) or await self._capture_on_head(app, folders)
+                    uploads.update(_uploads_of(app.name, source))
+                    answer = await self._run_builder(app, source)
                 built = AppSpec.model_validate(answer["spec"], context=LENIENT)
+                uploads.update(_uploads_of(app.name, built.deployments[-1].source))
                 spec = apply_config(built, app)
             except MiniserveError as error:
                 errors[index] = error
@@ -75,10 +98,8 @@ class Builds:
         result.specs = [specs[index] for index in sorted(specs)]
         return result
 
-    async def _run_builder(self, app: ApplicationConfig, source: Source | None) -> dict[str, Any]:
+    async def _run_builder(self, app: ApplicationConfig, source: Source) -> dict[str, Any]:
         """Return the value of the builder's answer."""
-        if source is None:
-            source = await self._capture_on_head(app)
         source = source.model_copy(
             update={
                 "import_path": app.import_path,
@@ -104,14 +125,15 @@ class Builds:
                     return cast(Channel, head.channel)
                 await self._mailbox.next_step()
 
-    async def _capture_on_head(self, app: ApplicationConfig) -> Source:
+    async def _capture_on_head(self, app: ApplicationConfig, folders: Sequence[str]) -> Source:
         """Snapshot the code of an application that came without an upload, from the head's disk."""
-        folders = self._code_folders(app.name)
-        capture = await anyio.to_thread.run_sync(capture_app, app.model_dump(), folders)
+        sys_path = python_path() if folders else []
+        folders = folders or self._code_folders(app.name)
+        capture = await anyio.to_thread.run_sync(capture_app, app.model_dump(), folders, sys_path)
 
         def store_blobs() -> None:
             for data in capture.blobs:
-                self._cluster.store.put_blob(data)
+                self._controller.registry.blobs.upload(data)
 
         await self._mailbox.ask(store_blobs)
         return Source(**capture.source)
@@ -125,6 +147,10 @@ class Builds:
             if source.folder and not source.is_working_dir:
                 folders.insert(0, source.folder)
         return folders
+
+
+def _uploads_of(app_name: str, source: Source) -> Uploads:
+    return {(app_name, name) for name in [source.archive, *source.extra_archives] if name}
 
 
 def _one_error(errors: dict[int, MiniserveError], config: ServeConfig) -> MiniserveError:

@@ -74,6 +74,8 @@ def can_serve(deployment: Deployment) -> bool:
 def shown_replica_state(cluster: Cluster, replica: Replica) -> ShownReplicaState:
     if replica.state in ("leaving", "draining"):
         return "STOPPING"
+    if replica.state == "missing":
+        return "RECOVERING"
     if replica.state != "running":
         return "STARTING"
     if cluster.nodes[replica.node_id].channel is None:

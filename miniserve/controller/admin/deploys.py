@@ -6,10 +6,11 @@ controller's loop does the rollout afterwards. A scale, restart, rollback or del
 second part. `change_order.py` keeps a slow deploy from undoing a later request.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 
 from miniserve.config import HTTPOptions, ServeConfig, options_that_restart
-from miniserve.controller.admin.builds import Builds
+from miniserve.controller.admin.builds import BuildResult, Builds, Uploads
 from miniserve.controller.admin.change_order import Change, ChangeOrder, PendingChange
 from miniserve.controller.admin.deploy_options import (
     RequestedOptions,
@@ -30,11 +31,11 @@ from miniserve.spec import AppSpec, Source
 class Deploys:
     """Has one async method for each kind of request. The private methods run in the mailbox."""
 
-    def __init__(self, controller: Controller, mailbox: Mailbox, builds: Builds) -> None:
+    def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
         self._cluster = controller.cluster
         self._mailbox = mailbox
-        self._builds = builds
+        self._builds = Builds(controller, mailbox)
         self._order = ChangeOrder()
 
     async def deploy(
@@ -48,11 +49,16 @@ class Deploys:
         dry_run: bool = False,
         elapsed_s: float = 0,
         is_client_gone: Callable[[], Awaitable[bool]] | None = None,
+        remove: Collection[str] = (),
+        folders: Sequence[str] = (),
+        on_stored: Callable[[], None] = lambda: None,
     ) -> DeployResult:
         """Build a config and store it. `prune` deletes the applications that it leaves out.
 
         With `spares_imperative`, it does not delete those from `serve.run`.
         `elapsed_s` is how long the client spent on this deploy before it sent the request.
+        The last three are for the instance's config file: applications to delete in any case,
+        the `folders` of `Builds.build`, and what else to do in the action that stores the deploy.
         """
         # A dry run claims no application, so no later change cancels it.
         claimed_apps = [] if dry_run else [app.name for app in config.applications]
@@ -64,9 +70,9 @@ class Deploys:
             spares_imperative=spares_imperative,
             sets_http_options=bool(config.http_options.model_fields_set),
         )
-        with self._order.pending(change) as pending:
+        with self._ending_uploads() as uploads, self._order.pending(change) as pending:
             with pending.build_scope:
-                built = await self._builds.build(config, sources)
+                built = await self._builds.build(config, sources, uploads, folders)
             pending.raise_if_overtaken()
             if is_client_gone and await is_client_gone():
                 raise MiniserveError("the client left during the build, so nothing was deployed.")
@@ -74,7 +80,8 @@ class Deploys:
                 spec.deploy_options = options.for_app(spec)
 
             def store() -> DeployResult:
-                result = self._store_deploy(built.specs, pending, dry_run=dry_run)
+                result = self._store_deploy(built.specs, pending, remove, dry_run=dry_run)
+                on_stored()
                 result["warnings"] += built.warnings
                 if built.added_files:
                     result["added_files"] = built.added_files
@@ -91,8 +98,25 @@ class Deploys:
         """Store specs that need no build, because `serve.run` has made them itself."""
         names = [spec.name for spec in specs]
         change = Change.requested("serve.run", names, elapsed_s, is_imperative=True)
-        with self._order.pending(change) as pending:
+        with self._ending_uploads() as uploads, self._order.pending(change) as pending:
+            for spec in specs:
+                uploads.update((spec.name, blob) for one in spec.deployments for blob in one.blobs)
             return await self._mailbox.ask(lambda: self._store_deploy(specs, pending))
+
+    async def build(self, config: ServeConfig, sources: dict[str, Source]) -> BuildResult:
+        """Build a config, and store nothing."""
+        with self._ending_uploads() as uploads:
+            return await self._builds.build(config, sources, uploads)
+
+    @contextlib.contextmanager
+    def _ending_uploads(self) -> Iterator[Uploads]:
+        """The block lists its request's uploads. Afterwards only a stored spec keeps them."""
+        uploads: Uploads = set()
+        try:
+            yield uploads
+        finally:
+            names = [name for _, name in uploads]
+            self._mailbox.tell(lambda: self._controller.registry.blobs.end_uploads(names))
 
     async def edit(
         self, kind: str, app_name: str, next_spec: Callable[[AppRecord], AppSpec]
@@ -150,7 +174,12 @@ class Deploys:
         await self._mailbox.ask(store)
 
     def _store_deploy(
-        self, built_specs: Sequence[AppSpec], pending: PendingChange, *, dry_run: bool = False
+        self,
+        built_specs: Sequence[AppSpec],
+        pending: PendingChange,
+        remove: Collection[str] = (),
+        *,
+        dry_run: bool = False,
     ) -> DeployResult:
         """Finalize and store the specs of a deploy, and delete what it prunes."""
         pending.raise_if_overtaken()
@@ -168,7 +197,8 @@ class Deploys:
         left_out = [
             name
             for name, app in self._controller.apps.items()
-            if name not in names and pending.change.prunes_kind(app.record.spec.config is None)
+            if name not in names
+            and (name in remove or pending.change.prunes_kind(app.record.spec.config is None))
         ]
         removed = [name for name in left_out if name not in pending.apps_changed_later]
         spared = [name for name in left_out if name in pending.apps_changed_later]

@@ -3,6 +3,7 @@
 The figures are copied from the controller on its loop, and then rendered in a thread.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -223,8 +224,10 @@ class _Page:
                 taken_names.update(names_on_page)
                 help_text = family["help"] or "Recorded by an application."
                 merged[name, kind] = Metric(name, help_text, kind)
-            for sample in family["samples"]:
-                merged[name, kind].add_sample(*sample)
+            for sample_name, labels, value in family["samples"]:
+                # A replica sends NaN and infinity as text, and one of an earlier release as null.
+                number = math.nan if value is None else float(value)
+                merged[name, kind].add_sample(sample_name, labels, number)
 
         clash_gauge = merged["miniserve_metric_clashes", "gauge"]
         for name, count in clashes.items():

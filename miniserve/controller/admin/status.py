@@ -49,7 +49,19 @@ def instance_status(controller: Controller) -> Json:
         "target_capacity": None,
         "proxies": _proxy_statuses(cluster),
         "nodes": {node_id: _node_status(node) for node_id, node in cluster.nodes.items()},
+        "pending_nodes": cluster.launch_obstacles,
+        "config_file": _config_file_status(cluster),
         "applications": {name: _app_status(cluster, app) for name, app in controller.apps.items()},
+    }
+
+
+def _config_file_status(cluster: Cluster) -> Json | None:
+    if cluster.settings.config_file is None:
+        return None
+    return {
+        "path": cluster.settings.config_file,
+        "is_pending": cluster.is_config_pending,
+        "error": cluster.config_error or None,
     }
 
 
@@ -91,6 +103,8 @@ def _node_status(node: ClusterNode) -> Json:
     return {
         "status": status,
         "type": record.type,
+        "release": record.release or None,
+        "is_outdated": node.is_outdated,
         "host": record.host,
         "pid": record.pid,
         "resources": record.resources,

@@ -44,7 +44,7 @@ from miniserve.policy import placement
 from miniserve.policy.rollout import Census
 from miniserve.policy.stop_order import MAX_WAIT_FOR_CALLS_S, scale_down_waits_for_calls
 from miniserve.spec import DeploymentSpec, digest
-from miniserve.wire.messages import CanarySplit, DeploymentLoad, ReplicaReport, Route
+from miniserve.wire.messages import CanarySplit, DeploymentKey, DeploymentLoad, ReplicaReport, Route
 
 # A replica that has not resumed within this time is taken to be exiting.
 _RESUME_TIMEOUT_S = 0.5
@@ -80,6 +80,8 @@ class Deployment:
         self.traffic = Traffic(cluster.now)
         self.totals = Totals()
         """Empty for a canary, whose calls count in the application's own deployment."""
+        self.called_keys: set[DeploymentKey] = set()
+        """The deployments that its replicas have been seen to call."""
 
         # The application sets these three in each pass, for its canary.
         self.split: CanarySplit | None = None
@@ -131,7 +133,7 @@ class Deployment:
     @property
     def is_at_rest(self) -> bool:
         """True if no deadline is pending, so `reconcile` can be skipped until the next event."""
-        if self.ejections:
+        if self.ejections or self.replicas.count("missing"):
             return False
         is_at_target = self.census == Census(ready=self.record.target)
         return is_at_target and self.is_settled and not self.is_retiring
@@ -186,14 +188,14 @@ class Deployment:
         self.replicas.take_over(canary.replicas)
         self.sick.may_have_blockage |= canary.sick.may_have_blockage
 
-    def retire(self, failure_reason: str | None = None) -> None:
+    def retire(self, failure_reason: str | None = None, since: float | None = None) -> None:
         """Stop queueing new calls, serve those that are queued, and then stop every replica.
 
         A new call that finds a free slot still runs. With a `failure_reason`, the queued calls
-        fail with that text.
+        fail with that text. The time to drain counts from `since`, or else from now.
         """
         if self.retiring_since is None:
-            self.retiring_since = self._cluster.now
+            self.retiring_since = since or self._cluster.now
         if failure_reason:
             self._failure_reason = failure_reason
 
@@ -241,12 +243,14 @@ class Deployment:
             case "running", "unhealthy":
                 self._on_crash(replica, "turned unhealthy", report.error)
                 self.replicas.on_worker_stops(replica)
-            case (_, "unhealthy") | ("starting" | "running" | "leaving", "stopping"):
+            case (_, "unhealthy") | ("starting" | "running" | "leaving" | "missing", "stopping"):
                 self.replicas.on_worker_stops(replica)
             case "draining", "starting" | "ready":
                 self._stop(replica)  # The first command was lost.
-            case "starting" | "resuming", "ready":
+            case "starting" | "resuming" | "missing", "ready":
                 self._on_ready(replica, report)
+            case "missing", "starting":
+                self.replicas.on_still_starting(replica)
         if report.state == "ready":
             self.sick.handle_report(replica, report)
 
@@ -259,6 +263,13 @@ class Deployment:
         elif replica.state == "starting" and error:
             self._on_failed_start(replica, error)
         self.replicas.on_exit(replica)
+
+    def handle_silence(self, replica: Replica) -> None:
+        """The replica's node has fallen silent."""
+        was_running = replica.state == "running"
+        self.replicas.on_node_silent(replica)
+        if was_running:
+            self._create_stand_in_if_needed(replica)
 
     def _on_ready(self, replica: Replica, report: ReplicaReport) -> None:
         record = self.record
@@ -296,6 +307,7 @@ class Deployment:
     def reconcile(self) -> None:
         """Make one pass toward the wanted count of up-to-date replicas, and publish the route."""
         self._end_waits()
+        self._give_up_missing_replicas()
         self.ejections.reconcile(may_replace=self.is_settled and not self.is_retiring)
         groups = self._group_replicas()
         if groups.ready and self.record.needs_trial:
@@ -313,6 +325,8 @@ class Deployment:
         to_stop += self.replicas.first_to_stop(groups.sick, moves.stop_sick, self.traffic)
         for replica in to_stop:
             self._stop(replica)
+        if not self.replicas.count("missing") and groups.census == Census(ready=count):
+            self.replicas.keep_substitutes()
         self._grow(moves.start, groups)
         self._place_replicas()
 
@@ -356,6 +370,16 @@ class Deployment:
             else:
                 self.replicas.drain(replica, self._drain_timeout_s())
 
+    def _give_up_missing_replicas(self) -> None:
+        """Forget those that would not be adopted. If their node returns, they are orphans."""
+        for replica in self.replicas.in_state("missing"):
+            is_outdated = not self._is_up_to_date(replica)
+            is_outdated = is_outdated or not self.reconfiguring.has_wanted_user_config(replica)
+            is_replaced = is_outdated and self.replicas.count("running") > 0
+            is_unwanted = is_replaced or self._has_stopped_serving
+            if is_unwanted and replica.id not in self.traffic.awaited_s():
+                self.replicas.on_exit(replica)
+
     def _waits_for_calls(self, replica: Replica) -> bool:
         """True if only the autoscaler stops the replica, and a caller waits. See scale_down.py."""
         is_only_surplus = (
@@ -384,6 +408,8 @@ class Deployment:
         groups = ReplicaGroups()
         for replica in self.replicas:
             state = replica.state
+            if state == "missing":
+                continue
             is_stopping = state in ("leaving", "draining")
             if not self._is_up_to_date(replica):
                 group = groups.stopping_old if is_stopping else groups.old
@@ -458,11 +484,14 @@ class Deployment:
                 return
 
     def _describe_shortage(self, spec: DeploymentSpec) -> str:
-        return placement.shortage(
+        shortage = placement.shortage(
             self.replicas.demand(spec),
             self._cluster.open_capacities(),
             spec.config.max_replicas_per_node,
         )
+        for node_id, obstacle in self._cluster.launch_obstacles.items():
+            return f"{shortage.rstrip('.')}. Node {node_id} has not joined: {obstacle}"
+        return shortage
 
     def _record_progress(self, census: Census, count: int) -> None:
         self.census = census
@@ -488,6 +517,7 @@ class Deployment:
             max_ongoing_requests=self.spec.max_ongoing_requests,
             max_queued_requests=self.spec.config.max_queued_requests,
             max_queued_bytes=self._cluster.http_options.max_queued_bytes,
+            drain_timeout_s=self.spec.config.graceful_shutdown_timeout_s,
             max_wait_s=self.spec.config.max_wait_s,
             unavailable=unavailable,
             is_closing=self.is_retiring,

@@ -22,6 +22,10 @@ If the target rises again meanwhile, taking a replica back is faster than starti
 replica simply returns to the route. A draining one may have begun to exit, so it is `resuming`
 until its worker reports it ready again.
 
+When a node falls silent, all its replicas are `missing`. They count for nothing, so others are
+started in their place, and they get calls only if no replica is running. If the worker returns
+within the node's grace period, its report says which state each replica has.
+
 The diagram leaves out the shortcuts. A replica that is in no route needs no ack, so STOP takes it
 straight to `draining`. A worker can also stop a replica by itself, and a process can exit at any
 time. `TRANSITIONS` is complete.
@@ -57,6 +61,10 @@ class ReplicaEvent(Enum):
     """The controller wants a stopping replica to serve again."""
     WORKER_STOPS = auto()
     """The worker is stopping the replica by itself, for example after failed health checks."""
+    NODE_SILENT = auto()
+    """The replica's worker has stopped sending heartbeats."""
+    STILL_STARTING = auto()
+    """The worker has returned, and reported that the replica is starting."""
     EXITED = auto()
     """The process ended, or its node was lost."""
 
@@ -67,22 +75,31 @@ TRANSITIONS: dict[tuple[ReplicaState, ReplicaEvent], NextState] = {
     ("starting", ReplicaEvent.READY): "running",
     ("starting", ReplicaEvent.STOP): "draining",
     ("starting", ReplicaEvent.WORKER_STOPS): "draining",
+    ("starting", ReplicaEvent.NODE_SILENT): "missing",
     ("starting", ReplicaEvent.EXITED): GONE,
     ("running", ReplicaEvent.STOP): "leaving",
     ("running", ReplicaEvent.WORKER_STOPS): "draining",
+    ("running", ReplicaEvent.NODE_SILENT): "missing",
     ("running", ReplicaEvent.EXITED): GONE,
     ("leaving", ReplicaEvent.UNROUTED): "draining",
     ("leaving", ReplicaEvent.RESUME): "running",
     ("leaving", ReplicaEvent.WORKER_STOPS): "draining",
+    ("leaving", ReplicaEvent.NODE_SILENT): "missing",
     ("leaving", ReplicaEvent.EXITED): GONE,
     ("draining", ReplicaEvent.STOP): "draining",  # The command was lost, and is sent again.
     ("draining", ReplicaEvent.RESUME): "resuming",
     ("draining", ReplicaEvent.WORKER_STOPS): "draining",
+    ("draining", ReplicaEvent.NODE_SILENT): "missing",
     ("draining", ReplicaEvent.EXITED): GONE,
     ("resuming", ReplicaEvent.READY): "running",
     ("resuming", ReplicaEvent.STOP): "draining",
     ("resuming", ReplicaEvent.WORKER_STOPS): "draining",
+    ("resuming", ReplicaEvent.NODE_SILENT): "missing",
     ("resuming", ReplicaEvent.EXITED): GONE,
+    ("missing", ReplicaEvent.READY): "running",
+    ("missing", ReplicaEvent.STILL_STARTING): "starting",
+    ("missing", ReplicaEvent.WORKER_STOPS): "draining",
+    ("missing", ReplicaEvent.EXITED): GONE,
 }
 
 

@@ -26,7 +26,7 @@ _KIND_BY_SICKNESS: dict[SicknessCause, ProblemKind] = {
     "ejected": "ejected",
     "memory": "over memory",
 }
-_TIMED_OUT = "408"
+_TIMEOUT_STATUSES = ("408", "504")
 
 
 class Problem(NamedTuple):
@@ -67,7 +67,8 @@ class Problems:
     # From the calls
 
     def handle_load(self, load: DeploymentLoad) -> None:
-        timeouts_in_queue = min(load.statuses.get(_TIMED_OUT, 0), load.abandoned)
+        timeouts = sum(load.statuses.get(status, 0) for status in _TIMEOUT_STATUSES)
+        timeouts_in_queue = min(timeouts, load.abandoned)
         outcomes = Outcomes(
             ended=sum(load.statuses.values()),
             failed=max(0, count_errors(load.statuses) - load.shed - timeouts_in_queue),

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from miniserve.controller import stored_times
+from miniserve.controller.blobs import BlobCollector
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import AppRecord, DeploymentRecord, Replica
-from miniserve.controller.rollout import warmth
+from miniserve.controller.rollout import readiness, warmth
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.cut_off_calls import CutOffCalls
 from miniserve.controller.rollout.deployment import Deployment
@@ -20,7 +22,7 @@ from miniserve.controller.rollout.prefixes import assign_prefixes
 from miniserve.controller.rollout.restore import restore_application
 from miniserve.controller.rollout.scale_down import give_way_to
 from miniserve.spec import AppSpec, DeploymentSpec
-from miniserve.wire.messages import DeploymentKey, Preview
+from miniserve.wire.messages import DeploymentKey, Directory, Preview
 
 T = TypeVar("T")
 
@@ -32,6 +34,7 @@ class AppRegistry:
         self.apps = _restore_applications(cluster)
         self._cluster = cluster
         self.cut_off_calls = CutOffCalls(cluster)
+        self.blobs = BlobCollector(cluster.store, self._blobs_in_use, cluster.now)
 
     # Looking up
 
@@ -94,7 +97,7 @@ class AppRegistry:
             self._begin_change(record, f"deploying {record.spec.version}")
         for record in deleted:
             self._begin_change(record, "deleting")
-        cluster.store.keep_only_blobs(self._blobs_in_use())
+        self.blobs.collect_soon()
 
     def _begin_change(self, record: AppRecord, message: str) -> None:
         name = record.spec.name
@@ -105,7 +108,7 @@ class AppRegistry:
 
     def _blobs_in_use(self) -> set[str]:
         """The blobs of every spec that runs, or that a rollback could return to."""
-        specs = [deployment.spec for deployment in self.deployments()]
+        specs = [revision.spec for one in self.deployments() for revision in one.revisions]
         for app in self.apps.values():
             record = app.record
             app_specs = [record.spec, record.stable, record.previous_stable]
@@ -130,6 +133,7 @@ class AppRegistry:
                 del self.apps[app.name]
                 self._cluster.store.delete(app.record)
                 self._cluster.record_event("deploy", "deleted", app=app.name)
+                self.blobs.collect_soon()
 
     def keep_templates(self) -> None:
         """Tell each node how long its templates may stay, where that has changed."""
@@ -166,6 +170,23 @@ class AppRegistry:
                 prefixes[prefix] = (spec.name, spec.ingress)
         return prefixes
 
+    def directory(self) -> Directory:
+        directory = Directory()
+        for name, app in self.apps.items():
+            spec = app.record.spec
+            directory.ingresses[name] = spec.ingress
+            wanted = [deployment.name for deployment in spec.deployments]
+            directory.deployments[name] = list(dict.fromkeys([*wanted, *app.deployments]))
+        return directory
+
+    def unready_apps(self) -> list[str]:
+        """The applications that should answer HTTP, and cannot."""
+        return [
+            name
+            for name, app in self.apps.items()
+            if app.serving_spec and app.serving_spec.route_prefix and not readiness.is_ready(app)
+        ]
+
     def previews(self) -> dict[str, Preview]:
         """The versions that wait for their checks, by the secret in their paths."""
         previews = {}
@@ -184,12 +205,17 @@ class AppRegistry:
 def _restore_applications(cluster: Cluster) -> dict[str, Application]:
     deployments: defaultdict[str, list[DeploymentRecord]] = defaultdict(list)
     for deployment in cluster.store.load(DeploymentRecord):
+        stored_times.align_deployment(deployment)
         deployments[deployment.app].append(deployment)
     replicas: defaultdict[str, list[Replica]] = defaultdict(list)
     for replica in cluster.store.load(Replica):
+        stored_times.align_replica(replica, cluster.clock_shift_s, cluster.now)
+        cluster.store.put(replica)
         replicas[replica.app].append(replica)
     apps = {}
     for record in cluster.store.load(AppRecord):
+        stored_times.align_app(record, cluster.clock_shift_s, cluster.now)
+        cluster.store.put(record)
         name = record.spec.name
         apps[name] = restore_application(cluster, record, deployments[name], replicas[name])
     return apps

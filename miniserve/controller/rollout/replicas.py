@@ -129,6 +129,7 @@ class ReplicaSet:
                 is_sick=replica.sickness is not None,
                 is_out_of_service=replica.is_out_of_service,
                 awaited_s=awaited_s.get(replica.id),
+                is_substitute=replica.is_substitute,
             )
             for replica in replicas
         ]
@@ -148,6 +149,7 @@ class ReplicaSet:
             callees=revision.spec.callees,
             is_stand_in=is_stand_in,
             is_canary=self._record.canary_id != messages.NO_CANARY,
+            is_substitute=self.count("missing") > 0,
         )
         self.add(replica)
 
@@ -215,10 +217,10 @@ class ReplicaSet:
         return True
 
     def on_ready(self, replica: Replica, report: ReplicaReport) -> None:
+        if not replica.socket:  # A replica that resumes or returns keeps its place in the order.
+            replica.ready_order = self._cluster.next_sequence()
         replica.socket = report.socket
         replica.port = report.port
-        if replica.state == "starting":  # A replica that resumes keeps its place in the order.
-            replica.ready_order = self._cluster.next_sequence()
         self._transition(replica, ReplicaEvent.READY)
 
     def configure(self, replica: Replica, config: ReplicaConfig, config_id: str) -> None:
@@ -262,6 +264,22 @@ class ReplicaSet:
         replica.can_resume = False
         self._transition(replica, ReplicaEvent.WORKER_STOPS)
 
+    def on_node_silent(self, replica: Replica) -> None:
+        replica.was_running = replica.state == "running"
+        replica.can_resume = False
+        self.pending_configs.pop(replica.id, None)
+        self._transition(replica, ReplicaEvent.NODE_SILENT)
+
+    def on_still_starting(self, replica: Replica) -> None:
+        self._transition(replica, ReplicaEvent.STILL_STARTING)
+
+    def keep_substitutes(self) -> None:
+        """Make the substitutes ordinary replicas. Call this once none can be surplus any more."""
+        for replica in self:
+            if replica.is_substitute:
+                replica.is_substitute = False
+                self._cluster.store.put(replica)
+
     def on_exit(self, replica: Replica) -> None:
         self._transition(replica, ReplicaEvent.EXITED)
 
@@ -274,7 +292,7 @@ class ReplicaSet:
         if state == GONE:
             self._remove(replica)
             return
-        if "running" in (replica.state, state):
+        if {"running", "missing"} & {replica.state, state}:
             self._route.on_replicas_changed()
         self._revisions.of(replica).set_state(replica, state)
         replica.since = self._cluster.now

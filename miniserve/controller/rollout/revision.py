@@ -57,14 +57,18 @@ class Revision:
         replica.state = state
 
     def add_endpoint(self, replica: Replica, host: str) -> None:
-        self.endpoints[replica.id] = Endpoint(
-            replica_id=replica.id,
-            node_id=replica.node_id,
-            socket=replica.socket,
-            host=host,
-            port=replica.port,
-            version=self.version,
-        )
+        self.endpoints[replica.id] = endpoint_of(replica, host)
+
+
+def endpoint_of(replica: Replica, host: str) -> Endpoint:
+    return Endpoint(
+        replica_id=replica.id,
+        node_id=replica.node_id,
+        socket=replica.socket,
+        host=host,
+        port=replica.port,
+        version=replica.version,
+    )
 
 
 class Revisions:

@@ -1,10 +1,11 @@
 """Publishing one deployment's route, and knowing when the routers have acted on it."""
 
+from collections.abc import Iterable
 from operator import attrgetter
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica, ReplicaState
-from miniserve.controller.rollout.revision import Revisions
+from miniserve.controller.rollout.revision import Revisions, endpoint_of
 from miniserve.wire.messages import Endpoint, Route
 
 # A replica in one of these states gets no new calls, but it may still be answering earlier ones.
@@ -46,12 +47,17 @@ class RoutePublisher:
             return
         self._have_replicas_changed = False
         self._limits = limits
-        stopping = self._stopping_replicas()
+        stopping = self._replicas_in(_STOPPING_STATES)
+        missing = self._replicas_in(["missing"])
         routed, passed_over = self._split_running_replicas()
+        if not routed:  # Perhaps only their worker is paused. The routers find that out.
+            routed = [replica for replica in missing if replica.was_running]
+        passed_over += [replica for replica in missing if replica not in routed]
         route = limits.model_copy(
             update={
                 "replicas": [self._endpoint(replica) for replica in routed],
                 "draining": [replica.id for replica in stopping + passed_over],
+                "missing": [replica.id for replica in missing],
             }
         )
         self._published_seq = self._cluster.routers.publish(route, self._cluster.now)
@@ -62,9 +68,7 @@ class RoutePublisher:
 
     def _split_running_replicas(self) -> tuple[list[Replica], list[Replica]]:
         """The running replicas that get new calls, oldest first, and those that get none."""
-        running: list[Replica] = []
-        for revision in self._revisions:
-            running += revision.in_state("running")
+        running = self._replicas_in(["running"])
         running.sort(key=attrgetter("ready_order"))
         in_service = [replica for replica in running if not replica.is_out_of_service]
         if not in_service:
@@ -72,14 +76,16 @@ class RoutePublisher:
         return in_service, [replica for replica in running if replica.is_out_of_service]
 
     def _endpoint(self, replica: Replica) -> Endpoint:
+        if replica.state == "missing":
+            return endpoint_of(replica, self._cluster.nodes[replica.node_id].record.host)
         return self._revisions.of(replica).endpoints[replica.id]
 
-    def _stopping_replicas(self) -> list[Replica]:
-        stopping: list[Replica] = []
+    def _replicas_in(self, states: Iterable[ReplicaState]) -> list[Replica]:
+        replicas: list[Replica] = []
         for revision in self._revisions:
-            for state in _STOPPING_STATES:
-                stopping += revision.in_state(state)
-        return stopping
+            for state in states:
+                replicas += revision.in_state(state)
+        return replicas
 
     def _is_acked(self, seq: int) -> bool:
         return self._cluster.routers.have_acked(seq, self._cluster.now)

@@ -154,6 +154,8 @@ class Sequencer:
 
     def _is_still_needed(self, name: str) -> bool:
         """True if a rollback would want the deployment back, or if a replica may still call it."""
+        if self._cluster.is_finishing_requests:
+            return True
         if not self._cluster.is_closing and _find_deployment(self.record.stable_in_update, name):
             return True
         for deployment in self.all_deployments:

@@ -145,6 +145,7 @@ clusterDNS: [$NODE_IP]
 clusterDomain: cluster.local
 resolvConf: ""
 failSwapOn: false
+syncFrequency: 3s
 protectKernelDefaults: true
 evictionHard: {memory.available: 100Mi}
 imageGCHighThresholdPercent: 100
@@ -163,7 +164,7 @@ apiVersion: v1
 kind: PersistentVolume
 metadata: {name: volume}
 spec:
-  capacity: {storage: 1Gi}
+  capacity: {storage: 20Gi}
   accessModes: [ReadWriteOnce]
   local: {path: $work/volume}
   nodeAffinity:

@@ -19,8 +19,11 @@ import miniserve
 PAUSE, MINISERVE = "localhost/pause:test", "localhost/miniserve:test"
 
 
-def build(tools: Path, folder: Path) -> list[Path]:
-    """Write both archives. Like the Dockerfile's, miniserve's has only the `kubernetes` extra."""
+def build(tools: Path, folder: Path, apps: dict[str, dict[str, str]]) -> list[Path]:
+    """Write the archives. Like the Dockerfile's, miniserve's has only the `kubernetes` extra.
+
+    `apps` has more images by their tags, each with the texts of the files that it adds.
+    """
     busybox = next(tools.glob("**/bin/busybox"))
     wait = ["/bin/sh", "-c", "trap exit TERM; while :; do /bin/sleep 999 & wait; done"]
     shell = {"bin/sh": busybox, "bin/sleep": busybox}
@@ -29,10 +32,15 @@ def build(tools: Path, folder: Path) -> list[Path]:
     files["usr/local/bin/miniserve"] = b'#!/bin/sh\nexec python -m miniserve "$@"\n'
     environment = ["PATH=/usr/local/bin:/bin", "PYTHONHOME=/usr/local", "PYTHONPATH=/opt/packages"]
     environment += ["LD_LIBRARY_PATH=/usr/local/lib", "PYTHONUNBUFFERED=1"]
-    return [
-        write(folder / "pause.tar", PAUSE, shell, {"Entrypoint": wait}),
-        write(folder / "miniserve.tar", MINISERVE, files, {"Env": environment}),
+    archives = [
+        write(folder / "pause.tar", PAUSE, [layer_of(shell)], {"Entrypoint": wait}),
+        write(folder / "miniserve.tar", MINISERVE, [base := layer_of(files)], {"Env": environment}),
     ]
+    for number, (tag, texts) in enumerate(apps.items()):
+        layers = [base, layer_of({name: text.encode() for name, text in texts.items()})]
+        settings = {"Env": environment, "WorkingDir": "/app"}
+        archives.append(write(folder / f"app-{number}.tar", tag, layers, settings))
+    return archives
 
 
 def is_binary(name):
@@ -71,7 +79,7 @@ def shared_libraries(binaries):
     return files | {path[1:]: Path(path) for path in loaders}
 
 
-def write(archive, tag, files, settings):
+def layer_of(files):
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
         folders = {str(parent) for name in files for parent in Path(name).parents} - {"."}
@@ -85,18 +93,24 @@ def write(archive, tag, files, settings):
                 add(tar, name, source.read_bytes(), int(source.stat().st_mtime))
             else:
                 add(tar, name, source)
+    return layer.getvalue()
+
+
+def write(archive, tag, layers, settings):
     config = {
         "os": "linux",
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "config": settings,
         "rootfs": {
             "type": "layers",
-            "diff_ids": [f"sha256:{hashlib.sha256(layer.getbuffer()).hexdigest()}"],
+            "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}" for layer in layers],
         },
     }
-    manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]
+    names = [f"layer-{number}.tar" for number in range(len(layers))]
+    manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": names}]
     with tarfile.open(archive, "w") as tar:
-        add(tar, "layer.tar", layer.getvalue())
+        for name, layer in zip(names, layers, strict=True):
+            add(tar, name, layer)
         add(tar, "config.json", json.dumps(config).encode())
         add(tar, "manifest.json", json.dumps(manifest).encode())
     return archive

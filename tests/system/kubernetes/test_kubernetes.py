@@ -11,6 +11,7 @@ import ctypes
 import http.client
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -70,6 +71,55 @@ app = Pod.bind()
 """
 
 
+COMPOSED = """\
+import asyncio
+
+import library
+import miniserve as serve
+
+assert library.VERSION == {version}, "this code has reached a pod with another image"
+
+
+@serve.deployment(ray_actor_options={{"num_cpus": 0.25}})
+class Model:
+    def reconfigure(self, config):
+        self.word = config["word"]
+
+    async def __call__(self):
+        await asyncio.sleep(0.05)
+        return f"{{self.word}} {version}"
+
+
+@serve.deployment(ray_actor_options={{"num_cpus": 0.25}})
+class Front:
+    def __init__(self, model):
+        self.model = model
+        assert "default" in serve.status().applications
+
+    async def __call__(self):
+        assert serve.get_app_handle("default").deployment_name == "Front"
+        return await self.model.remote()
+
+
+app = Front.bind(Model.bind())
+"""
+# Each image has its own code, and an installed library that only that code works with.
+APP_IMAGES = {
+    f"localhost/app:{version}": {
+        "app/main.py": COMPOSED.format(version=version),
+        "usr/local/lib/python{}.{}/site-packages/library.py".format(*sys.version_info): (
+            f"VERSION = {version}"
+        ),
+    }
+    for version in (1, 2)
+}
+SERVE = """\
+applications:
+  - import_path: main:app
+    deployments: [{{name: Model, user_config: {{word: {word}}}}}]
+"""
+
+
 def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
     assert done.returncode == 0, f"{command}:\n{done.stdout}{done.stderr}"
@@ -82,6 +132,12 @@ def kubectl(*arguments, **options):
 
 def miniserve(*arguments):
     return run(sys.executable, "-m", "miniserve", *arguments)
+
+
+def run_anyway(*arguments):
+    """The output of a command that may fail, as while the head restarts."""
+    command = [sys.executable, "-m", "miniserve", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180).stdout
 
 
 def until(condition, what):
@@ -109,27 +165,41 @@ def service_ip(name):
     return kubectl("get", "service", name, "-o", "jsonpath={.spec.clusterIP}")
 
 
+def log_in(monkeypatch):
+    """Take the token from the Secret, and return the flag by which commands reach the head."""
+    token = kubectl("get", "secret", "miniserve", "-o", "jsonpath={.data.token}")
+    monkeypatch.setenv("MINISERVE_TOKEN", base64.b64decode(token).decode())
+    return f"--address={service_ip('miniserve-head')}:8265"
+
+
 def ask(host):
     """The pod that answered, or else what went wrong."""
+    with closing(http.client.HTTPConnection(host, 8000, timeout=60)) as connection:
+        return ask_on(connection)
+
+
+def ask_on(connection):
     try:
-        with closing(http.client.HTTPConnection(host, 8000, timeout=60)) as connection:
-            connection.request("GET", "/")
-            response = connection.getresponse()
-            body = response.read().decode()
-            return body if response.status == 200 else f"failed: {response.status} {body}"
+        connection.request("GET", "/")
+        response = connection.getresponse()
+        body = response.read().decode()
+        return body if response.status == 200 else f"failed: {response.status} {body}"
     except (OSError, http.client.HTTPException) as error:
+        connection.close()
         return f"failed: {error!r}"
 
 
 @contextmanager
 def load(host):
+    """Half of the clients keep their connections open."""
     answers, stop = [], threading.Event()
 
-    def client():
-        while not stop.wait(0.01):
-            answers.append(ask(host))
+    def client(keeps_connection):
+        with closing(http.client.HTTPConnection(host, 8000, timeout=60)) as connection:
+            while not stop.wait(0.01):
+                answers.append(ask_on(connection) if keeps_connection else ask(host))
 
-    clients = [threading.Thread(target=client) for _ in range(8)]
+    clients = [threading.Thread(target=client, args=[number % 2]) for number in range(8)]
     for thread in clients:
         thread.start()
     try:
@@ -158,7 +228,7 @@ def network(namespace):
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
     assert (TOOLS / "bin/kubelet").exists(), f"first run: {SCRIPT} install {TOOLS}"
-    work, archives = tmp_path / "cluster", images.build(TOOLS, tmp_path)
+    work, archives = tmp_path / "cluster", images.build(TOOLS, tmp_path, APP_IMAGES)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KUBECONFIG", str(work / "kubeconfig"))
     monkeypatch.setenv("KUBECACHEDIR", str(work / "cache"))
@@ -170,6 +240,10 @@ def cluster(tmp_path, monkeypatch):
         for archive in archives:
             archive.unlink()
         with network(work / "net"):
+            kubectl("create", "namespace", "serving")
+            kubectl(
+                "label", "namespace", "serving", "pod-security.kubernetes.io/enforce=restricted"
+            )
             yield
             # pytest shows these if the test failed.
             print(kubectl("get", "pods,events"))
@@ -185,8 +259,6 @@ def test_the_manifests_scale_with_load_and_outlive_deleted_pods(cluster, monkeyp
     Path("cluster.yaml").write_text(CLUSTER)
     Path("app").mkdir()
     Path("app/pod.py").write_text(APP)
-    kubectl("create", "namespace", "serving")
-    kubectl("label", "namespace", "serving", "pod-security.kubernetes.io/enforce=restricted")
     manifests = miniserve("manifests", "cluster.yaml")
     kubectl("apply", "-f", "-", input=manifests)
     until(lambda: pods("head") == {"miniserve-head-0": True}, "the head is ready")
@@ -194,9 +266,7 @@ def test_the_manifests_scale_with_load_and_outlive_deleted_pods(cluster, monkeyp
     with pytest.raises(AssertionError, match="forbidden"):
         kubectl("get", "secrets", "--as=system:serviceaccount:serving:miniserve-head")
 
-    token = kubectl("get", "secret", "miniserve", "-o", "jsonpath={.data.token}")
-    monkeypatch.setenv("MINISERVE_TOKEN", base64.b64decode(token).decode())
-    address, front = f"--address={service_ip('miniserve-head')}:8265", service_ip("miniserve")
+    address, front = log_in(monkeypatch), service_ip("miniserve")
     miniserve("deploy", "app/pod.py:app", address)
     assert [ask(front)] == list(pods("worker"))
 
@@ -228,3 +298,45 @@ def test_the_manifests_scale_with_load_and_outlive_deleted_pods(cluster, monkeyp
 
     kubectl("delete", "-f", "-", input=manifests)
     until(lambda: not pods("worker"), "the workers have gone with the manifests")
+
+
+def test_kubectl_apply_alone_deploys_and_updates_an_app_and_fails_no_request(cluster, monkeypatch):
+    def apply(word, version, more=""):
+        Path("cluster.yaml").write_text(CLUSTER + more)
+        Path("serve.yaml").write_text(SERVE.format(word=word))
+        command = ["manifests", "cluster.yaml", "--config=serve.yaml"]
+        kubectl("apply", "-f", "-", input=miniserve(*command, f"--image=localhost/app:{version}"))
+
+    def worker_images():
+        selector = "--selector=app.kubernetes.io/component=worker"
+        return kubectl("get", "pods", selector, "-o", "jsonpath={..spec..image}").split()
+
+    apply("hello", 1)
+    front = service_ip("miniserve")
+    until(lambda: list(pods("worker").values()) == [True, True], "both deployments serve")
+    until(lambda: ask(front) == "hello 1", "the Service reaches them")
+    with load(front) as answers:
+        apply("bye", 1)
+        until(lambda: set(answers[-30:]) == {"bye 1"}, "the new config serves")
+        apply("bye", 2)
+        until(lambda: set(answers[-30:]) == {"bye 2"}, "the new image serves")
+        until(lambda: worker_images() == ["localhost/app:2"] * 2, "the old pods have gone")
+
+        until(lambda: all((pods("head") | pods("worker")).values()), "every pod is ready")
+        evicted = min(pods("worker"))
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": evicted}}
+        path = f"/api/v1/namespaces/serving/pods/{evicted}/eviction"
+        kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+        until(lambda: evicted not in pods("worker"), "the budget has let a pod be evicted")
+    assert not Counter(answer for answer in answers if answer.startswith("failed"))
+    print(f"{len(answers)} requests")
+
+    address = log_in(monkeypatch)
+    events = miniserve("events", address)
+    print(events)
+    assert "failed to start" not in events
+    steps = re.findall(r"(draining|removing) node \S+ it (?:is outdated|has drained)", events)
+    assert steps[:4] == ["draining", "removing", "draining", "removing"]
+
+    apply("bye", 2, "  big: {resources: {CPU: 64}, min_nodes: 1, max_nodes: 1}\n")
+    until(lambda: "Insufficient cpu" in run_anyway("status", address), "a pending pod says why")

@@ -1,0 +1,1 @@
+"""What an instance must survive in a year under a service manager."""

@@ -1,0 +1,17 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+
+@pytest.fixture
+def background():
+    """Runs a function in a thread. The test's end does not wait for a request that hangs."""
+    pool = ThreadPoolExecutor(8)
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def empty_head(instance):
+    """A head that has no room for a replica with a CPU."""
+    return instance.start("--resources", '{"CPU": 0}')
