@@ -68,6 +68,8 @@ class ControllerLink:
         self._is_connected = asyncio.Event()
         self._events: asyncio.Queue[str] = asyncio.Queue(_MAX_QUEUED_EVENTS)
         self._controller_answers_pings = False
+        self._is_head_name_unknown = False
+        """On Kubernetes, that shows that the instance's manifests have been deleted."""
         self._silent_s = 0.0
         """While the node is leaving: the time since the last message, or since the link closed."""
 
@@ -118,7 +120,7 @@ class ControllerLink:
             # Its own worker replaces a hung controller first.
             patience_s += 1.5 * settings.hang_timeout_s
         is_pod = settings.node_type is not None and settings.exit_with is None
-        if is_pod and self._replicas:
+        if is_pod and self._replicas and not self._is_head_name_unknown:
             # The head's pod may be evicted together with this one, and returns soon.
             patience_s = max(patience_s, settings.drain_timeout_s / 2)
         return patience_s
@@ -142,10 +144,13 @@ class ControllerLink:
     def _handle_message(self, channel: Channel, message: Message) -> None:
         self._silent_s = 0
         if isinstance(message, Welcome):
+            self._is_head_name_unknown = False
             self._controller_answers_pings = message.answers_pings
         self._on_message(channel, message)
 
     def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
+        is_lookup_error = isinstance(error, socket.gaierror)
+        self._is_head_name_unknown = is_lookup_error and error.args[0] == socket.EAI_NONAME
         head = self._settings.join
         is_final = isinstance(error, LinkRefusedError) or outage_s > _JOIN_TIMEOUT_S
         if head and is_final and not self._state.has_joined:

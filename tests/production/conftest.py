@@ -1,5 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import tempfile
+from pathlib import Path
+
 import pytest
 
 
@@ -15,3 +18,10 @@ def background():
 def empty_head(instance):
     """A head that has no room for a replica with a CPU."""
     return instance.start("--resources", '{"CPU": 0}')
+
+
+@pytest.fixture
+def short_folder():
+    """An empty folder whose path leaves room for the name of a Unix socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)

@@ -121,11 +121,10 @@ def test_a_foreground_run_survives_the_loss_of_its_folder_with_its_store(instanc
 
 
 @pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd-tmpfiles")
-def test_systemd_tmpfiles_leaves_the_temporary_folder_alone(instance, tmp_path_factory):
-    temporary = tmp_path_factory.mktemp("t")
+def test_systemd_tmpfiles_leaves_the_temporary_folder_alone(short_folder, instance):
+    temporary = short_folder
     head = instance.start(env={"TMPDIR": str(temporary)})
-    if folder_of(head).parent != temporary:
-        pytest.skip("the folder for tests has too long a path")
+    assert folder_of(head).parent == temporary
     deploy_working_dir(head)
     (temporary / "other").touch()
     rule = f"d {temporary} - - - 0\n"

@@ -140,10 +140,10 @@ def run_anyway(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=180).stdout
 
 
-def until(condition, what):
+def until(condition, what, timeout_s=120):
     start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() - start < 120, f"timed out waiting until {what}"
+        assert time.monotonic() - start < timeout_s, f"timed out waiting until {what}"
         time.sleep(0.5)
     print(f"{time.monotonic() - start:5.1f} s until {what}")
     return value
@@ -297,7 +297,8 @@ def test_the_manifests_scale_with_load_and_outlive_deleted_pods(cluster, monkeyp
     assert [ask(front)] == list(pods("worker"))
 
     kubectl("delete", "-f", "-", input=manifests)
-    until(lambda: not pods("worker"), "the workers have gone with the manifests")
+    # A worker that waited for the head to return would take a minute.
+    until(lambda: not pods("worker"), "the workers have gone with the manifests", timeout_s=50)
 
 
 def test_kubectl_apply_alone_deploys_and_updates_an_app_and_fails_no_request(cluster, monkeypatch):
