@@ -24,6 +24,7 @@ _DEFINED_IN = {
     "Deployment": "miniserve.app.deployment",
     "HTTPOptions": "miniserve.config",
     "RunTarget": "miniserve.api.describe",
+    "TracingConfig": "miniserve.config",
     "batch": "miniserve.api.batch",
     "delete": "miniserve.api.run",
     "deployment": "miniserve.api.deployment",
@@ -31,6 +32,7 @@ _DEFINED_IN = {
     "get_deployment_handle": "miniserve.api.handles",
     "get_multiplexed_model_id": "miniserve.api.multiplex",
     "get_replica_context": "miniserve._context",
+    "get_trace_context": "miniserve._context",
     "ingress": "miniserve.api.ingress",
     "multiplexed": "miniserve.api.multiplex",
     "run": "miniserve.api.run",
@@ -43,7 +45,7 @@ _SUBMODULES = ("config", "exceptions", "handle", "metrics", "schema", "testing")
 
 if TYPE_CHECKING:
     from miniserve import config, exceptions, handle, metrics, schema, testing
-    from miniserve._context import get_replica_context
+    from miniserve._context import get_replica_context, get_trace_context
     from miniserve.api.batch import batch
     from miniserve.api.deployment import deployment
     from miniserve.api.describe import RunTarget
@@ -53,7 +55,7 @@ if TYPE_CHECKING:
     from miniserve.api.run import delete, run, run_many, shutdown, start
     from miniserve.api.status import status
     from miniserve.app.deployment import Application, Deployment
-    from miniserve.config import HTTPOptions
+    from miniserve.config import HTTPOptions, TracingConfig
 else:
 
     def __getattr__(name: str) -> Any:
@@ -92,6 +94,7 @@ __all__ = [
     "Deployment",
     "HTTPOptions",
     "RunTarget",
+    "TracingConfig",
     "batch",
     "config",
     "delete",
@@ -101,6 +104,7 @@ __all__ = [
     "get_deployment_handle",
     "get_multiplexed_model_id",
     "get_replica_context",
+    "get_trace_context",
     "handle",
     "ingress",
     "metrics",

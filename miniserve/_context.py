@@ -4,10 +4,12 @@ The replica writes this state. Handles, batching, multiplexing and metrics read 
 none of them imports the replica. In any other process, the values keep their defaults.
 """
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from miniserve._unsupported import ADVICE, refusal
 from miniserve.exceptions import MiniserveError
@@ -39,6 +41,28 @@ class RequestContext(NamedTuple):
     """
     priority: int = 0
     """As in `config/priority.py`, where 0 is normal."""
+    steps: list[Any] | None = None
+    """Its handle calls and batches that have ended. See `wire/timings.py`."""
+    batched_ids: Sequence[str] = ()
+    """In a batch, which has no request id of its own: the ids of its callers."""
+
+
+class Span(Protocol):
+    def end(self, call: Any) -> None:
+        """Record the outcome and the queue wait of a `Call` that has been answered."""
+
+
+class Tracer(Protocol):
+    """What the core needs of `tracing/`, which it imports only if tracing is on."""
+
+    def begin_request(self, request: Any, app: str, deployment: str, route: str) -> Span: ...
+
+    def begin_handle_call(self, call: Any, app: str, deployment: str, method: str) -> Span: ...
+
+    def current_context(self) -> Any: ...
+
+    def batch_span(self, function: str, callers: list[Any]) -> AbstractContextManager[object]:
+        """`callers` has the `current_context` of each call."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +115,9 @@ is_unpickling = False
 was_context_missed = False
 """True once code has asked for the replica's context in vain, as it would in a builder."""
 
+tracer: Tracer | None = None
+"""Set in a proxy or a replica if tracing is on."""
+
 # A replica sets these four as it starts.
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None
@@ -114,3 +141,15 @@ def get_replica_context() -> ReplicaContext:
         was_context_missed = True
         raise MiniserveError("get_replica_context() works only inside a deployment.")
     return replica
+
+
+def get_trace_context() -> Any:
+    """OpenTelemetry's current context, or None if there is no span.
+
+    with tracer.start_as_current_span("rank", context=serve.get_trace_context()):
+        ...
+    """
+    otel_context = sys.modules.get("opentelemetry.context")
+    if otel_context is None:
+        return None
+    return otel_context.get_current() or None

@@ -12,7 +12,6 @@ _ALWAYS_PICKLED = "arguments and results are always pickled"
 _OWN_LLM = "run the model in a deployment of your own, and stream from a generator"
 _OWN_CONSUMER = "run the queue's consumer as its own process, and call a handle from it"
 _BIND_ANOTHER = "bind another deployment and call it through its handle"
-_OWN_TRACING = "logs carry a request id; add tracing as ASGI middleware"
 _NO_TUNING = "the controller needs no tuning"
 _ROUTER_CHOOSES = (
     "the router chooses the replica; multiplexed_model_id keeps related calls together"
@@ -50,8 +49,6 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "CeleryAdapterConfig": _OWN_CONSUMER,
         "get_deployment_actor": _BIND_ANOTHER,
         "get_deployment_actor_context": _BIND_ANOTHER,
-        "tracing_config": _OWN_TRACING,
-        "get_trace_context": _OWN_TRACING,
         "controller_options": _NO_TUNING,
         "shutdown_async": "call `await asyncio.to_thread(serve.shutdown)`",
         "broadcast": _ROUTER_CHOOSES,
@@ -77,7 +74,6 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "grpc_options": _USE_HTTP,
         "target_capacity": "set the replica counts themselves",
         "controller_options": _NO_TUNING,
-        "tracing_config": _OWN_TRACING,
     },
     "application": {
         "autoscaling_policy": "give each deployment an autoscaling_config",
@@ -179,11 +175,11 @@ _IDLE_VALUES: dict[str, list[object]] = {
 
 # Groups whose other options have no effect until this one is set. For example, Ray Serve opens no
 # gRPC port until it has a servicer.
-_SWITCHES = {"grpc_options": "grpc_servicer_functions", "tracing_config": "enabled"}
+_SWITCHES = {"grpc_options": "grpc_servicer_functions"}
 
 # The further keywords that each function has in Ray Serve.
 _RAY_KEYWORDS = {
-    "start": ("grpc_options", "tracing_config", "controller_options", "dedicated_cpu"),
+    "start": ("grpc_options", "controller_options", "dedicated_cpu"),
     "run": ("_local_testing_mode", "external_scaler_enabled"),
     "run_many": (
         "_local_testing_mode",

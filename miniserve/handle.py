@@ -350,7 +350,7 @@ class DeploymentHandle(Generic[_T]):
             call.set_priority(self._priority)
         elif context.priority:
             call.set_priority(context.priority)
-        call.begin((self.app_name, self.deployment_name), context.calls)
+        call.begin((self.app_name, self.deployment_name), context)
         if self._streams:
             return DeploymentResponseGenerator(call)
         return DeploymentResponse(call)

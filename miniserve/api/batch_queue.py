@@ -18,7 +18,7 @@ import inspect
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping, Set
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -27,6 +27,7 @@ from miniserve import _context, metrics
 from miniserve.app.annotations import signature
 from miniserve.app.markers import BATCHING
 from miniserve.exceptions import MiniserveError
+from miniserve.wire import timings
 
 # Backpressure: a batched generator pauses while every caller has this many unread chunks.
 _WINDOW = 256
@@ -79,6 +80,11 @@ class Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args = args
         self.kwargs = kwargs
+        self.request = _context.request.get()
+        self.arrived_at = monotonic()
+        self.trace_context = _context.tracer and _context.tracer.current_context()
+        self.status = 499
+        """How it has ended, as an HTTP status. Until an entry says more, its caller has left."""
         self.entries: deque[Any] = deque()
         self.is_open = True
         """False once the call has been given its last entry, or its caller has left."""
@@ -95,8 +101,12 @@ class Call:
         if not self.is_open:
             return
         self.entries.append(entry)
-        if entry is END or isinstance(entry, BaseException):
+        self.status = 200
+        if entry is END:
             self.is_open = False
+        elif isinstance(entry, BaseException):
+            self.is_open = False
+            self.status = 500
         self._entry_added.set()
 
     # Stored pickles call this method: keep its name.
@@ -228,7 +238,7 @@ class _Queue:
 
     def add(self, call: Call, size: float) -> _Batch:
         """Put a call of this size in a waiting batch, or in a new one. Return that batch."""
-        request = _context.request.get()
+        request = call.request
         max_size = self._batching.max_size
         # A batch never mixes models or the sides of a canary, and its lists of arguments must all
         # have the same length.
@@ -268,6 +278,8 @@ class _Queue:
         call.is_open = False
         call.entries.clear()
         batch.backlog_shrank.set()
+        if batch.task is not None:
+            self._record_step(call, batch)
         if batch.task is None:
             batch.calls.remove(call)
             if not batch.calls:
@@ -277,6 +289,29 @@ class _Queue:
             batch.task.cancel()
             _queue_of_cancelled[batch.task] = self
 
+    def _record_step(self, call: Call, batch: _Batch) -> None:
+        """Add the fields of `Step` in `wire/timings.py` to the call's request."""
+        steps = call.request.steps
+        replica = _context.replica
+        if steps is None or replica is None or len(steps) >= timings.MAX_STEPS:
+            return
+        inner = None
+        if batch.request.steps:
+            inner = timings.pack(batch.started_at, batch.request.steps)
+        step = (
+            replica.app_name,
+            replica.deployment,
+            replica.replica_id.unique_id,
+            self._name,
+            call.arrived_at,
+            batch.started_at - call.arrived_at,
+            monotonic() - batch.started_at,
+            call.status,
+            len(batch.calls),
+            inner,
+        )
+        steps.append(step)
+
     def _open_batch(self, key: Hashable, request: _context.RequestContext) -> _Batch:
         # This context has no `calls`, so one caller's cancellation spares the batch's handle calls.
         shared_request = _context.RequestContext(
@@ -284,6 +319,7 @@ class _Queue:
             model_id=request.model_id,
             pins=dict(request.pins or {}),
             priority=request.priority,
+            steps=[],
         )
         batch = _Batch(key, shared_request)
         batch.timer = self._loop.call_later(self._batching.wait_s, self._on_timeout, batch)
@@ -313,7 +349,8 @@ class _Queue:
             batch.started_at = monotonic()
             # An empty context, so that the batch sees no context variable of any one caller.
             context = contextvars.Context()
-            context.run(_context.request.set, batch.request)
+            ids = [call.request.request_id for call in batch.calls]
+            context.run(_context.request.set, batch.request._replace(batched_ids=ids))
             batch.task = self._loop.create_task(self._run(batch), context=context)
             batch.task.add_done_callback(functools.partial(self._on_batch_done, batch))
         if not self._waiting and not self._running:
@@ -346,18 +383,12 @@ class _Queue:
         _thread_work[batch.task] = thread_work
         try:
             _batch_size_histogram().observe(len(calls), {"function": self._name})
-            # Transpose: from the arguments of each call, to a list for each parameter.
-            args = map(list, zip(*[call.args for call in calls], strict=True))
-            kwargs = {}
-            for name in calls[0].kwargs:
-                kwargs[name] = [call.kwargs[name] for call in calls]
-            result = self._batching.function(*self._owner, *args, **kwargs)
-            if inspect.isasyncgen(result):
-                await self._stream(batch, result)
-            else:
-                for call, entry in self._pair_with_calls(await result, calls):
-                    call.give(entry)
-                    call.is_open = False
+            span: AbstractContextManager[object] = nullcontext()
+            if _context.tracer is not None:
+                contexts = [call.trace_context for call in calls]
+                span = _context.tracer.batch_span(self._name, contexts)
+            with span:
+                await self._call_function(batch)
         except BaseException as error:  # Raised in each caller, who would otherwise wait for ever.
             for call in calls:
                 call.give(error)
@@ -368,6 +399,21 @@ class _Queue:
                         await asyncio.wrap_future(work)
         finally:
             del _thread_work[batch.task]
+
+    async def _call_function(self, batch: _Batch) -> None:
+        calls = batch.calls
+        # Transpose: from the arguments of each call, to a list for each parameter.
+        args = map(list, zip(*[call.args for call in calls], strict=True))
+        kwargs = {}
+        for name in calls[0].kwargs:
+            kwargs[name] = [call.kwargs[name] for call in calls]
+        result = self._batching.function(*self._owner, *args, **kwargs)
+        if inspect.isasyncgen(result):
+            await self._stream(batch, result)
+        else:
+            for call, entry in self._pair_with_calls(await result, calls):
+                call.give(entry)
+                call.is_open = False
 
     async def _stream(self, batch: _Batch, generator: AsyncGenerator[Any, Any]) -> None:
         """Give each caller its chunks, until the generator ends or every call is closed."""

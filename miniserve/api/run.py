@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import logging
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from miniserve.api.describe import Canary, RunTarget, describe
 from miniserve.app import graph
 from miniserve.app.deployment import Application
 from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING
-from miniserve.config import HTTPOptions, LoggingConfig, ProxyLocation, ServeConfig
+from miniserve.config import HTTPOptions, LoggingConfig, ProxyLocation, ServeConfig, TracingConfig
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, Json, NotFoundError, UnreachableError
@@ -45,6 +46,8 @@ def start(
     proxy_location: ProxyLocation | str | None = None,
     http_options: HTTPOptions | dict[str, Any] | None = None,
     logging_config: LoggingConfig | dict[str, Any] | None = None,
+    *,
+    tracing_config: TracingConfig | dict[str, Any] | None = None,
     **others: Any,
 ) -> None:
     """Start an instance with no applications. The instance ends when this process does.
@@ -63,6 +66,7 @@ def start(
         "proxy_location": proxy_location,
         "http_options": http_options,
         "logging_config": logging_config,
+        "tracing_config": tracing_config,
     }
     options = {name: value for name, value in arguments.items() if value is not None}
     config = ServeConfig.parse(options | {"applications": []}, "serve.start")
@@ -70,7 +74,8 @@ def start(
     if _context.is_unpickling:
         return
     if Client.find() is None:
-        _launch(**config.model_dump(mode="json", exclude={"applications"}))
+        settings = config.model_dump(mode="json", exclude={"applications"})
+        _launch(**settings, config_folders=[os.path.abspath(folder) for folder in sys.path[:1]])
     elif options:
         log.warning("miniserve is already running, so the options of serve.start are ignored.")
 

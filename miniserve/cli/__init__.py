@@ -22,7 +22,7 @@ from miniserve.instance.terminal import escape_controls
 _COMMANDS = {
     "Serve": ("run", "start", "worker", "shutdown"),
     "Change": ("deploy", "promote", "scale", "restart", "rollback", "delete"),
-    "Look": ("status", "events", "logs", "dashboard"),
+    "Look": ("status", "events", "logs", "errors", "slowest", "stacks", "dashboard"),
     "Write files": ("build", "config", "manifests", "backup"),
     "Measure": ("load", "simulate"),
 }
@@ -34,8 +34,9 @@ def main() -> None:
     for name in ("stdin", "stdout", "stderr"):
         # A closed one must be taken, or a socket would get its number.
         if getattr(sys, name) is None:
-            setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), "r+"))  # noqa: SIM115
-            os.set_inheritable(getattr(sys, name).fileno(), True)
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, open(descriptor, "r+", closefd=False))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     try:

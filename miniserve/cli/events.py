@@ -26,14 +26,7 @@ def events(
     Example: miniserve events Greeter --follow
     """
     client = Client.require(address)
-    filters = names.filter_for_name(client, name)
-    filters |= flags.without_none(app=app, deployment=deployment)
-    if "replica" in filters:
-        # A replica has no events of its own, so show its deployment's. A system process has no
-        # deployment, and the head then refuses its name and lists the right ones.
-        replica_id = filters.pop("replica")
-        filters["deployment"] = names.deployment_of_replica(replica_id) or replica_id
-
+    filters = names.without_replica(names.select(client, name, app=app, deployment=deployment))
     latest = client.get("events", limit=tail, **filters)
     if follow:
         last_id = max((event["id"] for event in latest), default=0)

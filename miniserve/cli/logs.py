@@ -12,6 +12,7 @@ from miniserve.cli.output.records import print_records, stream_records
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.client import MAX_RECORDS, Client, Json
 
+_DEFAULT_TAIL = 200
 _FOLLOW_INTERVAL_S = 0.25
 # A time before every log line. The route reads `after=0` as "the latest lines".
 _BEFORE_ALL_LINES = 1
@@ -25,7 +26,13 @@ def logs(
         str | None,
         Option("--replica", help=f"Only this one's, or: {', '.join(names.SYSTEM_PROCESSES)}."),
     ] = None,
-    tail: flags.Tail = 200,
+    request: Annotated[
+        str | None, Option("--request", metavar="ID", help="Search all kept logs for this request.")
+    ] = None,
+    tail: Annotated[
+        int | None,
+        Option("--tail", min=1, max=MAX_RECORDS, metavar="N", help="How many of the latest (200)."),
+    ] = None,
     follow: flags.Follow = False,
     as_json: flags.AsJson = False,
     address: flags.Address = None,
@@ -35,11 +42,19 @@ def logs(
     Example: miniserve logs Greeter --follow
     """
     client = Client.require(address)
-    filters = names.filter_for_name(client, name)
-    filters |= flags.without_none(app=app, deployment=deployment, replica=replica)
+    filters = names.select(client, name, app=app, deployment=deployment, replica=replica)
+    if request is not None:
+        filters["request"] = request
+    if tail is None:
+        tail = MAX_RECORDS if request else _DEFAULT_TAIL
     latest = client.get("logs", limit=tail, **filters)
     if not latest and filters.get("replica"):
         _check_process_exists(client, filters["replica"])
+    if not latest and request and not follow:
+        raise MiniserveError(
+            f"no kept log line has the request id {request!r}. A line has the id if it was written "
+            "with `logging` during the request, or if the handler raised."
+        )
 
     if follow:
         new_lines = _follow(client, filters, latest, is_truncated=len(latest) == tail)

@@ -90,6 +90,8 @@ def _serve_on_own_instance(
     settings = instance.node_settings()
     settings["http_options"] = submission.config["http_options"]
     settings["proxy_location"] = submission.config.get("proxy_location")
+    settings["tracing_config"] = submission.config.get("tracing_config")
+    settings["config_folders"] = submission.folders
     node = WorkerProcess(**settings, expects_app=True)
     look_after(node)
     try:

@@ -71,6 +71,7 @@ def _settings_for_config(path: Path, app_dir: str | None, given: InstanceFlags) 
     settings: dict[str, Any] = {
         "config_file": os.path.abspath(path),
         "config_folders": submission.folders,
+        "tracing_config": submission.config.get("tracing_config"),
         "http_options": _only_start_options(http_options) | given.merged_http_options(),
     }
     if given.proxy_location == InstanceFlags().proxy_location:

@@ -20,6 +20,9 @@ def status(
     watch: Annotated[
         bool, Option("--watch", "-w", help="Again each second, until Ctrl-C.")
     ] = False,
+    replicas: Annotated[
+        bool, Option("--replicas", "-r", help="Each replica's memory, CPU and requests too.")
+    ] = False,
     as_json: flags.AsJson = False,
     address: flags.Address = None,
 ) -> None:
@@ -41,7 +44,7 @@ def status(
         for latest in statuses:
             print(json.dumps(latest, indent=None if watch else 2))
     else:
-        _print_tables(client, statuses, watch)
+        _print_tables(client, statuses, watch, replicas)
 
 
 def _poll(client: Client, first: Json) -> Iterator[Json]:
@@ -56,13 +59,13 @@ def _with_only_app(status: Json, app_name: str) -> Json:
     return status | {"applications": apps}
 
 
-def _print_tables(client: Client, statuses: Iterable[Json], watch: bool) -> None:
+def _print_tables(client: Client, statuses: Iterable[Json], watch: bool, replicas: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
     from miniserve.cli.output.status_table import render_status
 
-    pages = (render_status(client, status) for status in statuses)
+    pages = (render_status(client, status, replicas) for status in statuses)
     if not sys.stdout.isatty():
         for page in pages:
             print(page.plain_text(), end="\n\n" if watch else "\n")

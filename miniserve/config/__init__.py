@@ -8,6 +8,7 @@ The decorator, config files, the REST API and the reference page all use these d
     canary.py        an application's canary
     runtime_env.py   runtime_env
     logs.py          logging_config
+    tracing.py       tracing_config
     proxy.py         proxy_location and http_options
     cluster.py       a --cluster file
 
@@ -38,8 +39,9 @@ from miniserve.config.fields import options_that_restart as options_that_restart
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation
 from miniserve.config.runtime_env import RuntimeEnv as RuntimeEnv
+from miniserve.config.tracing import TracingConfig
 
-__all__ = ["AutoscalingConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation"]
+__all__ = ["AutoscalingConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation", "TracingConfig"]
 
 # A pickle names a class by its `__module__`. Naming this package, and not the file that defines the
 # class, lets every release load the pickle.
@@ -55,6 +57,7 @@ for _exported in (
     ProxyLocation,
     RuntimeEnv,
     ServeConfig,
+    TracingConfig,
 ):
     _exported.__module__ = __name__
 

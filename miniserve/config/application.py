@@ -16,6 +16,7 @@ from miniserve.config.fields import Json, Name, option
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation
 from miniserve.config.runtime_env import RuntimeEnv
+from miniserve.config.tracing import TracingConfig
 
 _DEFAULT_NAME = "default"
 _DEFAULT_PREFIX = "/"
@@ -90,6 +91,7 @@ class ServeConfig(Options):
     logging_config: LoggingConfig | None = option(
         None, "The default logging_config of the applications."
     )
+    tracing_config: TracingConfig | None = option(None, "OpenTelemetry's spans.", restarts=True)
     applications: list[ApplicationConfig] = option(..., "The applications to serve.")
     config_id: str | None = option(None, "A label of your own. It has no effect.")
 

@@ -163,6 +163,8 @@ class Controller:
                 channel.send(self._read_blob(message))
             case messages.ReplicaMetrics():
                 self.telemetry.update_metrics(node, message)
+            case messages.UsageReport():
+                self.telemetry.update_usage(node, message)
             case messages.HandlerError():
                 self.telemetry.add_error(node, message)
 
@@ -247,7 +249,9 @@ class Controller:
         self.registry.reconcile()
         self.registry.keep_templates()
         self._evictions.reconcile()
-        self.cluster.routers.publish_directory(self.registry.directory())
+        directory = self.registry.directory()
+        self.cluster.routers.publish_directory(directory)
+        self.telemetry.forget_errors_outside(directory)
         if not self._awaits_first_app():
             self._publish_prefixes()
         if self.cluster.is_closing:

@@ -69,7 +69,8 @@ class Membership:
         node.last_message_at = cluster.now
         cluster.is_dirty = True
         has_proxy = cluster.settings.proxy_location == ProxyLocation.EveryNode
-        channel.send(Welcome(has_proxy=has_proxy, answers_pings=True))
+        tracing = cluster.settings.tracing_config
+        channel.send(Welcome(has_proxy=has_proxy, answers_pings=True, tracing_config=tracing))
         if hello.keeps_routes:
             cluster.routers.add_mirror(channel)
         if node.is_silent:

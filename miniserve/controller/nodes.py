@@ -3,6 +3,7 @@
 from miniserve.controller.control_channel import ControlChannel
 from miniserve.controller.records import NodeRecord, Replica
 from miniserve.policy.placement import NodeCapacity
+from miniserve.policy.symptoms import MemoryHistory
 from miniserve.spec import full_name
 from miniserve.wire.messages import TemplateInfo
 
@@ -16,6 +17,8 @@ class ClusterNode:
         self.channel: ControlChannel | None = None
         """None while its worker is not connected."""
         self.last_message_at = now
+        self.memory_histories: dict[str, MemoryHistory] = {}
+        """By the id of a replica."""
         self.silent_since: float | None = None
         """Set while its replicas are `missing`, because its worker has not been heard from."""
         self.draining_since = now

@@ -15,6 +15,7 @@ from miniserve.wire.messages import (
     NO_CANARY,
     Blockage,
     DeploymentKey,
+    ReplicaUsage,
     StartReport,
     canary_key,
 )
@@ -165,6 +166,8 @@ class Replica(Stored):
     """As in its worker's latest report."""
     has_had_call: bool = Field(default=False, exclude=True)
     """As in its worker's latest report."""
+    usage: ReplicaUsage | None = Field(default=None, exclude=True)
+    """As its worker last measured it."""
     last_traceback_at: float = Field(default=0, exclude=True)
     last_traceback: str = Field(default="", exclude=True)
     """The latest exception of one of its handlers."""

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from miniserve.controller.call_stats import CallStats
 from miniserve.controller.callee_traffic import CalleeTraffic
 from miniserve.controller.routers import SILENCE_S, ConnectedRouter
+from miniserve.controller.slow_requests import SlowRequests
 from miniserve.policy.autoscaling.signals import BatchTotals, Sample
-from miniserve.wire.messages import BatchReport, DeploymentLoad
+from miniserve.wire.messages import BatchReport, DeploymentLoad, ReplicaLoad
 
 TIMELINE_S = 900
 
@@ -74,6 +75,7 @@ class Traffic:
         """Every call that has ended. Its duration includes the wait in a router's queue."""
         self.timeline: deque[Point] = deque(maxlen=TIMELINE_S)
         self.callees = CalleeTraffic()
+        self.slowest = SlowRequests()
         self._loads: dict[ConnectedRouter, _RouterLoad] = {}
         """Only for routers that are busy with the deployment."""
 
@@ -111,6 +113,19 @@ class Traffic:
             for replica_id, age_s in load.latest.awaited_s.items():
                 ages[replica_id] = max(age_s, ages.get(replica_id, 0))
         return ages
+
+    def by_replica(self) -> dict[str, ReplicaLoad]:
+        """The calls of all routers, by the id of each replica that has any."""
+        totals: dict[str, ReplicaLoad] = {}
+        for load in self._loads.values():
+            for replica_id, part in load.latest.by_replica.items():
+                total = totals.setdefault(replica_id, ReplicaLoad())
+                total.running += part.running
+                total.oldest_s = max(total.oldest_s, part.oldest_s)
+                if part.unanswered_s > total.unanswered_s:
+                    total.unanswered_s = part.unanswered_s
+                    total.unanswered_id = part.unanswered_id
+        return totals
 
     def has_call_from_before(self, moment: float, replica_id: str) -> bool:
         """True if a caller waits for a call that the replica had before `moment`."""
@@ -155,6 +170,8 @@ class Traffic:
         self._service_s += report.service_s
         self._unserved += report.shed + report.abandoned
         self.calls.add(report.statuses, report.latencies, report.latency_s)
+        if report.slowest:
+            self.slowest.add(report.slowest, now)
 
     def add_batches(self, report: BatchReport) -> None:
         for function, load in report.functions.items():

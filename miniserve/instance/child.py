@@ -20,6 +20,9 @@ _EXIT_HOOKS_TIMEOUT_S = 5
 _LARGE_BLOCK_BYTES = 31 * 2**20
 """Just under 32 MiB, the largest size to which glibc raises its mmap threshold."""
 
+DUMP_STACKS_SIGNAL = signal.SIGURG
+"""See `replica/stack_server.py`. Programs rarely use it, and by default it is ignored."""
+
 
 class Launch(Message):
     """The first message that a worker sends to each child."""

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from miniserve.config import ClusterConfig, HTTPOptions, LoggingConfig, ProxyLocation
+from miniserve.config import ClusterConfig, HTTPOptions, LoggingConfig, ProxyLocation, TracingConfig
 from miniserve.instance.launch_protocol import HANG_TIMEOUT_S
 from miniserve.spec import HEAD_NODE, Record
 from miniserve.wire.auth import Credentials
@@ -29,6 +29,10 @@ class NodeSettings(Record):
     proxy_location: ProxyLocation = ProxyLocation.EveryNode
     proxies: int = 1
     access_log: str | None = None
+    access_log_inner: bool = False
+    """Whether the access log also has a line for each handle call and batch of a request."""
+    tracing_config: TracingConfig | None = None
+    """The head's. Any other node gets it as it joins."""
     logging_config: LoggingConfig | None = None
     admin_host: str = ""
     """Where this node's replicas listen for links, and on the head also the admin port."""
@@ -41,7 +45,7 @@ class NodeSettings(Record):
     config_file: str | None = None
     """A config file that the controller serves, and whose changes it applies."""
     config_folders: list[str] = []
-    """Where that file's modules are looked for, in order."""
+    """Where that file's modules and the exporter of spans are looked for, in order."""
     hang_timeout_s: float = HANG_TIMEOUT_S
     """A process of this node that does not answer for this long counts as hung."""
     drain_timeout_s: float = DRAIN_TIMEOUT_S
@@ -87,6 +91,13 @@ class NodeSettings(Record):
 
     def replica_socket(self, pid: int) -> str:
         return f"{self.folder}/{pid}"
+
+    def stacks_socket(self, pid: int) -> str:
+        """This and the next are explained in `replica/stack_server.py`."""
+        return f"{self.folder}/{pid}.stacks"
+
+    def stacks_dump_file(self, pid: int) -> str:
+        return f"{self.folder}/{pid}.dump"
 
     @property
     def lock_file(self) -> str:

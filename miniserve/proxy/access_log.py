@@ -1,4 +1,4 @@
-"""The access log: a line of JSON for each request.
+"""The access log: a line of JSON for each request, and optionally for its inner calls.
 
 `miniserve simulate` and `miniserve load` read the file as a trace. Several proxies may append to
 the same file.
@@ -10,12 +10,14 @@ import json
 import logging
 import os
 import time
+from collections.abc import Mapping
 from urllib.parse import unquote_to_bytes
 
 import orjson
 
 from miniserve.routing.call import Call
-from miniserve.wire.messages import PREVIEW_PATH
+from miniserve.wire import timings
+from miniserve.wire.messages import PREVIEW_PATH, DeploymentKey
 
 _FLUSH_DELAY_S = 0.1
 """Lines are collected for this long and written together. A crash loses those that wait."""
@@ -26,8 +28,9 @@ log = logging.getLogger("miniserve")
 class AccessLog:
     """Appends to one file. If that fails, lines are lost, but no request is affected."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, has_inner_calls: bool = False) -> None:
         self._path = path
+        self._has_inner_calls = has_inner_calls
         self._lines: list[bytes] = []
         self._is_failing = False
 
@@ -37,15 +40,16 @@ class AccessLog:
         method: bytes,
         path_and_query: bytes,
         request_id: bytes,
-        app_name: str | None,
+        ingress: DeploymentKey | None,
     ) -> None:
         """Log a request that has just ended. `call` provides its status and its times."""
         now = time.monotonic()
         arrived = call.arrived_at or now  # A request that the proxy answers itself has no times.
-        if call.sent_at:
+        app_name, deployment = ingress or (None, None)
+        if call.sent_at and call.replica:
             duration_s = round(now - call.sent_at, 6)
             wait_s = call.sent_at - arrived
-            version = call.version or None
+            version = call.replica.app_version or None
         else:
             duration_s = None
             wait_s = now - arrived
@@ -62,8 +66,34 @@ class AccessLog:
             "status": call.status,
             "request_id": request_id.decode("latin-1"),
             "app": app_name,
+            "deployment": deployment,
             "version": version,
         }
+        self._add(entry)
+
+    def record_inner(self, call: Call, request_id: bytes) -> None:
+        """Log the handle calls and the batches of a request whose handler has ended."""
+        if not self._has_inner_calls:
+            return
+        sent_at = time.time() - (time.monotonic() - call.sent_at)
+        for _, step in timings.flatten(call.timings, sent_at):
+            entry = {
+                "timestamp": round(step.began_s, 6),
+                "duration_s": round(step.run_s, 6) if step.replica_id else None,
+                "wait_s": round(step.wait_s, 6),
+                "latency_s": round(step.wait_s + step.run_s, 6),
+                "kind": "batch" if step.batch_size else "call",
+                "name": step.name,
+                "status": step.status,
+                "request_id": request_id.decode("latin-1"),
+                "app": step.app,
+                "deployment": step.deployment,
+            }
+            if step.batch_size:
+                entry["batch_size"] = step.batch_size
+            self._add(entry)
+
+    def _add(self, entry: Mapping[str, object]) -> None:
         line = orjson.dumps(entry)
         if not line.isascii():
             # Some characters outside ASCII control a terminal, or end a line for some readers.

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 import anyio
 
+from miniserve import tracing
 from miniserve.config import HTTPOptions
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.instance import child
@@ -44,7 +45,10 @@ def main(parent: socket.socket, listener: socket.socket) -> NoReturn:
     """Run a proxy. `parent` leads to its worker, and clients connect to `listener`."""
     gc.set_threshold(_GC_THRESHOLD)
     settings = child.start_up(parent).settings
+    tracer = tracing.start(settings, "proxy")
     run(_serve(settings, parent, listener))
+    if tracer is not None:
+        tracer.flush()
     child.exit_now(0)
 
 

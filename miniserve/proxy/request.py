@@ -23,6 +23,7 @@ from asyncio import TimerHandle
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from miniserve import _context
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
 from miniserve.proxy import health
 from miniserve.proxy.client_side import ClientSide, RequestRefusedError
@@ -31,7 +32,7 @@ from miniserve.proxy.health import BUILTIN_PATHS
 from miniserve.proxy.prefixes import PrefixEntry
 from miniserve.proxy.request_options import OPTION_HEADERS, parse_options
 from miniserve.proxy.state import ProxyState
-from miniserve.routing.call import CLIENT_LEFT, Call
+from miniserve.routing.call import CLIENT_LEFT, MAX_DESCRIPTION_LENGTH, Call
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA_OVERHEAD_BYTES, WINDOW_BYTES, FrameError, Headers
 from miniserve.wire.link import Frame, inline_or_attach
@@ -116,7 +117,7 @@ class Request(Call, Generic[ClientSideT]):
         self.link = None
         self.arrived_at = 0.0
         self.sent_at = 0.0
-        self.version = ""
+        self.replica = None
         self.size_bytes = 0
         self.status = 0
 
@@ -234,6 +235,8 @@ class Request(Call, Generic[ClientSideT]):
         self._has_more_after_first = not self._has_body_ended
         self._prefix = prefix
         self.size_bytes = len(body) + len(self.path_and_query)
+        if _context.tracer is not None:
+            self.span = _context.tracer.begin_request(self, *prefix.queue.key, prefix.route_prefix)
         if prefix.preview is None:
             prefix.queue.submit(self)
         else:
@@ -262,6 +265,12 @@ class Request(Call, Generic[ClientSideT]):
         self._answer_error(status, f"The request timed out after {self._timeout_s:g} s.")
 
     # Called by the router.
+
+    def describe(self) -> tuple[str, str]:
+        path = self.path_and_query.partition(b"?")[0]  # A query may hold secrets.
+        request_id = self.request_id[:MAX_DESCRIPTION_LENGTH]
+        name = (self.method + b" " + path)[:MAX_DESCRIPTION_LENGTH]
+        return request_id.decode("latin-1"), name.decode("latin-1")
 
     def first_frame(self) -> Frame:
         assert self._prefix is not None
@@ -303,6 +312,8 @@ class Request(Call, Generic[ClientSideT]):
             self.client_side.want_body()
 
     def finish(self, kind: int, result: Any) -> None:
+        if self.timings is not None and self._proxy.access_log:
+            self._proxy.access_log.record_inner(self, self.request_id)
         if self.is_answered:
             return
         if kind == frames.END and result is not None:
@@ -432,7 +443,9 @@ class Request(Call, Generic[ClientSideT]):
         self.is_answered = True
         if self._timer:
             self._timer.cancel()
+        if self.span is not None:
+            self.span.end(self)
         access_log = self._proxy.access_log
         if access_log:
-            app_name = self._prefix.app_name if self._prefix else None
-            access_log.record(self, self.method, self.path_and_query, self.request_id, app_name)
+            key = self._prefix.queue.key if self._prefix else None
+            access_log.record(self, self.method, self.path_and_query, self.request_id, key)

@@ -48,7 +48,7 @@ class ProxyState:
         self.request_ids = _request_ids()
         self.access_log: AccessLog | None = None
         if settings.access_log:
-            self.access_log = AccessLog(settings.access_log)
+            self.access_log = AccessLog(settings.access_log, settings.access_log_inner)
 
     def begin_draining(self) -> None:
         """Each response now ends its connection, so that the client connects to another node."""

@@ -20,7 +20,7 @@ from miniserve.exceptions import (
     RequestCancelledError,
 )
 from miniserve.replica import logs
-from miniserve.wire import frames
+from miniserve.wire import frames, timings
 from miniserve.wire.frames import (
     CANCEL,
     CLOSE,
@@ -88,7 +88,7 @@ class ExchangeOwner(Protocol):
 
     def end_call(self, last_frame: Frame, began_at: float) -> None: ...
 
-    def report_error(self, request_id: str, traceback: str) -> None: ...
+    def report_error(self, request_id: str, error: BaseException, traceback: str) -> None: ...
 
 
 class Exchange:
@@ -272,6 +272,7 @@ class Exchange:
         self._has_begun = True
         pins = start.meta.get(PINS, {})
         priority = frames.read_priority(start.meta)
+        steps: list[Any] = []
         # Every field of RequestContext, in order. Unlike its constructor, this runs no Python code.
         fields = (
             start.request_id,
@@ -280,6 +281,8 @@ class Exchange:
             self._nested_calls,
             pins,
             priority,
+            steps,
+            (),
         )
         _context.request.set(tuple.__new__(_context.RequestContext, fields))
         began_at = monotonic()
@@ -292,6 +295,8 @@ class Exchange:
             last_frame = self._handle_exception(error)
         if self._abort_reason is not None:
             last_frame = self._make_aborted_frame(self._abort_reason)
+        if steps:
+            last_frame = frames.add_timings(last_frame, timings.pack(began_at, steps))
         self.is_over = True
         if self._changed is not None:
             self._wake()  # A task that the handler has left behind is waiting.
@@ -306,7 +311,7 @@ class Exchange:
         if not is_overload and not (has_lost_caller and is_caused_by_disconnect(error)):
             traceback = user_traceback(error)
             log.error("The handler raised:\n%s", traceback)
-            self._owner.report_error(self.start.request_id, traceback)
+            self._owner.report_error(self.start.request_id, error, traceback)
         is_excused = is_overload or isinstance(error, ReplicaDiedError)
         if self.start.kind == METHOD:
             packed = pack_error(error, _context.get_replica_context().replica_tag)

@@ -17,7 +17,7 @@ from typing import Literal, NoReturn
 import anyio
 from anyio.abc import TaskGroup
 
-from miniserve import _context
+from miniserve import _context, tracing
 from miniserve.app import graph
 from miniserve.app.tracebacks import user_traceback
 from miniserve.instance import child, client, termination
@@ -30,6 +30,7 @@ from miniserve.replica.lifespan import Lifespan
 from miniserve.replica.loading import Loader
 from miniserve.replica.reporting import Reporter
 from miniserve.replica.slots import Slots
+from miniserve.replica.stack_server import StackServer
 from miniserve.replica.stuck import StuckWatch
 from miniserve.replica.threads import DefaultExecutor
 from miniserve.replica.user import UserObject
@@ -95,6 +96,8 @@ def _load_and_run(parent: socket.socket, launch: child.Launch, loader: Loader) -
     """Return the exit code, and the time by which the process must have ended."""
     assert isinstance(launch.task, StartReplica)
     interruption = Interruption()
+    stack_server = StackServer(launch.settings)
+    stack_server.open()
     # The import comes before the loop, since a module may run a loop of its own as it is imported.
     # An error is kept until there is a link to report it on.
     loaded: Loader | BaseException = loader
@@ -103,7 +106,7 @@ def _load_and_run(parent: socket.socket, launch: child.Launch, loader: Loader) -
             loader.load()
     except BaseException as error:
         loaded = error
-    replica = Replica(launch.task, launch.settings, interruption)
+    replica = Replica(launch.task, launch.settings, interruption, stack_server)
     code = event_loop.run_without_waiting(replica.run(parent, loaded))
     return code, replica.deadline
 
@@ -129,11 +132,17 @@ class Replica:
     """Hosts the user's object, and carries out the worker's commands."""
 
     def __init__(
-        self, command: StartReplica, settings: NodeSettings, interruption: Interruption
+        self,
+        command: StartReplica,
+        settings: NodeSettings,
+        interruption: Interruption,
+        stack_server: StackServer,
     ) -> None:
         self.deadline = monotonic()
         """When the worker kills the process. Set once the replica is stopping."""
         self._interruption = interruption
+        self._stack_server = stack_server
+        self._tracer: tracing.ProcessTracer | None = None
         self._stop_timeout_s = command.spec.config.graceful_shutdown_timeout_s
         self._is_shutting_down = False
         self._has_ended = False
@@ -159,6 +168,7 @@ class Replica:
 
     async def run(self, parent: socket.socket, loaded: Loader | BaseException) -> int:
         """Return the exit code."""
+        self._stack_server.loop = asyncio.get_running_loop()
         self._worker = await Channel(self._handle_message, self._on_worker_lost).adopt(parent)
         self._reporter = Reporter(self._id, self._worker)
         async with anyio.create_task_group() as self._tasks:
@@ -171,6 +181,8 @@ class Replica:
         await exiting.cancel_other_tasks(self.deadline)
         self._reporter.send_metrics()
         await self._reporter.flush()
+        if self._tracer is not None:
+            self._tracer.flush()
         self._has_ended = True
         return 0 if is_ready else 1
 
@@ -198,7 +210,7 @@ class Replica:
 
     async def _start_up(self, loader: Loader) -> None:
         _context.announce_models = self._slots.announce_models
-        self._slots.on_error = self._reporter.send_handler_error
+        self._slots.on_error = self._reporter.errors.record
         executor = DefaultExecutor()
         asyncio.get_running_loop().set_default_executor(executor)
 
@@ -210,6 +222,10 @@ class Replica:
             await user.call_on_loop("after_fork")
         self._config.apply_options()
         await self._install_handlers(user)
+        # After the user's code, which may set up OpenTelemetry in its own way.
+        self._tracer = tracing.start(self._settings, self._id)
+        if self._tracer is not None:
+            self._tracer.wrap_handlers(self._slots.handlers)
         if self._config.options.user_config is not None:
             await user.call_hook("reconfigure", self._config.options.user_config)
         await user.call_hook("check_health")
@@ -277,6 +293,7 @@ class Replica:
             case ResumeReplica():
                 self._resume()
             case RestoreFiles():
+                self._stack_server.open()
                 self._tasks.start_soon(self._restore_socket)
 
     async def _check_health(self, question: CheckHealth) -> None:

@@ -7,22 +7,18 @@ from typing import Any
 import anyio
 
 from miniserve import _context, metrics
+from miniserve.replica.error_reports import ErrorReporter
 from miniserve.replica.exchange import Exchange, Handler
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
     Blockage,
     BlockageReport,
     FirstCall,
-    HandlerError,
     ReplicaMetrics,
 )
 
 _METRICS_DELAY_S = 1
 """Changes within this time are coalesced into one message."""
-_MAX_ERRORS_PER_SECOND = 5
-"""Further errors are only in the replica's log."""
-_MAX_TRACEBACK_CHARACTERS = 8000
-_MAX_REQUEST_ID_CHARACTERS = 200
 _FLUSH_POLL_S = 0.005
 
 
@@ -32,8 +28,7 @@ class Reporter:
     def __init__(self, replica_id: str, worker: Channel) -> None:
         self._replica_id = replica_id
         self._worker = worker
-        self._current_second = 0
-        self._errors_this_second = 0
+        self.errors = ErrorReporter(replica_id, worker.send)
 
     def start_sending_metrics(self) -> None:
         """Send the metrics, and send them again shortly after each change."""
@@ -49,23 +44,6 @@ class Reporter:
         families = metrics.snapshot()
         if families:
             self._worker.send(ReplicaMetrics(replica_id=self._replica_id, families=families))
-
-    def send_handler_error(self, request_id: str, traceback: str) -> None:
-        second = int(anyio.current_time())
-        if second != self._current_second:
-            self._current_second = second
-            self._errors_this_second = 0
-        self._errors_this_second += 1
-        if self._errors_this_second > _MAX_ERRORS_PER_SECOND:
-            return
-        # The round trip replaces lone surrogates, which the message's JSON could not hold.
-        text = traceback[-_MAX_TRACEBACK_CHARACTERS:].encode(errors="replace").decode()
-        error = HandlerError(
-            replica_id=self._replica_id,
-            request_id=request_id[:_MAX_REQUEST_ID_CHARACTERS],
-            traceback=text,
-        )
-        self._worker.send(error)
 
     def send_blockage(self, blockage: Blockage | None) -> None:
         self._worker.send(BlockageReport(blockage=blockage))
@@ -84,6 +62,7 @@ class Reporter:
 
     async def flush(self) -> None:
         """Wait until every message to the worker has left this process."""
+        self.errors.send_waiting()
         link = self._worker.link
         link.flush()
         await anyio.sleep(0)

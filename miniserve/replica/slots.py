@@ -34,7 +34,7 @@ class Slots:
     def __init__(self, limit: int, token: str) -> None:
         self.handlers: dict[int, Handler] = {}
         """The handler for each kind of start frame."""
-        self.on_error: Callable[[str, str], None] = lambda request_id, traceback: None
+        self.on_error: Callable[[str, BaseException, str], None] = lambda *details: None
         """Called when a handler raises an unexpected exception."""
         self.on_idle: Callable[[], None] | None = None
         """Called whenever the last running call has ended."""
@@ -158,8 +158,8 @@ class ConnectionFromRouter:
         if slots.on_idle is not None and not slots.running:
             slots.on_idle()
 
-    def report_error(self, request_id: str, traceback: str) -> None:
-        self._slots.on_error(request_id, traceback)
+    def report_error(self, request_id: str, error: BaseException, traceback: str) -> None:
+        self._slots.on_error(request_id, error, traceback)
 
     def _on_open(self) -> None:
         self._slots.add_connection(self)

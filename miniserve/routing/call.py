@@ -3,15 +3,20 @@
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
+from miniserve._context import Span
 from miniserve.config.priority import NORMAL
 from miniserve.exceptions import MiniserveError
 from miniserve.policy.outliers import Draw
 from miniserve.wire.frames import NO_META, PINS, PRIORITY, Meta, Pin
 from miniserve.wire.link import Frame, Link
+from miniserve.wire.timings import Timings
 
 # The statuses of calls that were given up. No client is sent the second, which is as in nginx.
 TIMED_OUT = 408
 CLIENT_LEFT = 499
+
+MAX_DESCRIPTION_LENGTH = 200
+"""A client chooses its request id and its path, so `describe` cuts them to this length."""
 
 
 class CallQueue(Protocol):
@@ -20,6 +25,13 @@ class CallQueue(Protocol):
     def cancel(self, call: "Call") -> None: ...
 
     def record_give_up(self, call: "Call", left_at: float) -> None: ...
+
+
+class CallReplica(Protocol):
+    """What a call needs of a ConnectionToReplica, whose module imports this one."""
+
+    replica_id: str
+    app_version: str
 
 
 class Call(ABC):
@@ -62,6 +74,11 @@ class Call(ABC):
     has_hidden_error = False
     """True if the handler raised and `status` cannot show that, as in an open WebSocket."""
 
+    is_outermost = True
+    """False for a handle call that a handler or a batch makes."""
+    span: Span | None = None
+    """Set if tracing is on."""
+
     # Set by the router.
     id = 0
     queue: CallQueue | None = None
@@ -73,18 +90,30 @@ class Call(ABC):
     """Zero until a replica holds the call. Both times are from `time.monotonic`."""
     first_byte_at = 0.0
     """When the answer began, if that was before the call's last frame, as for a stream."""
-    version = ""
-    """The `app_version` of the replica that the call was last sent to."""
-
-    @property
-    def has_timed_out(self) -> bool:
-        return self.is_timed_out or self.status == TIMED_OUT
-
+    replica: CallReplica | None = None
+    """The one that the call was last sent to. It has the call only if `sent_at` is set."""
+    timings: Timings | None = None
+    """From the last frame, if the handler has waited for handle calls or batches."""
     is_preview = False
     """True for a request to a preview path."""
     is_cancelled = False
     draw: Draw | None = None
     """Set if the call is part of a comparison between replicas. See `outliers.py`."""
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.is_timed_out or self.status == TIMED_OUT
+
+    @property
+    def replica_id(self) -> str:
+        """Empty if no replica has the call, or has had it."""
+        if self.sent_at and self.replica is not None:
+            return self.replica.replica_id
+        return ""
+
+    def describe(self) -> tuple[str, str]:
+        """For people: the call's request id, and its method or path."""
+        return self.origin_id, ""
 
     @abstractmethod
     def first_frame(self) -> Frame:

@@ -18,6 +18,7 @@ from itertools import pairwise
 
 from miniserve.policy.patience import LONG_WAIT_SHARE
 from miniserve.routing.call import CLIENT_LEFT, Call
+from miniserve.routing.slowest import SlowestCalls
 from miniserve.wire.messages import LATENCY_BUCKETS, DeploymentKey, DeploymentLoad, RevisionLoad
 
 _REFUSED = 503
@@ -78,6 +79,7 @@ class Meter:
         self._served: defaultdict[str, _ServedCalls] = defaultdict(_ServedCalls)
         """By version."""
         self._unserved_statuses: list[int] = []
+        self._slowest = SlowestCalls()
         self._passed_on_refusal_s = 0.0
         """The time at replicas of the calls that a nested call's refusal ended."""
 
@@ -111,6 +113,8 @@ class Meter:
         self.in_flight -= 1
         latency_s = now - call.arrived_at
         status = call.status
+        if latency_s > self._slowest.threshold_s and call.is_outermost:
+            self._slowest.add(call, now)
         if version is None:
             self._unserved_statuses.append(status)
             if call.has_timed_out or status == CLIENT_LEFT:
@@ -185,6 +189,7 @@ class Meter:
             waits=_histogram(self._waits),
             wait_s=sum(self._waits),
             revisions=revisions,
+            slowest=self._slowest.as_records(key),
         )
         self._changed_at = now
         self._begin_span()

@@ -12,16 +12,18 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from miniserve import _context
 from miniserve.app.errors import unpack_error
 from miniserve.exceptions import MiniserveError, ReplicaDiedError, RequestCancelledError
 from miniserve.routing import payloads
-from miniserve.routing.call import CLIENT_LEFT, Call, CallQueue
+from miniserve.routing.call import CLIENT_LEFT, MAX_DESCRIPTION_LENGTH, Call, CallQueue
 from miniserve.routing.payloads import Payload
 from miniserve.routing.router import Router
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, END, KIND, WINDOW_BYTES, FrameError
 from miniserve.wire.link import MAX_FRAME_BYTES, Frame
 from miniserve.wire.messages import DeploymentKey
+from miniserve.wire.timings import MAX_STEPS
 
 _Failure = MiniserveError | tuple[str, bytes | None]
 """An error of the router's, or the handler's exception as `pack_error` packed it."""
@@ -39,6 +41,7 @@ class MethodCall(Call):
 
     _block_count = 0
     """How often a thread has begun to wait for the call."""
+    _steps_of_caller: list[Any] | None = None
 
     def __init__(
         self,
@@ -75,12 +78,21 @@ class MethodCall(Call):
 
     # From any thread.
 
-    def begin(self, key: DeploymentKey, siblings: set[Any] | None) -> None:
-        """Start the call. Until it is done it is in `siblings`, the calling request's calls."""
-        self._siblings = siblings
-        if siblings is not None:
-            siblings.add(self)
+    def begin(self, key: DeploymentKey, caller: _context.RequestContext) -> None:
+        """Start the call. Until it is done it is among the caller's `calls`."""
+        self._key = key
+        self._siblings = caller.calls
+        if caller.calls is not None:
+            caller.calls.add(self)
+        if caller.steps is not None:
+            self._steps_of_caller = caller.steps
+            self.is_outermost = False
+        if _context.tracer is not None:
+            self.span = _context.tracer.begin_handle_call(self, *key, self._method_name)
         self._call_on_router_loop(self._submit_when_ready, key)
+
+    def describe(self) -> tuple[str, str]:
+        return self.request_id[:MAX_DESCRIPTION_LENGTH], self._method_name
 
     def abandon(self) -> None:
         """Cancel the call and drop its unread items. Readers then get RequestCancelledError."""
@@ -160,10 +172,33 @@ class MethodCall(Call):
             return
         self._failure = failure
         self.status = status
+        steps = self._steps_of_caller
+        if steps is not None and self.arrived_at and len(steps) < MAX_STEPS:
+            steps.append(self._as_step())
+        if self.span is not None:
+            self.span.end(self)
         self._is_done = True  # Last, since a reader in another thread may then read the outcome.
         if self._siblings is not None:
             self._siblings.discard(self)
         self._wake_waiters()
+
+    def _as_step(self) -> tuple[Any, ...]:
+        """The fields of `Step` in `wire/timings.py`."""
+        now = monotonic()
+        sent_at = self.sent_at or now
+        app, deployment = self._key
+        return (
+            app,
+            deployment,
+            self.replica_id,
+            self._method_name,
+            self.arrived_at,
+            sent_at - self.arrived_at,
+            now - sent_at,
+            self.status,
+            0,
+            self.timings,
+        )
 
     def _wake_waiters(self) -> None:
         for waiter in self._waiters.copy():

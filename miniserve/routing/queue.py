@@ -9,7 +9,7 @@ from time import monotonic
 
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
 from miniserve.policy.waiting_line import WaitingLine
-from miniserve.routing.call import Call
+from miniserve.routing.call import TIMED_OUT, Call
 from miniserve.routing.meter import Meter
 from miniserve.routing.outliers import OutlierDetector
 from miniserve.routing.pool import Pool
@@ -17,7 +17,14 @@ from miniserve.routing.replica_connection import ConnectionToReplica
 from miniserve.routing.report_timer import ReportTimer
 from miniserve.routing.shedding import Shedder
 from miniserve.wire import frames
-from miniserve.wire.messages import DeploymentKey, DeploymentLoad, Endpoint, Route, ordinary_key
+from miniserve.wire.messages import (
+    DeploymentKey,
+    DeploymentLoad,
+    Endpoint,
+    ReplicaLoad,
+    Route,
+    ordinary_key,
+)
 
 # Added to the size of each queued call, so that `max_queued_bytes` also bounds empty calls.
 _CALL_OVERHEAD_BYTES = 2048
@@ -129,19 +136,24 @@ class DeploymentQueue:
         running_by_version: Counter[str] = Counter()
         oldest_sent_at = now
         awaited_s = {}
+        by_replica = {}
         if self._meter.in_flight:  # An idle deployment may have many replicas to loop over.
             for replica in self._replicas.values():
                 if replica.calls:
                     running_by_version[replica.version] += len(replica.calls)
+                    by_replica[replica.replica_id] = _replica_load(replica, now)
                     oldest_call = next(iter(replica.calls.values()))
                     oldest_sent_at = min(oldest_sent_at, oldest_call.sent_at)
                     awaited_call = replica.oldest_awaited_call()
                     if awaited_call is not None:
                         awaited_s[replica.replica_id] = now - awaited_call.sent_at
         oldest_s = now - oldest_sent_at
-        return self._meter.end_span(
+        load = self._meter.end_span(
             self.key, now, self._line.count, running_by_version, oldest_s, awaited_s
         )
+        if load is not None:
+            load.by_replica = by_replica
+        return load
 
     # Routes from the controller.
 
@@ -302,7 +314,7 @@ class DeploymentQueue:
         link = replica.link
         call.link = link
         call.sent_at = now
-        call.version = replica.app_version
+        call.replica = replica
         replica.calls[call.id] = call
         self.pool.add_in_flight(replica, 1)
         # With no other call in flight, there is nothing to coalesce this frame with.
@@ -403,6 +415,18 @@ class DeploymentQueue:
     def _end_unsent(self, call: Call) -> None:
         call.queue = None
         self._meter.record_end(call, None, monotonic())
+
+
+def _replica_load(replica: ConnectionToReplica, now: float) -> ReplicaLoad:
+    calls = replica.calls.values()  # Oldest first.
+    load = ReplicaLoad(running=len(calls), oldest_s=now - next(iter(calls)).sent_at)
+    for call in calls:
+        has_begun_answer = call.first_byte_at or 0 < call.status < TIMED_OUT
+        if not has_begun_answer:
+            load.unanswered_s = now - call.sent_at
+            load.unanswered_id, _ = call.describe()
+            break
+    return load
 
 
 def _ids_in(route: Route) -> set[str]:

@@ -259,8 +259,9 @@ class ConnectionToReplica(Member):
             if call is None:
                 self._handle_frame_without_call(frame)
             elif kind in _OUTCOME_KINDS:
-                if kind == frames.FAILED and frames.read_is_excused(frame):
-                    call.is_excused = True
+                if len(frame) > frames.PLAIN_LAST_FRAME_LENGTH:
+                    call.is_excused |= frames.read_is_excused(frame)
+                    call.timings = frames.read_timings(frame)
                 call.finish(kind, frames.read_outcome(frame))
                 if queue.outliers.is_active:
                     queue.outliers.on_call_ended(self, call, call.first_byte_at or now, now)

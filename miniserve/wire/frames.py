@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from miniserve.config.priority import HIGH, LOW, NORMAL
 from miniserve.exceptions import MiniserveError
 from miniserve.wire.link import Frame
+from miniserve.wire.timings import Timings
 
 # The positions of the two fields that every frame has.
 KIND = 0
@@ -78,6 +79,9 @@ PINS = "pins"
 
 PRIORITY = "priority"
 """The key in `Meta` of the call's priority, as in `config/priority.py`. Absent if it is normal."""
+
+TRACE = "trace"
+"""The key in `Meta` of a dict with the W3C headers that name the call's parent span."""
 
 COUNT_OTHERS = "count_others"
 """The key in `Meta` that asks for an OTHERS frame. Its value is a number of seconds.
@@ -241,6 +245,10 @@ def make_cancel(call_id: int) -> Frame:
 # Last frames.
 
 
+PLAIN_LAST_FRAME_LENGTH = 3
+"""An END or FAILED frame that is longer has `is_excused`, and perhaps timings."""
+
+
 def make_end(call_id: int, result: Any) -> Frame:
     """`result` is None if stream frames carried it.
 
@@ -264,6 +272,19 @@ def make_failed(
 def read_is_excused(frame: Frame) -> bool:
     """Whether a FAILED frame was made with `is_excused`. An older replica never sets it."""
     return len(frame) > 3 and frame[3] is True
+
+
+def add_timings(last_frame: Frame, timings: Timings) -> Frame:
+    """Extend an END or FAILED frame. The timings come after the place of `is_excused`."""
+    is_excused = len(last_frame) > 3 and last_frame[3]
+    return last_frame[KIND], last_frame[CALL_ID], last_frame[2], is_excused, timings
+
+
+def read_timings(last_frame: Frame) -> Timings | None:
+    if len(last_frame) > 4:
+        timings: Timings = last_frame[4]
+        return timings
+    return None
 
 
 def read_outcome(frame: Frame) -> Any:

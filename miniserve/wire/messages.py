@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from miniserve.config import DeploymentConfig, HTTPOptions
+from miniserve.config import DeploymentConfig, HTTPOptions, TracingConfig
 from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
 
 DeploymentKey = tuple[str, str]
@@ -93,6 +93,7 @@ class Welcome(Message):
     """Whether the node should run proxies."""
     answers_pings: bool = False
     """False for an older controller."""
+    tracing_config: TracingConfig | None = None
 
 
 class Directory(Message):
@@ -172,6 +173,14 @@ class ReadLogs(Question):
     after: float = 0
     """Only lines with a later Unix time are returned."""
     limit: int = 200
+    request: str | None = None
+    """Only the records that contain this request id. An older worker ignores it."""
+
+
+class ReadStacks(Question):
+    """The answer is a text that says where a replica's threads and tasks are."""
+
+    replica_id: str
 
 
 # A worker to the controller.
@@ -294,6 +303,20 @@ class Heartbeat(Message):
     """Cores that ready replicas use, by the full name of their deployment."""
 
 
+class ReplicaUsage(Record):
+    """What a replica's process uses, together with its descendants."""
+
+    memory_bytes: int = 0
+    cpu: float = 0
+    """The mean number of cores in use since the last measurement."""
+
+
+class UsageReport(Message):
+    """By replica id. A replica is left out while its usage stays the same."""
+
+    replicas: dict[str, ReplicaUsage] = {}
+
+
 class NodeLeaving(Message):
     """The node is about to stop. The controller moves its replicas, then sends Shutdown."""
 
@@ -337,11 +360,19 @@ class BatchReport(Message):
 
 
 class HandlerError(Message):
-    """A handler raised an exception. The replica limits how many of these it sends."""
+    """Handlers have raised exceptions of one type at one place. It describes the latest."""
 
     replica_id: str
     request_id: str
     traceback: str
+    # An older replica sends none of these, and no message for more than five errors a second.
+    type: str = ""
+    place: str = ""
+    """The file, line and function."""
+    title: str = ""
+    """The type and the start of the message."""
+    count: int = 1
+    earlier_request_ids: list[str] = []
 
 
 # A replica to its worker, which adds what these say to its reports.
@@ -451,6 +482,43 @@ class RevisionLoad(Record):
     """The part of `service_times` whose status was not 2xx or 3xx. Empty if there is none."""
 
 
+class ReplicaLoad(Record):
+    """One router's running calls on one replica, including those that it has cancelled."""
+
+    running: int = 0
+    oldest_s: float = 0
+    unanswered_s: float = 0
+    """The age of the oldest call of whose answer nothing has arrived. An open stream is not one."""
+    unanswered_id: str = ""
+    """That call's request id."""
+
+
+class TimedStep(Record):
+    """A row of a request's call tree. See `Step` in `timings.py`."""
+
+    depth: int = 0
+    app: str = ""
+    deployment: str = ""
+    replica_id: str = ""
+    name: str = ""
+    began_s: float = 0
+    """From the request's arrival."""
+    wait_s: float = 0
+    run_s: float = 0
+    status: int = 0
+    batch_size: int = 0
+
+
+class SlowRequest(Record):
+    """A request, or a handle call that no request made."""
+
+    request_id: str = ""
+    latency_s: float = 0
+    """Until its answer, or the first piece of a stream."""
+    steps: list[TimedStep] = []
+    """The first is the request itself."""
+
+
 class DeploymentLoad(Record):
     """One deployment's traffic at one router, over the span of a RouterReport."""
 
@@ -495,6 +563,10 @@ class DeploymentLoad(Record):
     """The sum of those times."""
     revisions: list[RevisionLoad] = []
     """One for each version that held a call in the span. An older router sends none."""
+    by_replica: dict[str, ReplicaLoad] = {}
+    """By the id of each replica that holds a call at the end of the span."""
+    slowest: list[SlowRequest] = []
+    """A few of those that ended in the span."""
 
 
 class Ejection(Record):

@@ -8,7 +8,8 @@ Start at `main.py` and `node.py`, which have the node's start-up and shutdown. T
     supervisor.py       keeps the controller and the proxies running, with hangs.py
     route_mirror.py     keeps the node's copy of the routes
     controller_link.py  connects to the controller, and reports to it
-    replicas.py         runs one replica, with health.py, cpu.py and memory.py
+    replicas.py         runs one replica, with health.py, cpu.py, memory.py and stacks.py
+    usage.py            measures all replicas for the status
     builders.py         runs one builder
     environments.py     provides their code (blobs.py), their variables (variables.py) and their
                         pip packages (virtualenvs.py, requirements.py)

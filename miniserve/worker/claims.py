@@ -11,6 +11,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from miniserve import tracing
 from miniserve.config import ProxyLocation
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance import home, reserve
@@ -76,6 +77,7 @@ def claim_node(settings: NodeSettings) -> Iterator[Claims]:
 
         _check_certificates(settings)
         _check_access_log(settings)
+        tracing.check_installed(settings.tracing_config)
         yield Claims(settings, folder)
 
 

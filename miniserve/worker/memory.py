@@ -115,25 +115,44 @@ def measure(thresholds: Mapping[int, float]) -> dict[int, int]:
     A size that is not above the process's threshold may be overstated. It is then the RSS, which
     is never below the PSS. The kernel keeps count of the RSS, but walks every page for the PSS.
     """
+    sizes = {}
+    for pid, family in find_families(list(thresholds)).items():
+        sizes[pid] = _resident_size(family)
+        if sizes[pid] > thresholds[pid]:
+            sizes[pid] = size_of(family)
+    return sizes
+
+
+def find_families(pids: list[int]) -> dict[int, list[int]]:
+    """Each process, followed by its descendants. Empty if they cannot be listed."""
+    if not pids:
+        return {}
     try:
         children = _children_by_parent()
     except OSError:  # The worker has no descriptor left to read with.
         return {}
-    sizes = {}
-    for pid, threshold in thresholds.items():
+    families = {}
+    for pid in pids:
         family = [pid]
         for member in family:
             family += children.pop(member, [])
-        size = _total(family, lambda process: process.memory_info().rss)
-        if size > threshold and sys.platform == "linux":
-            size = _total(family, lambda process: process.memory_full_info().pss)
-        sizes[pid] = size
-    return sizes
+        families[pid] = family
+    return families
+
+
+def size_of(pids: list[int]) -> int:
+    if sys.platform != "linux":
+        return _resident_size(pids)
+    return _total(pids, lambda process: process.memory_full_info().pss)
+
+
+def _resident_size(pids: list[int]) -> int:
+    return _total(pids, lambda process: process.memory_info().rss)
 
 
 def proportional_size(pid: int) -> int:
     """The PSS of one process, on Linux. It is 0 if the process has ended."""
-    return _total([pid], lambda process: process.memory_full_info().pss)
+    return size_of([pid])
 
 
 def _measure_and_time(thresholds: Mapping[int, float]) -> tuple[dict[int, int], float]:

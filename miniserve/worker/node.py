@@ -27,6 +27,7 @@ from miniserve.worker.route_mirror import RouteMirror
 from miniserve.worker.spawner import Spawner
 from miniserve.worker.state import NodeState
 from miniserve.worker.supervisor import Supervisor
+from miniserve.worker.usage import UsageWatch
 from miniserve.worker.warm.building import WarmStarts
 
 _POLL_S = 0.01
@@ -53,6 +54,7 @@ class Worker:
         self._state = NodeState()
         self._replicas: dict[str, ReplicaProcess] = {}
         self._memory_watch = MemoryWatch()
+        self._usage_watch = UsageWatch()
         self._routes = RouteMirror(Path(settings.routes_folder))
         self._link = ControllerLink(settings, self._state, self._replicas, self._handle_message)
         self._supervisor = Supervisor(settings, self._state, spawner, logs, self._link.record_event)
@@ -88,6 +90,7 @@ class Worker:
         tasks.start_soon(self._link.send_events)
         tasks.start_soon(self._link.stop_if_left_alone)
         tasks.start_soon(self._memory_watch.run)
+        tasks.start_soon(self._usage_watch.run, self._find_replica_pids, self._link.send)
         tasks.start_soon(self._keep_folder)
 
     def _on_welcome(self, welcome: messages.Welcome) -> None:
@@ -183,6 +186,8 @@ class Worker:
     def _handle_message(self, channel: Channel, message: messages.Message) -> None:
         match message:
             case messages.Welcome():
+                self._settings.tracing_config = message.tracing_config
+                channel.send(self._usage_watch.full_report())
                 self._on_welcome(message)
             case messages.Route() | messages.Prefixes():
                 self._routes.update(message)
@@ -204,6 +209,8 @@ class Worker:
                 self._warm_starts.templates.keep(message)
             case messages.ReadLogs():
                 self._tasks.start_soon(self._answer_read_logs, channel, message)
+            case messages.ReadStacks():
+                self._tasks.start_soon(self._answer_read_stacks, channel, message)
             case messages.DrainProxy():
                 self._supervisor.drain_proxies()
             case messages.Shutdown():
@@ -227,3 +234,12 @@ class Worker:
     async def _answer_read_logs(self, channel: Channel, query: messages.ReadLogs) -> None:
         lines = await anyio.to_thread.run_sync(self._logs.read, query)
         channel.send(messages.Answer(ref=query.ref, value=lines))
+
+    async def _answer_read_stacks(self, channel: Channel, query: messages.ReadStacks) -> None:
+        text = "It has exited."
+        if query.replica_id in self._replicas:
+            text = await self._replicas[query.replica_id].read_stacks()
+        channel.send(messages.Answer(ref=query.ref, value=text))
+
+    def _find_replica_pids(self) -> dict[str, int]:
+        return {name: one.report.pid for name, one in self._replicas.items() if one.report.pid}

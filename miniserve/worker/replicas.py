@@ -51,6 +51,7 @@ from miniserve.wire.messages import (
     StopReplica,
     Terminated,
 )
+from miniserve.worker import stacks
 from miniserve.worker.cpu import CPUMeter
 from miniserve.worker.environments import Environments
 from miniserve.worker.health import HealthChecker
@@ -143,6 +144,7 @@ class ReplicaProcess:
         self._update_report(state="unhealthy", error=verdict.error)
         self._output.write(f"ERROR {verdict.error}", echo=False)
         if verdict.is_stuck:
+            self._output.write(await self.read_stacks())
             self.stop(timeout_s=0)
         else:
             self.stop(is_routed=True)
@@ -157,6 +159,7 @@ class ReplicaProcess:
         child.kill()
         await child.wait()
         self._stop_guarding_memory()
+        stacks.remove_files(self._settings, child.pid)
         with contextlib.suppress(OSError):
             os.unlink(self._settings.replica_socket(child.pid))
 
@@ -217,6 +220,11 @@ class ReplicaProcess:
 
     def restore_files(self) -> None:
         self._send_to_replica(RestoreFiles())
+
+    async def read_stacks(self) -> str:
+        if self._child is None:
+            return "It has no process yet. Its code, environment or template is being prepared."
+        return await stacks.read_stacks(self._settings, self._child.pid)
 
     def sample_cores(self) -> float:
         """The mean number of cores in use since the last sample. Zero unless the state is ready."""

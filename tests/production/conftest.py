@@ -1,6 +1,5 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest

@@ -76,6 +76,8 @@ def test_trouble_with_the_output_ends_nothing(instance, command, output):
     instance.cli("deploy", "main:app")
     instance.cli("scale", "where", 2)
     assert len(instance.pids()) == 2
+    if output == "closed" and sys.platform == "linux":  # No socket has taken their numbers.
+        assert {os.readlink(f"/proc/{launcher.pid}/fd/{fd}") for fd in (1, 2)} == {os.devnull}
     launcher.terminate()
     assert launcher.wait(30) == 0
     if output != "closed pipe":

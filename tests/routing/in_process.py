@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from miniserve._context import RequestContext
 from miniserve.handle import DeploymentResponse
 from miniserve.replica.slots import Slots
 from miniserve.routing import payloads
@@ -54,5 +55,5 @@ class Deployment(contextlib.AsyncExitStack):
         call = MethodCall(self.router, "id", "", "", "__call__", False, payloads.pack({}), {})
         if meta:
             call.meta = meta
-        call.begin(KEY, None)
+        call.begin(KEY, RequestContext())
         return DeploymentResponse(call)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import miniserve as serve
+from miniserve._context import RequestContext
 from miniserve.handle import DeploymentResponse
 from miniserve.replica.slots import Slots
 from miniserve.routing import payloads
@@ -95,7 +96,7 @@ async def test_a_call_outlives_a_replica_that_is_exiting_as_the_router_connects(
     loop, router = asyncio.get_running_loop(), Router("", Credentials("token"), "here")
     queue, endpoints = router.queue(("app", "Model")), []
     call = MethodCall(router, "id", "", "", "__call__", False, payloads.pack({}), {})
-    call.begin(queue.key, None)
+    call.begin(queue.key, RequestContext())
     async with contextlib.AsyncExitStack() as servers:
         servers.callback(queue.close)
         for seq, slots in enumerate([exiting, staying], 1):

@@ -33,6 +33,7 @@ GROUPS = {
     config.ApplicationConfig: "An application",
     config.RuntimeEnv: "`runtime_env`",
     config.HTTPOptions: "`http_options`",
+    config.TracingConfig: "`tracing_config`",
     config.ClusterConfig: "A cluster file",
     config.NodeTypeConfig: "A node type",
 }

@@ -15,7 +15,7 @@ from tests.support.harness import fetch, wait_until
 from tests.support.raw_http import APP, Wire, ask, head
 
 STATUS = "/api/serve/applications/"
-OPEN = "/-/healthz", "/", "/dashboard.css", "/dashboard.js"
+OPEN = "/-/healthz", "/", "/dashboard.css", "/dashboard.js", "/dashboard/{module}"
 SECRET = "s3cret-in-the-environment"
 
 
@@ -31,6 +31,8 @@ def doors(server):
     found = set()
     for pid in server.processes():
         for one in psutil.Process(pid).net_connections("all"):
+            if str(one.laddr).endswith(".stacks"):
+                continue  # It is no link. tests/on_call checks that it needs the token.
             if one.family == socket.AF_UNIX and one.laddr:
                 found.add(one.laddr)
             elif one.status == psutil.CONN_LISTEN and one.laddr.port != server.port:

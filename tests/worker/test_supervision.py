@@ -44,6 +44,12 @@ def serving(module_instance):
     return module_instance
 
 
+def lasting_facts(instance, state="RUNNING"):
+    """The replicas, without the measurements that change from moment to moment."""
+    measured = ("memory_bytes", "cpu", "running", "oldest_request_s")
+    return [replica | dict.fromkeys(measured) for replica in instance.replicas(state=state)]
+
+
 def is_whole(instance):
     app = instance.status()["applications"].get("default")
     states = [one["state"] for one in app["deployments"]["Model"]["replicas"]] if app else []
@@ -79,7 +85,7 @@ def fork_server_pid(instance):
 
 
 def test_a_new_controller_adopts_the_replicas_and_no_request_notices(serving):
-    before, starts = serving.replicas(), serving.records("started")
+    before, starts = lasting_facts(serving), serving.records("started")
     with serving.traffic(2, pause_s=0.04) as traffic:
         # With the fork server paused the controller stays away, and requests must not need it.
         controller, fork_server = controller_pid(serving), fork_server_pid(serving)
@@ -93,22 +99,22 @@ def test_a_new_controller_adopts_the_replicas_and_no_request_notices(serving):
         traffic.wait_for_more(20)
     assert traffic.failures == []
     assert controller_pid(serving) != controller
-    assert serving.replicas() == before
+    assert lasting_facts(serving) == before
     assert serving.records("started") == starts
 
 
 def test_an_update_resumes_where_its_controller_was_killed(serving):
-    old, starts = serving.replicas(), len(serving.records("started"))
+    old, starts = lasting_facts(serving), len(serving.records("started"))
     serving.open_gate(second := f"hold-{starts + 2}")
     with serving.traffic(2, pause_s=0.02) as traffic:
         assert serving.admin(RESTART, "POST", {}).status == 200
         wait_until(lambda: len(serving.records("started")) == starts + 2)
         wait_until(lambda: not serving.replicas(state="STOPPING"))
         wait_until(lambda: all(one["pid"] for one in serving.replicas(state=None)))
-        midway = serving.replicas(state=None)
+        midway = lasting_facts(serving, state=None)
         assert midway[:2] == old[:2]
         kill(controller_pid(serving))
-        wait_until(lambda: serving.replicas(state=None) == midway)
+        wait_until(lambda: lasting_facts(serving, state=None) == midway)
         assert serving.app()["status"] == "DEPLOYING"
         serving.close_gate(second)
         wait_until(lambda: is_whole(serving))
@@ -134,13 +140,13 @@ def test_connections_wait_for_a_killed_proxys_successor(serving):
 
 
 def test_a_paused_controller_keeps_its_replicas_and_traffic_flows(serving):
-    controller, before = controller_pid(serving), serving.replicas()
+    controller, before = controller_pid(serving), lasting_facts(serving)
     os.kill(controller, signal.SIGSTOP)
     try:
         stays(lambda: serving.get().text == "up", 3.5, 0.1)
     finally:
         os.kill(controller, signal.SIGCONT)
-    stays(lambda: serving.replicas() == before, 0.6)
+    stays(lambda: lasting_facts(serving) == before, 0.6)
 
 
 def test_a_killed_fork_server_is_replaced_with_all_its_children(serving):
@@ -155,7 +161,8 @@ def test_a_killed_fork_server_is_replaced_with_all_its_children(serving):
     sockets = {
         one.name for one in Path(facts(serving)["socket"]).parent.iterdir() if one.is_socket()
     }
-    assert sockets == {"controller", *map(str, serving.pids())}
+    of_replicas = {f"{pid}{suffix}" for pid in serving.pids() for suffix in ("", ".stacks")}
+    assert sockets == {"controller", *of_replicas}
 
 
 @pytest.mark.parametrize("victim", ["launcher", "worker", "worker's group"])

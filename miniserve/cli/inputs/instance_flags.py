@@ -111,6 +111,12 @@ class InstanceFlags(NamedTuple):
         ("run", "start", "worker"),
     ] = None
 
+    access_log_inner: Annotated[
+        bool,
+        Option("--access-log-inner", help="And one for each of its handle calls and batches."),
+        ("run", "start", "worker"),
+    ] = False
+
     drain_timeout_s: Annotated[
         float | None,
         Option("--drain-timeout", metavar="SECONDS", help="After SIGTERM (default: 120)."),
@@ -161,6 +167,8 @@ class InstanceFlags(NamedTuple):
             )
         if (self.tls_key or self.tls_ca) and not self.tls_cert:
             raise ConfigError("--tls-key and --tls-ca need --tls-cert.")
+        if self.access_log_inner and not self.access_log:
+            raise ConfigError("--access-log-inner needs --access-log FILE.")
         _check_seconds(self.drain_timeout_s, "--drain-timeout", minimum=0)
         _check_seconds(self.hang_timeout_s, "--hang-timeout", minimum=1)
         _check_seconds(self.node_grace_s, "--node-grace", minimum=0)

@@ -77,12 +77,33 @@ def filter_for_name(client: Client, name: str | None) -> dict[str, str]:
         return {"app": name}
     if name in deployment_names or any(event["deployment"] == name for event in events):
         return {"deployment": name}
+    app_name, _, deployment_name = name.partition("/")
+    if app_name in app_names and deployment_name:
+        return {"app": app_name, "deployment": deployment_name}
     if name in SYSTEM_PROCESSES or deployment_of_replica(name):
         return {"replica": name}
     raise MiniserveError(
         f"nothing is named {name!r}. Applications: {join_names(app_names)}. "
         f"Deployments: {join_names(deployment_names)}."
     )
+
+
+def select(client: Client, name: str | None, **filters: str | None) -> dict[str, str]:
+    """Combine a command's NAME, which may be `APP/DEPLOYMENT`, with its flags that select."""
+    given = {key: value for key, value in filters.items() if value is not None}
+    return filter_for_name(client, name) | given
+
+
+def without_replica(filters: dict[str, str]) -> dict[str, str]:
+    """Select a replica's deployment in its place.
+
+    A system process has no deployment, and the head then refuses its name and lists the right ones.
+    """
+    others = dict(filters)
+    replica_id = others.pop("replica", None)
+    if replica_id is not None:
+        others["deployment"] = deployment_of_replica(replica_id) or replica_id
+    return others
 
 
 def deployment_of_replica(replica_id: str) -> str | None:

@@ -24,6 +24,16 @@ def format_time(epoch_s: float, pattern: str = "%H:%M:%S") -> str:
     return time.strftime(pattern, time.localtime(epoch_s))
 
 
+def format_duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 0.9995:  # From here up, three digits of milliseconds would print as 1e+03.
+        return f"{round(seconds * 1000, 2):.3g} ms"
+    if seconds < 999.5:
+        return f"{seconds:.3g} s"
+    return f"{seconds:,.0f} s"
+
+
 def say_with_time(epoch_s: float, subject: str, message: str) -> None:
     """Print a line of the form `TIME  SUBJECT  MESSAGE`. The subject may be empty."""
     parts = [format_time(epoch_s), subject, message]

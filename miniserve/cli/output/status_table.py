@@ -10,7 +10,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from miniserve.cli.output.canary_note import describe_canary
-from miniserve.cli.output.console import app_url
+from miniserve.cli.output.console import app_url, format_duration
 from miniserve.instance.client import Client, Json
 from miniserve.instance.terminal import escape_controls
 from miniserve.tools.table import align_columns
@@ -27,6 +27,7 @@ _APP_HEADINGS = [
     "P99",
 ]
 _VERSION_HEADINGS = ["VERSION", "READY", "RUNNING", "REQ/S", "ERR/S", "P50", "P99"]
+_REPLICA_HEADINGS = ["REPLICA", "STATE", "NODE", "PID", "MEMORY", "CPU", "RUNNING", "OLDEST"]
 _NODE_HEADINGS = ["NODE", "STATUS", "REPLICAS", "RESERVED"]
 _TEMPLATE_HEADINGS = ["TEMPLATE", "NODE", "APP", "HOLDS", "MEMORY", "SAVES"]
 # Any other status means that a change is in progress, and is yellow.
@@ -60,7 +61,7 @@ class StatusPage:
                 yield Text(" " * indent) + part
 
 
-def render_status(client: Client, status: Json) -> StatusPage:
+def render_status(client: Client, status: Json, all_replicas: bool = False) -> StatusPage:
     lines: list[Text] = []
     config_file = status.get("config_file")
     if config_file and config_file["error"]:
@@ -73,7 +74,7 @@ def render_status(client: Client, status: Json) -> StatusPage:
             lines += _notes(f"warning: {warning}", _INDENT, "yellow")
         if app.get("canary"):
             lines += _notes(describe_canary(name, app), _INDENT, "cyan")
-        lines += _deployment_table(app)
+        lines += _deployment_table(app, all_replicas)
         lines.append(Text())
     if not lines:
         lines += [Text("No applications. Add one with `miniserve deploy MODULE:APP`."), Text()]
@@ -106,7 +107,7 @@ def _app_title(name: str, app: Json, url: str | None) -> Text:
     return Text("  ").join(parts)
 
 
-def _deployment_table(app: Json) -> list[Text]:
+def _deployment_table(app: Json, all_replicas: bool) -> list[Text]:
     """Return a row for each deployment, with its versions and an explanation below it."""
     deployments = list(app["deployments"].values())
     cells = [_deployment_row(deployment) for deployment in deployments]
@@ -116,6 +117,8 @@ def _deployment_table(app: Json) -> list[Text]:
         lines.append(Text(_INDENT) + row)
         lines += [Text(2 * _INDENT) + line for line in _version_table(app, deployment)]
         lines += _notes(_describe_problems(deployment), 2 * _INDENT, "red")
+        lines += _notes(_describe_symptoms(deployment), 2 * _INDENT, "yellow")
+        lines += [Text(2 * _INDENT) + line for line in _replica_table(deployment, all_replicas)]
         lines += _notes(_explanation(deployment), 2 * _INDENT, "dim")
     return lines
 
@@ -138,6 +141,8 @@ def _deployment_row(deployment: Json) -> list[Text]:
     status = _coloured_status(deployment["status"])
     if any(side.get("problems") for side in sides):
         status.style = "red"
+    elif any(side.get("symptoms") for side in sides):
+        status.style = "yellow"
     return [
         _escaped(deployment["name"], "bold"),
         status,
@@ -146,8 +151,8 @@ def _deployment_row(deployment: Json) -> list[Text]:
         Text(f"{queued:,}", "yellow" if queued else ""),
         Text(f"{sum(side['recent']['rps'] for side in sides):,.1f}"),
         _error_rate(sum(side["recent"]["error_rps"] for side in sides)),
-        Text(_format_duration(latency["p50_s"])),
-        Text(_format_duration(latency["p99_s"])),
+        Text(format_duration(latency["p50_s"])),
+        Text(format_duration(latency["p99_s"])),
     ]
 
 
@@ -183,8 +188,8 @@ def _version_row(role: str, side: Json, revision: Json) -> list[Text]:
         Text(f"{revision['running']:,}"),
         Text(f"{recent['rps']:,.1f}"),
         _error_rate(recent["error_rps"]),
-        Text(_format_duration(recent["service_p50_s"])),
-        Text(_format_duration(recent["service_p99_s"])),
+        Text(format_duration(recent["service_p50_s"])),
+        Text(format_duration(recent["service_p99_s"])),
     ]
 
 
@@ -210,6 +215,41 @@ def _describe_problems(deployment: Json) -> str:
     return "\n".join(lines)
 
 
+def _describe_symptoms(deployment: Json) -> str:
+    symptoms = [symptom for side in _sides(deployment) for symptom in side.get("symptoms", [])]
+    return "\n".join(f"{symptom['kind']}: {symptom['message']}" for symptom in symptoms)
+
+
+def _replica_table(deployment: Json, all_replicas: bool) -> list[Text]:
+    """Without `all_replicas`, it has only those that a problem or a symptom names."""
+    rows: list[list[Text]] = []
+    for side in _sides(deployment):
+        named = {one["replica_id"] for one in side.get("problems", []) + side.get("symptoms", [])}
+        shown = [one for one in side["replicas"] if all_replicas or one["replica_id"] in named]
+        rows += map(_replica_row, shown)
+    if not rows:
+        return []
+    return _table(_REPLICA_HEADINGS, rows, text_columns=3)
+
+
+def _replica_row(replica: Json) -> list[Text]:
+    memory = "-"
+    cpu = "-"
+    if replica.get("memory_bytes") is not None:
+        memory = f"{replica['memory_bytes'] / 2**20:,.0f} MiB"
+        cpu = f"{replica['cpu']:.0%}"
+    return [
+        _escaped(replica["replica_id"]),
+        _coloured_status(replica["state"]),
+        _escaped(replica["node_id"] or "-"),
+        Text(str(replica["pid"] or "-")),
+        Text(memory),
+        Text(cpu),
+        Text(str(replica.get("running", "-"))),
+        Text(format_duration(replica.get("oldest_request_s"))),
+    ]
+
+
 def _explanation(deployment: Json) -> str:
     """Return lines that say which replicas there are, and why there are that many."""
     groups = Counter(
@@ -226,8 +266,8 @@ def _explanation(deployment: Json) -> str:
         lines.append(f"last change: {deployment['scalings'][-1]['message']}")
     warm_start = deployment.get("warm_start", {})
     if warm_start.get("templates") and warm_start["startup_s"] is not None:
-        warm = _format_duration(warm_start["startup_s"])
-        cold = _format_duration(warm_start["cold_startup_s"])
+        warm = format_duration(warm_start["startup_s"])
+        cold = format_duration(warm_start["cold_startup_s"])
         lines.append(f"start: {warm} from a template, and {cold} without")
     if warm_start.get("note"):
         lines.append(f"start: {warm_start['note']}")
@@ -266,7 +306,7 @@ def _template_row(node: str, template: Json) -> list[Text]:
         _escaped(template["app"]),
         _escaped(holds),
         Text(f"{template['memory_bytes'] / 2**20:,.0f} MiB"),
-        Text(_format_duration(template["saved_s"])),
+        Text(format_duration(template["saved_s"])),
     ]
 
 
@@ -277,14 +317,6 @@ def _format_reserved(resource: str, reserved: float, total: float) -> str:
         reserved /= 2**30
         total /= 2**30
     return f"{round(reserved, 2):g}/{round(total, 1):g} {unit}"
-
-
-def _format_duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    if seconds < 0.9995:  # From here up, three digits of milliseconds would print as 1e+03.
-        return f"{seconds * 1000:.3g} ms"
-    return f"{seconds:.3g} s"
 
 
 def _table(headings: list[str], rows: list[list[Text]], text_columns: int) -> list[Text]:

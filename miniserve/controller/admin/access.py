@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from miniserve.instance.settings import NodeSettings
@@ -16,13 +17,13 @@ from miniserve.instance.settings import NodeSettings
 class AccessMiddleware:
     """Refuses a request that has a foreign Host or Origin header, or that lacks the token.
 
-    `open_paths` reveal nothing about the instance, so they need no token.
+    `open_routes` reveal nothing about the instance, so they need no token.
     """
 
-    def __init__(self, app: ASGIApp, settings: NodeSettings, open_paths: set[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: NodeSettings, open_routes: list[Route]) -> None:
         self._app = app
         self._token = settings.token.encode()
-        self._open_paths = open_paths
+        self._open_routes = open_routes
         self._host_names = _own_host_names(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,7 +44,7 @@ class AccessMiddleware:
             return PlainTextResponse(f"The Host header is not this server's. {advice}", 403)
         if origin is not None and origin.partition("://")[2] != host:
             return PlainTextResponse("Requests from another origin are refused.", 403)
-        if self._has_token(headers) or scope["path"] in self._open_paths:
+        if self._has_token(headers) or self._is_open(scope):
             return None
         return PlainTextResponse(
             "The token is missing or wrong. Send `Authorization: Bearer TOKEN`, or set "
@@ -51,6 +52,9 @@ class AccessMiddleware:
             401,
             {"www-authenticate": "Bearer"},
         )
+
+    def _is_open(self, scope: Scope) -> bool:
+        return any(route.matches(scope)[0] != Match.NONE for route in self._open_routes)
 
     def _has_token(self, headers: Headers) -> bool:
         authorization = headers.get("authorization", "").encode("latin-1")

@@ -1,4 +1,4 @@
-"""The routes that tell what has happened: events, logs, recent errors and the traffic timeline."""
+"""The routes that tell what has happened: events, logs, and the traffic timeline."""
 
 from typing import TypeVar, cast
 
@@ -10,7 +10,7 @@ from miniserve.config.suggestions import name_hint_with_list
 from miniserve.controller.admin.routing import API, route
 from miniserve.controller.core import Controller, UnknownNameError
 from miniserve.controller.mailbox import Mailbox
-from miniserve.controller.records import Event
+from miniserve.controller.records import Event, Replica
 from miniserve.controller.traffic import TIMELINE_S
 from miniserve.instance.client import MAX_RECORDS, Json
 from miniserve.wire.channel import Channel
@@ -18,6 +18,7 @@ from miniserve.wire.messages import ReadLogs
 
 # A node that takes longer to send its log lines is left out of the response.
 _READ_LOGS_TIMEOUT_S = 5
+_SEARCH_LOGS_TIMEOUT_S = 25
 
 T = TypeVar("T")
 
@@ -44,16 +45,18 @@ class EventQuery(RecordQuery):
 class LogQuery(RecordQuery):
     replica: str | None = Field(None, description="Or proxy, controller, worker or builder.")
     node: str | None = Field(None, description="Times rise strictly only within one node.")
+    request: str | None = Field(None, min_length=1, description="Search all kept logs for this id.")
 
 
 class TimelineQuery(Options):
     app: str
     deployment: str
     seconds: float = Field(TIMELINE_S, gt=0)
+    memory: bool = Field(False, description="Add each replica's times and sizes.")
 
 
 class ActivityRoutes:
-    """Events, errors and timelines are in the controller's memory. Logs are on the nodes."""
+    """Events and timelines are in the controller's memory. Logs are on the nodes."""
 
     def __init__(self, controller: Controller, mailbox: Mailbox) -> None:
         self._controller = controller
@@ -76,11 +79,16 @@ class ActivityRoutes:
         self._check_names(query)
         lines: list[Json] = []
 
+        timeout_s = _SEARCH_LOGS_TIMEOUT_S if query.request else _READ_LOGS_TIMEOUT_S
+
         async def read_from(node_id: str, channel: Channel) -> None:
+            can_search = bool(self._cluster.nodes[node_id].record.release)
             try:
-                node_lines = await channel.ask(ReadLogs(**query.model_dump()), _READ_LOGS_TIMEOUT_S)
+                node_lines = await channel.ask(ReadLogs(**query.model_dump()), timeout_s)
             except OSError:  # A lost link, or a timeout.
                 return
+            if query.request and not can_search:
+                node_lines = [line for line in node_lines if query.request in line["text"]]
             lines.extend(line | {"node_id": node_id} for line in node_lines)
 
         async with anyio.create_task_group() as tasks:
@@ -90,21 +98,33 @@ class ActivityRoutes:
         lines.sort(key=lambda line: line["time"])
         return query.apply_limit(lines)
 
-    @route("GET", API + "/errors")
-    async def errors(self) -> list[Json]:
-        """The latest exceptions of handlers, with their tracebacks, oldest first."""
-        return list(self._controller.telemetry.errors)
-
     @route("GET", API + "/timeline")
     async def timeline(self, query: TimelineQuery) -> Json:
         """One deployment's load, replicas, rate and latency, by the second."""
-        deployments = self._controller.app(query.app).deployments
-        if query.deployment not in deployments:
-            raise _unknown_deployment(query.deployment, set(deployments))
+        app = self._controller.app(query.app)
+        if query.deployment not in app.deployments:
+            raise unknown_deployment(query.deployment, set(app.deployments))
         now = self._cluster.now
-        points = deployments[query.deployment].traffic.timeline
-        recent = [point._asdict() for point in points if point.time > now - query.seconds]
-        return {"now": now, "points": recent}
+        since = now - query.seconds
+        sides = [side for side in app.all_deployments if side.spec.name == query.deployment]
+        points, *canary_points = (
+            [point._asdict() for point in side.traffic.timeline if point.time > since]
+            for side in sorted(sides, key=lambda side: side is not app.deployments[side.spec.name])
+        )
+        memory = {
+            replica.id: self._memory_samples(replica) for side in sides for replica in side.replicas
+        }
+        return {
+            "now": now,
+            "points": points,
+            "canary_points": next(iter(canary_points), []),
+            "memory": memory if query.memory else {},
+        }
+
+    def _memory_samples(self, replica: Replica) -> list[tuple[float, int]]:
+        node = self._cluster.nodes.get(replica.node_id)
+        history = node and node.memory_histories.get(replica.id)
+        return history.samples if history else []
 
     def _matching_events(self, query: RecordQuery) -> list[Event]:
         events = self._cluster.events
@@ -131,8 +151,8 @@ class ActivityRoutes:
             self._controller.app(query.app)  # Raises UnknownNameError unless it exists.
         deployment_names = {name for app, name in keys if name and query.app in (None, app)}
         if query.deployment and query.deployment not in deployment_names:
-            raise _unknown_deployment(query.deployment, deployment_names)
+            raise unknown_deployment(query.deployment, deployment_names)
 
 
-def _unknown_deployment(name: str, known: set[str]) -> UnknownNameError:
+def unknown_deployment(name: str, known: set[str]) -> UnknownNameError:
     return UnknownNameError(f"there is no deployment {name!r}. {name_hint_with_list(name, known)}")

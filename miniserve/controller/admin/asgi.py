@@ -9,6 +9,7 @@ from miniserve.controller.admin.applications import ApplicationRoutes
 from miniserve.controller.admin.backup import BackupRoutes
 from miniserve.controller.admin.dashboard import DashboardRoutes
 from miniserve.controller.admin.deploys import Deploys
+from miniserve.controller.admin.diagnosis import DiagnosisRoutes
 from miniserve.controller.admin.openapi import OpenApiRoutes
 from miniserve.controller.admin.prometheus import Prometheus
 from miniserve.controller.admin.routing import Operation, operations_of
@@ -22,6 +23,7 @@ def create_admin_app(controller: Controller, mailbox: Mailbox, deploys: Deploys)
         ApplicationRoutes(controller, mailbox, deploys),
         BackupRoutes(controller.cluster.settings),
         ActivityRoutes(controller, mailbox),
+        DiagnosisRoutes(controller),
         Prometheus(controller),
         DashboardRoutes(),
     ]
@@ -31,5 +33,5 @@ def create_admin_app(controller: Controller, mailbox: Mailbox, deploys: Deploys)
     operations += operations_of(OpenApiRoutes(operations))
 
     app = Starlette(routes=[operation.starlette_route() for operation in operations])
-    open_paths = {operation.path for operation in operations if operation.is_open}
-    return AccessMiddleware(app, controller.cluster.settings, open_paths)
+    open_routes = [operation.starlette_route() for operation in operations if operation.is_open]
+    return AccessMiddleware(app, controller.cluster.settings, open_routes)

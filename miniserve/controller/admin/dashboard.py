@@ -1,10 +1,12 @@
 """Serves the dashboard's static files. They need no token: the page's data comes from the API."""
 
+import os
 from pathlib import Path
 
 from starlette.responses import Response
 
 from miniserve.controller.admin.routing import route
+from miniserve.controller.core import UnknownNameError
 
 _STATIC_FOLDER = Path(__file__).parent / "static"
 # The page shows text from users and clients and holds the token, so it may load only its own files.
@@ -32,6 +34,13 @@ class DashboardRoutes:
     async def script(self) -> Response:
         """The dashboard's script."""
         return _static_file("dashboard.js", "text/javascript")
+
+    @route("GET", "/dashboard/{module}", is_open=True)
+    async def module(self, module: str) -> Response:
+        """A module that the dashboard's script imports."""
+        if module not in os.listdir(_STATIC_FOLDER / "dashboard"):
+            raise UnknownNameError("the dashboard has no such file.")
+        return _static_file(f"dashboard/{module}", "text/javascript")
 
 
 def _static_file(name: str, media_type: str) -> Response:

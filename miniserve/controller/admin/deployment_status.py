@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple
 
 from miniserve.controller import templates
 from miniserve.controller.admin.shown_options import Json, redacted, with_defaults
+from miniserve.controller.admin.symptoms import find_symptoms
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica
 from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.revision import Revision
 from miniserve.controller.rollout.version_ids import app_version
-from miniserve.wire.messages import NO_CANARY
+from miniserve.wire.messages import NO_CANARY, ReplicaLoad
 
 ShownReplicaState = Literal["STARTING", "RUNNING", "RECOVERING", "STOPPING"]
 
@@ -30,9 +31,9 @@ class _Condition(NamedTuple):
 def deployment_status(cluster: Cluster, app: Application, deployment: Deployment) -> Json:
     condition = _condition(app, deployment)
     target = deployment.record.target
-    autoscaler = deployment.target_control.autoscaler
     replicas = sorted(deployment.replicas, key=lambda replica: replica.ready_order)
     ids = {one.version: app_version(app.record, one.version) for one in deployment.revisions}
+    loads = deployment.traffic.by_replica()
     return {
         "name": deployment.spec.name,
         "status": condition.status,
@@ -40,6 +41,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
         "message": condition.message,
         "progress": condition.progress,
         "problems": [problem._asdict() for problem in deployment.problems.current()],
+        "symptoms": [one._asdict() for one in find_symptoms(cluster, app, deployment, loads)],
         "can_serve": can_serve(deployment),
         "version": deployment.spec.version,
         "app_version": ids[deployment.spec.version],
@@ -47,7 +49,7 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
         "running": deployment.traffic.running,
         "queued": deployment.traffic.queued,
         "recent": deployment.traffic.calls.recent()._asdict(),
-        "why": autoscaler.note if autoscaler else f"num_replicas is {target}",
+        "why": _explain_count(deployment),
         "scalings": [
             event.model_dump(exclude={"app", "deployment"})
             for event in deployment.target_control.changes
@@ -59,9 +61,21 @@ def deployment_status(cluster: Cluster, app: Application, deployment: Deployment
             for revision in deployment.revisions
         ],
         "replicas": [
-            _replica_status(cluster, replica, ids[replica.version]) for replica in replicas
+            _replica_status(cluster, replica, ids[replica.version], loads.get(replica.id))
+            for replica in replicas
         ],
     }
+
+
+def _explain_count(deployment: Deployment) -> str:
+    target = deployment.record.target
+    autoscaler = deployment.target_control.autoscaler
+    if autoscaler is None:
+        return f"num_replicas is {target}"
+    if deployment.shortage:  # The autoscaler's note may name a limit that is not the one in force.
+        unplaced = deployment.census.unplaced
+        return f"{target} wanted, but there is no room for {unplaced}: {deployment.shortage}"
+    return autoscaler.note
 
 
 def can_serve(deployment: Deployment) -> bool:
@@ -129,7 +143,9 @@ def _revision_status(deployment: Deployment, revision: Revision, version_id: str
     }
 
 
-def _replica_status(cluster: Cluster, replica: Replica, version_id: str | None) -> Json:
+def _replica_status(
+    cluster: Cluster, replica: Replica, version_id: str | None, load: ReplicaLoad | None
+) -> Json:
     status: Json = {
         "replica_id": replica.id,
         "state": shown_replica_state(cluster, replica),
@@ -141,6 +157,10 @@ def _replica_status(cluster: Cluster, replica: Replica, version_id: str | None) 
         "gpus": replica.gpus,
         "start_time_s": replica.started_at or None,
         "log_file_path": replica.log_file or None,
+        "memory_bytes": replica.usage and replica.usage.memory_bytes,
+        "cpu": replica.usage and replica.usage.cpu,
+        "running": load.running if load else 0,
+        "oldest_request_s": load and round(load.oldest_s, 3),
     }
     if replica.node_id:
         status["node_id"] = replica.node_id

@@ -303,7 +303,8 @@ class Deploys:
         ]:
             for name, value in options_that_restart(requested).items():
                 accepts_any_port = name == "port" and value == 0
-                if value != getattr(running, name) and not accepts_any_port:
+                is_in_force = getattr(requested, name) == getattr(running, name)
+                if not is_in_force and not accepts_any_port:
                     warnings.append(
                         f"{name} takes effect only when an instance starts, so it is ignored."
                     )

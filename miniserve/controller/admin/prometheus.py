@@ -24,7 +24,7 @@ from miniserve.controller.rollout.problems import ProblemKind
 from miniserve.controller.rollout.version_ids import app_version
 from miniserve.controller.telemetry import MetricFamily
 from miniserve.controller.totals import Totals
-from miniserve.wire.messages import LATENCY_BUCKETS, NO_CANARY
+from miniserve.wire.messages import LATENCY_BUCKETS, NO_CANARY, ReplicaLoad
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -53,6 +53,10 @@ _OWN_METRICS: dict[str, tuple[MetricType, str]] = {
     "replicas": ("gauge", "Replicas, by state."),
     "target_replicas": ("gauge", "How many replicas are wanted."),
     "replica_starts": ("counter", "Replicas that were started, whether or not they came up."),
+    "replica_memory_bytes": ("gauge", "The PSS of a replica's process and its descendants."),
+    "replica_cpu_cores": ("gauge", "The cores that those processes use."),
+    "replica_requests_running": ("gauge", "Requests that a replica is working on."),
+    "replica_oldest_request_seconds": ("gauge", "How long it has had the oldest of those."),
     "version_requests": ("counter", "Calls that have ended at a replica, by version."),
     "version_errors": ("counter", "Calls that ended at a replica with 5xx or 408, by version."),
     "version_service_seconds": ("histogram", "A call's time at a replica, by version."),
@@ -134,6 +138,8 @@ class Prometheus:
         starts = sum(side.replicas.starts for side in sides)
         yield _Sample("replica_starts", "_total", labels, starts)
         yield from _version_samples(app.record, labels, totals, replicas)
+        for side in sides:
+            yield from _replica_samples(side, labels)
 
     def _user_families(self) -> list[MetricFamily]:
         """The users' metrics, oldest replica first, since the first to use a name sets its type."""
@@ -160,6 +166,18 @@ def _target(deployment: Deployment) -> int:
     if deployment.count_limit is None:
         return deployment.record.target
     return min(deployment.record.target, deployment.count_limit)
+
+
+def _replica_samples(deployment: Deployment, labels: dict[str, str]) -> Iterator[_Sample]:
+    loads = deployment.traffic.by_replica()
+    for replica in deployment.replicas:
+        own_labels = labels | {"replica": replica.id}
+        load = loads.get(replica.id) or ReplicaLoad()
+        yield _Sample("replica_requests_running", "", own_labels, load.running)
+        yield _Sample("replica_oldest_request_seconds", "", own_labels, load.oldest_s)
+        if replica.usage is not None:
+            yield _Sample("replica_memory_bytes", "", own_labels, replica.usage.memory_bytes)
+            yield _Sample("replica_cpu_cores", "", own_labels, replica.usage.cpu)
 
 
 def _version_samples(

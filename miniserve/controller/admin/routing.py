@@ -92,8 +92,7 @@ class Operation:
 def route(method: str, path: str, *, is_open: bool = False) -> Callable[[H], H]:
     """Mark a method as the handler of a route.
 
-    An open route needs no token, so it must reveal nothing about the instance. Its path is
-    compared literally, and so cannot have parameters.
+    An open route needs no token, so it must reveal nothing about the instance.
     """
 
     def mark(handler: H) -> H:

@@ -43,7 +43,11 @@ def instance_status(controller: Controller) -> Json:
         "version": __version__,
         "features": [DEPLOY_OPTIONS_FEATURE],
         "address": home.address(admin_host, settings.admin_port),
-        "controller_info": {"pid": os.getpid(), "node_id": HEAD_NODE},
+        "controller_info": {
+            "pid": os.getpid(),
+            "node_id": HEAD_NODE,
+            "start_time_s": cluster.started_at,
+        },
         "proxy_location": settings.proxy_location.value,
         "http_options": redacted(http_options),
         "target_capacity": None,

@@ -1,5 +1,6 @@
 """Descriptions of failures: in full for the status, and in one line for events and clients."""
 
+import re
 from typing import NamedTuple
 
 _MAX_HEADLINE_CHARACTERS = 300
@@ -38,7 +39,8 @@ def headline(error: str) -> str:
 
 def _exception_line(error: str) -> str | None:
     """The first unindented line after the last frame of a traceback, if `error` has one."""
-    lines = error.splitlines()
+    # The members of an exception group have a margin.
+    lines = [re.sub(r"^ +\| ", "", line) for line in error.splitlines()]
     frames = [index for index, line in enumerate(lines) if line.startswith("  File ")]
     if not frames:
         return None

@@ -5,12 +5,15 @@ This runs in a thread, while the worker goes on writing and rotating the files.
 
 import contextlib
 import heapq
+import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 from urllib.parse import unquote
 
+from miniserve.instance.terminal import escape_controls
 from miniserve.wire.messages import ReadLogs
 from miniserve.worker.logs.store import (
     CURRENT_SUFFIX,
@@ -78,6 +81,9 @@ def _read_file(path: Path, query: ReadLogs, until: float) -> dict[float, str]:
     if path.stat().st_mtime + _MTIME_PRECISION_S < query.after:
         return {}
     with path.open("rb") as file:
+        if query.request:
+            found = _records_of_request(file.read().decode(errors="replace"), query.request)
+            return {time: text for time, text in found if query.after < time <= until}
         size = file.seek(0, os.SEEK_END)
         tail_bytes = _FIRST_TAIL_BYTES
         while True:
@@ -91,6 +97,19 @@ def _read_file(path: Path, query: ReadLogs, until: float) -> dict[float, str]:
             if is_far_enough or start == 0:
                 return matches
             tail_bytes *= _TAIL_GROWTH
+
+
+def _records_of_request(content: str, request_id: str) -> Iterator[tuple[float, str]]:
+    """The lines that have the id as a whole word, each with the indented lines that continue it."""
+    spellings = {escape_controls(request_id), json.dumps(request_id)[1:-1]}
+    if not any(spelling in content for spelling in spellings):
+        return
+    word = re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, spellings))})(?![\w-])")
+    is_in_record = False
+    for time, text in LINE.findall(content):
+        is_in_record = bool(word.search(text)) or (is_in_record and text.startswith("  "))
+        if is_in_record:
+            yield float(time), text
 
 
 def _read_range(file: BinaryIO, start: int, end: int) -> dict[float, str]:

@@ -97,7 +97,9 @@ class LogStore:
 
     def _prune(self) -> None:
         with contextlib.suppress(OSError):
-            oldest_first = sorted(self.folder.iterdir(), key=os.path.getmtime)
+            oldest_first = sorted(
+                filter(Path.is_file, self.folder.rglob("*")), key=os.path.getmtime
+            )
             for path in oldest_first[:-_KEPT_FILES]:
                 path.unlink()
 

@@ -137,7 +137,8 @@ def test_every_route_about_the_instance_needs_the_token_that_only_its_owner_can_
     for (method, path), operation in operations(shared).items():
         assert operation["security"] or not path.startswith("/api/")
         for headers in ({}, {"authorization": "Bearer wrong"}):
-            reply = fetch(shared.admin_port, re.sub("[{}]", "", path), method, headers=headers)
+            target = re.sub("[{}]", "", path.replace("{module}", "api.js"))
+            reply = fetch(shared.admin_port, target, method, headers=headers)
             assert reply.status == (401 if operation["security"] else 200), (method, path)
     for name in ("token", "state.db"):
         assert stat.S_IMODE((shared.home / name).stat().st_mode) == 0o600
