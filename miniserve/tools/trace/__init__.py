@@ -1,7 +1,7 @@
 """Reads a trace of requests, for `miniserve load --trace` and `miniserve simulate`.
 
-A trace is CSV or JSON Lines as people save them, or the proxy's access log. `trace_table.py` splits
-the file into rows, `trace_notation.py` reads numbers and dates, and this module builds the `Trace`.
+A trace is CSV or JSON Lines as people save them, or the proxy's access log. `table.py` splits
+the file into rows, `notation.py` reads numbers and dates, and this module builds the `Trace`.
 """
 
 import logging
@@ -13,8 +13,8 @@ from typing import Any
 
 from miniserve.config.priority import NORMAL, parse_priority
 from miniserve.exceptions import ConfigError
-from miniserve.tools.trace_notation import Cell, LineError, read_seconds, read_times
-from miniserve.tools.trace_table import Row, Table, read_table
+from miniserve.tools.trace.notation import Cell, LineError, read_seconds, read_times
+from miniserve.tools.trace.table import Row, Table, read_table
 
 MAX_REQUESTS = 5_000_000
 MAX_SECONDS = 366 * 86400

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from miniserve.tools.trace_notation import LineError
+from miniserve.tools.trace.notation import LineError
 
 MAX_LINE = 1_000_000
 
