@@ -308,6 +308,7 @@ class _Queue:
             monotonic() - batch.started_at,
             call.status,
             len(batch.calls),
+            0,
             inner,
         )
         steps.append(step)

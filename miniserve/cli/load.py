@@ -1,38 +1,32 @@
 """`miniserve load`: the command line of the load generator in `tools/load/`."""
 
+import itertools
 import json
 import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
-from miniserve.cli.output.console import warn
+from miniserve.cli.inputs.measuring_flags import TimeUnit, fraction, positive
+from miniserve.cli.output.console import say_on_stderr, warn
 from miniserve.exceptions import ConfigError, MiniserveError
 
 if TYPE_CHECKING:
+    from miniserve.tools.load.bodies import Body
     from miniserve.tools.load.generator import Plan
+    from miniserve.tools.load.replay import Replay
     from miniserve.tools.load.results import Results
+    from miniserve.tools.load.search import Search
+    from miniserve.tools.load.thresholds import Thresholds
 
 _DEFAULT_CONCURRENCY = "10"
-_MAX_RATE = 1_000_000
+_DEFAULT_FIRST_RATE = "10"
+_DEFAULT_STEP_S = 5
 _ERASE_LINE = "\r\x1b[K"
-
-
-def _positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise BadParameter(f"should be a number above 0, got {value:g}.")
-    return value
-
-
-def _fraction(value: float | None) -> float | None:
-    if value is not None and not 0 <= value < 1:
-        raise BadParameter(f"should be a fraction below 1 (1% is 0.01), got {value:g}.")
-    return value
 
 
 def _panel(title: str) -> Callable[..., object]:
@@ -51,7 +45,7 @@ _output = _panel("Output")
 
 
 def _max_seconds(figure: str) -> object:
-    return _threshold(metavar="S", help=f"Fail if {figure} is above this.", callback=_positive)
+    return _threshold(metavar="S", help=f"Fail if {figure} is above this.", callback=positive)
 
 
 def load(
@@ -73,15 +67,19 @@ def load(
         Path | None, _load(metavar="FILE", help="Replay a trace or access log.")
     ] = None,
     speed: Annotated[
-        float | None, _load(metavar="X", help="Replay this many times faster.", callback=_positive)
+        float | None, _load(metavar="X", help="Replay this many times faster.", callback=positive)
     ] = None,
+    time_unit: TimeUnit = None,
+    find_max: Annotated[
+        bool, _load("--find-max", help="Search for the highest rate that meets the thresholds.")
+    ] = False,
     duration: Annotated[
         float | None,
-        _load(metavar="S", help="Seconds of sending (default 10).", callback=_positive),
+        _load(metavar="S", help="Seconds of sending (10), or of a step (5).", callback=positive),
     ] = None,
     requests: Annotated[
         int | None,
-        _load("--requests", "-n", metavar="N", help="Stop after this many.", callback=_positive),
+        _load("--requests", "-n", metavar="N", help="Stop after this many.", callback=positive),
     ] = None,
     method: Annotated[
         str | None, _request("--method", "-X", metavar="VERB", help="GET, or POST with a body.")
@@ -90,10 +88,14 @@ def load(
         list[str] | None, _request("--header", "-H", metavar="'NAME: VALUE'", help="Repeatable.")
     ] = None,
     data: Annotated[
-        str | None, _request("--data", "--body", "-d", metavar="TEXT|@FILE", help="The body.")
+        list[str] | None,
+        _request("--data", "--body", "-d", metavar="TEXT|@FILE", help="The body. Repeat to vary."),
+    ] = None,
+    bodies: Annotated[
+        Path | None, _request(metavar="PATH", help="A JSON Lines file, or a folder of bodies.")
     ] = None,
     timeout: Annotated[
-        float, _request(metavar="S", help="Give a request up after this.", callback=_positive)
+        float, _request(metavar="S", help="Give a request up after this.", callback=positive)
     ] = 60,
     max_p50: Annotated[float | None, _max_seconds("the median latency")] = None,
     max_p95: Annotated[float | None, _max_seconds("the p95 latency")] = None,
@@ -101,10 +103,10 @@ def load(
     max_ttfb_p99: Annotated[float | None, _max_seconds("the p99 time to the first byte")] = None,
     max_error_rate: Annotated[
         float | None,
-        _threshold(metavar="FRACTION", help="Fail on more errors.", callback=_fraction),
+        _threshold(metavar="FRACTION", help="Fail on more errors.", callback=fraction),
     ] = None,
     min_rps: Annotated[
-        float | None, _threshold(metavar="R", help="Fail on fewer a second.", callback=_positive)
+        float | None, _threshold(metavar="R", help="Fail on fewer a second.", callback=positive)
     ] = None,
     as_json: Annotated[bool, _output("--json", help="Print the report as JSON.")] = False,
     plot: Annotated[
@@ -118,54 +120,110 @@ def load(
 
     Example: miniserve load http://127.0.0.1:8000/ --rate 200 --duration 20
     """
-    from miniserve.tools.load import display
     from miniserve.tools.load.generator import Plan
+    from miniserve.tools.load.replay import Replay
     from miniserve.tools.load.request import build_request
+    from miniserve.tools.load.search import Search
+    from miniserve.tools.load.thresholds import Thresholds
     from miniserve.tools.plot import check
+    from miniserve.tools.trace import read_trace
 
     kinds_of_load = [value for value in (concurrency, rate, trace) if value is not None]
     if len(kinds_of_load) > 1:
         raise ConfigError("Give only one of --concurrency, --rate and --trace.")
-    if (speed and not trace) or (poisson and rate is None):
-        raise ConfigError("--speed goes with --trace, and --poisson with --rate.")
+    if ((speed or time_unit) and not trace) or (poisson and rate is None and not find_max):
+        raise ConfigError(
+            "--speed goes with --trace, as does --time-unit, and --poisson with --rate."
+        )
+    if find_max and (concurrency or trace or requests or min_rps):
+        raise ConfigError("--find-max takes no --concurrency, --trace, --requests or --min-rps.")
     if plot:
         check(plot)
 
+    thresholds = Thresholds(max_p50, max_p95, max_p99, max_ttfb_p99, max_error_rate, min_rps)
+    all_bodies = _read_all_bodies(data or [], bodies)
+    request = build_request(url, method or ("POST" if all_bodies else "GET"), header or ())
+    variants = [request.with_body(body) for body in all_bodies] or [request]
+    if find_max:
+        search = Search(variants, thresholds, duration or _DEFAULT_STEP_S, timeout, poisson)
+        _find_max(search, rate or _DEFAULT_FIRST_RATE, as_json, plot)
+        return
+
     plan = Plan(
-        build_request(url, method, header or (), data),
-        duration_s=duration or math.inf,
-        requests=requests or math.inf,
-        timeout_s=timeout,
+        variants, duration_s=duration or math.inf, requests=requests or math.inf, timeout_s=timeout
     )
     has_own_paths = False
     if trace:
-        has_own_paths = _schedule_trace(plan, trace, speed or 1, keep_method=method is not None)
+        recorded = read_trace(trace, 0, time_unit=time_unit)
+        try:
+            replay = Replay(recorded, request, all_bodies, keeps_method=method is not None)
+        except ConfigError as error:
+            raise ConfigError(f"{trace}: {error}") from None
+        _schedule_trace(plan, replay, recorded.arrivals[-1], speed or 1)
+        has_own_paths = recorded.requests is not None
     elif rate is not None:
         _schedule_rate(plan, rate, duration, poisson=poisson)
     else:
         _schedule_clients(plan, concurrency, duration)
-
     results = _generate(plan, will_plot=plot is not None, has_own_paths=has_own_paths)
-    summary = results.summary()
-    thresholds = [
-        _Threshold("--max-p50", max_p50, summary["latency_s"]["p50"]),
-        _Threshold("--max-p95", max_p95, summary["latency_s"]["p95"]),
-        _Threshold("--max-p99", max_p99, summary["latency_s"]["p99"]),
-        _Threshold("--max-ttfb-p99", max_ttfb_p99, summary["ttfb_s"]["p99"]),
-        _Threshold("--max-error-rate", max_error_rate, summary["error_rate"]),
-        _Threshold("--min-rps", min_rps, summary["rps"], is_minimum=True),
-    ]
-    summary["failures"] = _failures(summary, thresholds)
+    _report(results, thresholds, as_json, plot)
 
-    if as_json:
-        print(json.dumps(summary, indent=2), flush=True)
-    else:
-        print(display.report(summary), flush=True)
+
+def _read_all_bodies(data: list[str], path: Path | None) -> list["Body"]:
+    from miniserve.tools.load.bodies import read_bodies, read_data
+
+    if data and path:
+        raise ConfigError("Give --data or --bodies, not both.")
+    if path:
+        return read_bodies(path)
+    if len(data) > 1:
+        say_on_stderr(f"The {len(data)} --data bodies are sent in turn, and not joined.")
+    return [read_data(text) for text in data]
+
+
+def _report(results: "Results", thresholds: "Thresholds", as_json: bool, plot: Path | None) -> None:
+    from miniserve.tools.load import display
+
+    summary = results.summary()
+    summary["failures"] = thresholds.failures(summary)
+    print(json.dumps(summary, indent=2) if as_json else display.report(summary), flush=True)
     warn(*summary["warnings"])
     if plot:
         display.save_plot(results, plot)
     if summary["failures"]:
         raise MiniserveError(" ".join(summary["failures"]))
+
+
+def _find_max(search: "Search", first_rate: str, as_json: bool, plot: Path | None) -> None:
+    from miniserve.tools.load import display
+    from miniserve.tools.load.schedule import MAX_RATE, parse_stages
+
+    if all(limit is None for limit in search.thresholds):
+        raise ConfigError("--find-max needs a threshold to meet, such as --max-p99 0.5.")
+    first, *others = parse_stages("--rate", first_rate, MAX_RATE, None)
+    if others or first.first != first.last:
+        raise ConfigError(f"With --find-max, --rate is the first rate to try, got {first_rate!r}.")
+
+    search.run(first.first, lambda step: say_on_stderr(display.describe_step(step)))
+    if not search.steps:
+        raise MiniserveError("The search was interrupted.")
+    best = search.best
+    shown = best or search.steps[-1]
+    if as_json:
+        steps = [{"rate": step.rate, **step.summary} for step in search.steps]
+        document = {"max_rate": best and best.rate, **shown.summary, "steps": steps}
+        print(json.dumps(document, indent=2), flush=True)
+    elif best:
+        print(f"\nThe highest rate that meets the thresholds is {best.rate:,g} a second.\n")
+        print(display.report(best.summary), flush=True)
+    warn(*(search.limiting or shown).summary["warnings"])
+    if plot:
+        display.save_search_plot(search, plot)
+    if search.steps[-1].summary["interrupted"]:
+        raise MiniserveError("The search was interrupted, so a higher rate may pass.")
+    if best is None:
+        reasons = " ".join(shown.summary["failures"])
+        raise MiniserveError(f"No rate meets the thresholds. At {shown.rate:g} a second: {reasons}")
 
 
 def _schedule_clients(plan: "Plan", concurrency: str | None, duration_s: float | None) -> None:
@@ -185,37 +243,21 @@ def _schedule_clients(plan: "Plan", concurrency: str | None, duration_s: float |
 
 def _schedule_rate(plan: "Plan", rate: str, duration_s: float | None, *, poisson: bool) -> None:
     """Make the plan an open loop, which sends on time whether or not answers have come."""
-    from miniserve.tools.load.schedule import due_times, parse_stages
+    from miniserve.tools.load.schedule import MAX_RATE, due_times, parse_stages
 
     has_count = plan.requests < math.inf
-    stages = parse_stages("--rate", rate, _MAX_RATE, duration_s, counted=has_count)
+    stages = parse_stages("--rate", rate, MAX_RATE, duration_s, counted=has_count)
     plan.duration_s = min(plan.duration_s, sum(stage.seconds for stage in stages))
-    plan.schedule = ((due_s, plan.request) for due_s in due_times(stages, poisson=poisson))
+    times = due_times(stages, poisson=poisson)
+    plan.schedule = zip(times, itertools.cycle(plan.variants), strict=False)
 
 
-def _schedule_trace(plan: "Plan", path: Path, speed: float, *, keep_method: bool) -> bool:
-    """Make the plan replay a trace. Returns True if the trace has its own methods and paths."""
-    from miniserve.tools.trace import read_trace
-
-    trace = read_trace(path, service_time_s=0)
-    request_lines = trace.requests or [(None, None)] * len(trace.arrivals)
-    request_by_line = {}
-    for method, target in set(request_lines):
-        try:
-            request = plan.request.replaying(None if keep_method else method, target)
-        except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from None
-        request_by_line[method, target] = request
-    if plan.request.body is None and any(method == "POST" for method, _ in request_by_line):
-        warn("a trace holds no bodies. Give one with --data.")
-
-    plan.schedule = (
-        (arrival_s / speed, request_by_line[line])
-        for arrival_s, line in zip(trace.arrivals, request_lines, strict=True)
-    )
-    if trace.arrivals[-1] / speed < plan.duration_s:
+def _schedule_trace(plan: "Plan", replay: "Replay", span_s: float, speed: float) -> None:
+    if replay.lacks_bodies:
+        warn("this trace holds no bodies. Give them with --data or --bodies.")
+    plan.schedule = replay.schedule(speed)
+    if span_s / speed < plan.duration_s:
         plan.duration_s = math.inf  # The trace ends first, and the run with it.
-    return trace.requests is not None
 
 
 def _generate(plan: "Plan", *, will_plot: bool, has_own_paths: bool) -> "Results":
@@ -233,39 +275,9 @@ def _generate(plan: "Plan", *, will_plot: bool, has_own_paths: bool) -> "Results
 
     with ExitStack() as stack:
         if shows_progress or will_plot:
-            url = plan.request.url
+            url = plan.variants[0].url
             stack.enter_context(watching_replicas(results, url, every_app=has_own_paths))
         if shows_progress:
             stack.callback(print, _ERASE_LINE, end="", file=sys.stderr, flush=True)
         generator.generate(plan, results, on_sample)
     return results
-
-
-@dataclass(frozen=True)
-class _Threshold:
-    """A limit from a flag, with the figure of the run that it applies to."""
-
-    flag: str
-    limit: float | None
-    """None if the flag was not given."""
-    measured: float | None
-    is_minimum: bool = False
-
-    def failure(self, was_interrupted: bool) -> str | None:
-        if self.limit is None:
-            return None
-        if was_interrupted or self.measured is None:
-            return f"{self.flag} {self.limit:g} cannot be checked on an unfinished run."
-        is_met = self.measured >= self.limit if self.is_minimum else self.measured <= self.limit
-        if is_met:
-            return None
-        return f"{self.flag} {self.limit:g} was missed: the run gave {self.measured:g}."
-
-
-def _failures(summary: dict[str, Any], thresholds: list[_Threshold]) -> list[str]:
-    """Return a sentence for each reason why the run counts as failed."""
-    if summary["requests"] and not summary["statuses"]:
-        kind = next(iter(summary["errors_by_kind"]))
-        return [f"No request was answered ({kind}). Check the URL, and that the server runs."]
-    failures = [threshold.failure(summary["interrupted"]) for threshold in thresholds]
-    return [failure for failure in failures if failure]

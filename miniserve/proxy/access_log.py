@@ -50,10 +50,12 @@ class AccessLog:
             duration_s = round(now - call.sent_at, 6)
             wait_s = call.sent_at - arrived
             version = call.replica.app_version or None
+            slots = call.replica.slots
         else:
             duration_s = None
             wait_s = now - arrived
             version = None
+            slots = None
         if app_name is None:  # A preview that was submitted has its ordinary path already.
             path_and_query = _without_secret(path_and_query)
         entry = {
@@ -68,6 +70,8 @@ class AccessLog:
             "app": app_name,
             "deployment": deployment,
             "version": version,
+            "replica": call.replica_id or None,
+            "max_ongoing_requests": slots,
         }
         self._add(entry)
 
@@ -88,6 +92,8 @@ class AccessLog:
                 "request_id": request_id.decode("latin-1"),
                 "app": step.app,
                 "deployment": step.deployment,
+                "replica": step.replica_id or None,
+                "max_ongoing_requests": step.slots or None,
             }
             if step.batch_size:
                 entry["batch_size"] = step.batch_size

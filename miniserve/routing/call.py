@@ -32,6 +32,7 @@ class CallReplica(Protocol):
 
     replica_id: str
     app_version: str
+    slots: int
 
 
 class Call(ABC):

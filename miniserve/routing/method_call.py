@@ -197,6 +197,7 @@ class MethodCall(Call):
             now - sent_at,
             self.status,
             0,
+            self.replica.slots if self.replica else 0,
             self.timings,
         )
 

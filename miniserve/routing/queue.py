@@ -193,6 +193,7 @@ class DeploymentQueue:
             self._replicas[replica_id].version = endpoint.version
             app_version = self.route.app_versions.get(endpoint.version)
             self._replicas[replica_id].app_version = app_version or endpoint.version
+            self._replicas[replica_id].slots = self.route.max_ongoing_requests
             self._replicas[replica_id].socket = endpoint.socket
 
     def _schedule_disconnects(self) -> None:

@@ -87,6 +87,8 @@ class ConnectionToReplica(Member):
         is_local: bool,
     ) -> None:
         super().__init__(replica_id, is_local)
+        self.slots = 0
+        """Its `max_ongoing_requests`, for the access log."""
         self.app_version = ""
         """The id that people see. If the controller names none, it is `version`."""
         self.socket = ""

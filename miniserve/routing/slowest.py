@@ -77,6 +77,6 @@ def _as_record(kept: _Kept, key: DeploymentKey) -> SlowRequest:
     ]
     for depth, step in timings.flatten(kept.timings, kept.wait_s):
         fields = step._asdict()
-        del fields["inner"]
+        del fields["inner"], fields["slots"]
         steps.append(TimedStep(depth=depth, **fields))
     return SlowRequest(request_id=kept.request_id, latency_s=kept.latency_s, steps=steps)

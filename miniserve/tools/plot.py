@@ -1,4 +1,4 @@
-"""What the plots of `load` and `simulate` share: a figure of stacked panels over time.
+"""What the plots of `load` and `simulate` share: a figure of stacked panels.
 
 matplotlib is an optional dependency and is slow to import, so it is imported only to draw.
 """
@@ -17,7 +17,7 @@ _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 _WIDTH_INCHES = 10
 _PANEL_HEIGHT_INCHES = 2.2
-_TIME_AXIS_HEIGHT_INCHES = 0.6
+_X_AXIS_HEIGHT_INCHES = 0.6
 _DOTS_PER_INCH = 120
 
 
@@ -32,18 +32,18 @@ def check(path: Path) -> None:
         raise ConfigError(f"--plot {path}: this file cannot be written.")
 
 
-def figure(rows: int) -> "Figure":
-    """A figure whose `axes` are `rows` panels, one above the other, that share the time axis."""
+def figure(rows: int, x_label: str = "seconds") -> "Figure":
+    """A figure whose `axes` are `rows` panels, one above the other, that share the x axis."""
     _require_matplotlib()
     from matplotlib.figure import Figure
 
-    height = rows * _PANEL_HEIGHT_INCHES + _TIME_AXIS_HEIGHT_INCHES
+    height = max(2, rows) * _PANEL_HEIGHT_INCHES + _X_AXIS_HEIGHT_INCHES
     new_figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
     new_figure.subplots(rows, sharex=True)
     for panel in new_figure.axes:
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-    new_figure.axes[-1].set_xlabel("seconds")
+    new_figure.axes[-1].set_xlabel(x_label)
     return new_figure
 
 

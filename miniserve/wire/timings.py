@@ -35,6 +35,8 @@ class Step(NamedTuple):
     status: int
     batch_size: int
     """Zero for a handle call."""
+    slots: int
+    """The replica's `max_ongoing_requests`. Zero for a batch, and if there was no replica."""
     inner: Timings | None
 
 

@@ -149,8 +149,8 @@ class ControllerLink:
         self._on_message(channel, message)
 
     def _on_connect_failure(self, error: Exception, outage_s: float) -> None:
-        is_lookup_error = isinstance(error, socket.gaierror)
-        self._is_head_name_unknown = is_lookup_error and error.args[0] == socket.EAI_NONAME
+        # Not only EAI_NONAME: a cluster's DNS that has no upstream reports a temporary failure.
+        self._is_head_name_unknown = isinstance(error, socket.gaierror)
         head = self._settings.join
         is_final = isinstance(error, LinkRefusedError) or outage_s > _JOIN_TIMEOUT_S
         if head and is_final and not self._state.has_joined:

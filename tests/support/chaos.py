@@ -351,7 +351,7 @@ class Chaos:
         except AssertionError:
             faults.append(f"{self._count_other_processes()} processes run {len(replicas)} replicas")
         folder = Path(json.loads((instance.home / "instance.json").read_text())["socket"]).parent
-        sockets = {path.name for path in folder.iterdir() if path.is_socket()}
+        sockets = {path.stem for path in folder.iterdir() if path.is_socket()}
         if extra := sockets - {"controller", *map(str, replicas)}:
             faults.append(f"sockets of processes that have gone: {extra}")
         for node, port in self._ports.items():

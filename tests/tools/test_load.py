@@ -16,8 +16,10 @@ from yarl import URL
 
 from miniserve.cli.load import load
 from miniserve.exceptions import ConfigError
+from miniserve.tools.load.bodies import read_bodies
 from miniserve.tools.load.replica_count import count_replicas
 from miniserve.tools.load.schedule import due_times, level_at, parse_stages
+from miniserve.tools.load.search import is_falling_behind
 
 COMMAND = [sys.executable, "-c", "import typer, miniserve.cli.load as m; typer.run(m.load)"]
 Seen = namedtuple("Seen", "time method target headers body")
@@ -28,6 +30,7 @@ class Server:
 
     def __init__(self):
         self.seen, self.running, self.peak = [], 0, 0
+        self.transports, self.in_step = set(), 0
         self.release = asyncio.Event()
 
     async def handle(self, request):
@@ -47,6 +50,11 @@ class Server:
         action = request.path[1:]
         if action == "mixed":
             action = ["ok", "drop", "busy", "cut", "moved", "hold"][(number - 1) % 6]
+        if action == "twenty":  # Each step of a search has connections of its own.
+            is_new_step = all(one.is_closing() for one in self.transports)
+            self.transports.add(request.transport)
+            self.in_step = 1 if is_new_step else self.in_step + 1
+            action = "busy" if self.in_step > 20 else "ok"
         if action == "hold":
             await self.release.wait()
         if action in ("stream", "cut"):
@@ -277,3 +285,94 @@ def test_a_plot_without_matplotlib_is_refused_with_the_way_out(monkeypatch, tmp_
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ConfigError, match="pip install matplotlib"):
         load("http://127.0.0.1:0/", plot=tmp_path / "run.png")
+
+
+def bodies_seen(server):
+    return [(seen.body, seen.headers["Content-Type"]) for seen in server.seen]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+async def test_the_lines_of_a_file_are_sent_in_turn(server, tmp_path, encoding):
+    (tmp_path / "bodies").write_bytes('{"a": "é\u2028"}\r\n\r\n[2]'.encode(encoding))
+    await run(server.url, "--bodies", tmp_path / "bodies", "-c", 1, "-n", 3)
+    first = ('{"a": "é\u2028"}'.encode(), "application/json")
+    assert bodies_seen(server) == [first, (b"[2]", "application/json"), first]
+    assert server.seen[0].method == "POST"
+
+
+async def test_the_files_of_a_folder_are_sent_with_their_types(server, tmp_path):
+    folder = tmp_path / "images"
+    (folder / "inner").mkdir(parents=True)
+    for name in ("b.png", "a", ".DS_Store"):
+        (folder / name).write_bytes(b"\xff" + name.encode())
+    await run(server.url, "--bodies", folder, "--rate", 50, "-n", 2)
+    expected = [(b"\xffa", "application/octet-stream"), (b"\xffb.png", "image/png")]
+    assert sorted(bodies_seen(server)) == expected
+
+
+async def test_every_repeated_body_is_sent(server):
+    await run(server.url, "-d", "one", "-d", "two", "-c", 1, "-n", 2)
+    assert [seen.body for seen in server.seen] == [b"one", b"two"]
+
+
+async def test_a_trace_sends_its_own_bodies(server, tmp_path):
+    rows = [{"body": {"a": 1}}, {"body": "text", "method": "PUT"}, {}, {"method": "GET"}]
+    lines = [json.dumps(row | {"timestamp": index / 20}) for index, row in enumerate(rows)]
+    (tmp_path / "trace").write_text("\n".join(lines))
+    await run(server.url, "--trace", tmp_path / "trace", "-d", "spare")
+    sent = {(seen.method, seen.body) for seen in server.seen}
+    assert sent == {("POST", b'{"a":1}'), ("PUT", b"text"), ("POST", b"spare"), ("GET", b"")}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "is empty"),
+        (b'{"a": 1}\n{"a":\n', ":2: .* is not valid JSON"),
+        (b"\x89PNG\xff", "is not text"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_bodies_file_names_its_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "bodies").write_bytes(content)
+    with pytest.raises(ConfigError, match=cause):
+        read_bodies(tmp_path / "bodies")
+
+
+@pytest.mark.parametrize("flag", ["--max-p50", "--max-p99", "--max-ttfb-p99", "--min-rps"])
+async def test_a_run_without_a_success_meets_no_threshold(server, flag):
+    report = await run(f"{server.url}/busy", "-n", 5, flag, 9, code=1)
+    assert report["failures"] == [f"{flag} 9 was missed: no request succeeded (HTTP 503)."]
+
+
+async def test_the_search_finds_the_rate_at_which_a_server_begins_to_refuse(server, tmp_path):
+    plot = tmp_path / "rates.svg"
+    flags = ("--find-max", "--max-p99", 30, "--duration", 0.5, "--rate", 8, "--plot", plot)
+    report = await run(f"{server.url}/twenty", *flags)
+    # A step of 0.5 s at 40 a second has 20 requests.
+    assert 38 <= report["max_rate"] <= 40
+    assert [step["rate"] for step in report["steps"][:4]] == [8, 16, 32, 64]
+    assert report["errors"] == 0
+    assert "latency (s)" in plot.read_text()
+
+
+async def test_a_search_that_no_rate_passes_fails(server):
+    flags = ("--find-max", "--max-p99", 0.01, "--duration", 0.5, "--rate", 8)
+    report = await run(f"{server.url}/?sleep=0.05", *flags, code=1)
+    assert report["max_rate"] is None
+    assert [step["rate"] for step in report["steps"]] == [8, 4]
+
+
+@pytest.mark.parametrize(
+    ("latency_at", "expected"),
+    [
+        (lambda time: 0.1 + 0.1 * time, True),
+        (lambda time: 0.1 + time % 0.5, False),
+        (lambda time: 2 if 2 < time < 3.7 else 0.1, False),
+    ],
+    ids=["growing", "varied", "one-stall"],
+)
+def test_only_a_queue_that_keeps_growing_counts_as_falling_behind(latency_at, expected):
+    latencies = [(index / 100, latency_at(index / 100)) for index in range(500)]
+    assert is_falling_behind(latencies, 5) == expected

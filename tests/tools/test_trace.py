@@ -7,8 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from miniserve.exceptions import ConfigError
-from miniserve.tools import trace, trace_table
+from miniserve.tools import trace
 from miniserve.tools.trace import Trace, read_trace
+from miniserve.tools.trace.table import MAX_LINE
 
 CLEAN = "timestamp,duration_s\n10,0.5\n11.5,0.25\n14,2\n"
 EXPECTED = Trace([0, 1.5, 4], [0.5, 0.25, 2])
@@ -95,7 +96,7 @@ def test_timestamps_are_seconds_or_dates(read, first, second):
         (b"\x1f\x8b\x08\n{\x93\xfe\n", 2, "unpack it"),
         ('{timestamp": 1}\n{"timestamp": 2}\n', 1, "JSON object"),
         (b"PK\x03\x04", 1, "save it as CSV"),
-        pytest.param("timestamp\n" + "1" * (trace_table.MAX_LINE + 1), 2, "longer", id="long line"),
+        pytest.param("timestamp\n" + "1" * (MAX_LINE + 1), 2, "longer", id="long line"),
     ],
 )
 def test_a_doubtful_trace_is_refused_with_the_line_and_the_cause(read, text, line, words):

@@ -1,19 +1,19 @@
 """The report of `simulate`, as JSON values and as text."""
 
 import json
-import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
 from miniserve.cli.inputs.simulation_options import OPTION_GROUPS
 from miniserve.config import DeploymentConfig
 from miniserve.config.priority import PriorityName, parse_priority
-from miniserve.tools.simulate.result import Result
+from miniserve.tools.simulate.result import Result, quantile
 from miniserve.tools.table import align_columns
 
 Report = dict[str, Any]
 
 _WAIT_QUANTILES = {"p50": 0.5, "p99": 0.99, "max": 1}
+_LATENCY_QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1}
 
 
 def describe_config(config: DeploymentConfig) -> str:
@@ -40,9 +40,11 @@ def _format_value(value: Any) -> str:
 
 def make_report(label: str, result: Result, priorities: Sequence[int] | None) -> Report:
     """Return one simulation's figures, as `--json` prints them."""
+    latencies = sorted(latency for latency in result.latencies if latency is not None)
     report = {
         "settings": label,
         **_describe_waits(result.waits, result.late_s),
+        "latency_s": {name: quantile(latencies, at) for name, at in _LATENCY_QUANTILES.items()},
         "replica_seconds": round(result.replica_seconds, 3),
         "starts": result.starts,
         "peak_replicas": max(count for _, count in result.timeline),
@@ -67,7 +69,7 @@ def _describe_waits(waits: Sequence[float | None], late_s: float) -> Report:
     return {
         "requests": len(waits),
         "late_fraction": sum(wait > late_s for wait in ordered) / len(waits),
-        "wait_s": {name: _quantile(ordered, share) for name, share in _WAIT_QUANTILES.items()},
+        "wait_s": {name: quantile(ordered, share) for name, share in _WAIT_QUANTILES.items()},
         "refused": len(waits) - len(ordered),
     }
 
@@ -81,13 +83,6 @@ def _describe_priorities(result: Result, priorities: Sequence[int]) -> dict[str,
         if waits:
             reports[name] = _describe_waits(waits, result.late_s)
     return reports
-
-
-def _quantile(sorted_values: list[float], share: float) -> float:
-    if not sorted_values:
-        return 0.0  # Every request was refused.
-    rank = math.ceil(share * len(sorted_values))
-    return round(sorted_values[rank - 1], 6)
 
 
 def format_table(reports: list[Report]) -> str:
@@ -110,6 +105,7 @@ def _columns(reports: list[Report]) -> dict[str, str]:
         "late": "{late_fraction:.2%} > {late_after_s:g} s",
         "p99 wait": "{wait_s[p99]:.2f} s",
         "max wait": "{wait_s[max]:.2f} s",
+        "p99 latency": "{latency_s[p99]:.2f} s",
         "starts": "{starts:,}",
         "peak": "{peak_replicas:,}",
     }

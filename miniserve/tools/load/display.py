@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from miniserve.tools import plot
 from miniserve.tools.load.results import Results, Sample
+from miniserve.tools.load.search import Search, Step
 from miniserve.tools.table import align_columns
 
 if TYPE_CHECKING:
@@ -82,6 +83,38 @@ def _format_time(seconds: float | None) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.1f} ms"
     return f"{seconds:.2f} s"
+
+
+def describe_step(step: Step) -> str:
+    summary = step.summary
+    latency = summary["latency_s"]
+    verdict = "met" if step.has_passed else " ".join(summary["failures"])
+    return (
+        f"{step.rate:>9,g}/s  p50 {_format_time(latency['p50']):>8}  "
+        f"p99 {_format_time(latency['p99']):>8}  errors {summary['error_rate']:6.1%}  {verdict}"
+    )
+
+
+def save_search_plot(search: Search, path: Path) -> None:
+    """Plot latency and errors against the rate."""
+    steps = sorted(search.steps, key=lambda step: step.rate)
+    rates = [step.rate for step in steps]
+    figure = plot.figure(2, "requests a second")
+    latency_panel, error_panel = figure.axes
+    for name, color in {"p50": "C0", "p99": "C1"}.items():
+        seconds = [step.summary["latency_s"][name] or math.nan for step in steps]
+        latency_panel.plot(rates, seconds, color, marker="o", label=name)
+        limit = getattr(search.thresholds, f"max_{name}")
+        if limit is not None:
+            latency_panel.axhline(limit, color=color, linestyle="--", label=f"--max-{name}")
+    if search.best is not None:
+        label = f"highest: {search.best.rate:,g}"
+        latency_panel.axvline(search.best.rate, color="C2", linestyle=":", label=label)
+    _set_y_axis(latency_panel, "latency (s)")
+    latency_panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False)
+    error_panel.plot(rates, [100 * step.summary["error_rate"] for step in steps], "C3", marker="o")
+    _set_y_axis(error_panel, "errors (%)")
+    plot.save(figure, path)
 
 
 class _Series(NamedTuple):

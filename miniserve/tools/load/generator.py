@@ -7,6 +7,7 @@ counts from then. All times are seconds since the start of the run.
 
 import asyncio
 import errno
+import itertools
 import math
 import resource
 import signal
@@ -59,9 +60,10 @@ _MAX_SLEEP_S = 0.1
 class Plan:
     """What a run sends, and when it ends. Give either `clients` or `schedule`."""
 
-    request: Request
+    variants: Sequence[Request]
+    """They differ only in their bodies."""
     clients: Sequence[Stage] = ()
-    """For a closed loop: the number of clients over time. Each one sends `request`."""
+    """For a closed loop: the number of clients over time. They send the `variants` in turn."""
     schedule: Iterable[tuple[float, Request]] = ()
     """For an open loop: when each request is due, and the request, in order of time."""
     duration_s: float = math.inf
@@ -116,6 +118,7 @@ class _LoadTest:
 
     def __init__(self, plan: Plan, results: Results, session: aiohttp.ClientSession) -> None:
         self._plan = plan
+        self._variants = itertools.cycle(plan.variants)
         self._results = results
         self._session = session
         self._max_in_flight = _raise_open_file_limit()
@@ -189,7 +192,7 @@ class _LoadTest:
             if now >= self._plan.duration_s or index >= level_at(self._plan.clients, now):
                 return
             self._count_sent()
-            is_answered = await self._send(self._plan.request, since=now)
+            is_answered = await self._send(next(self._variants), since=now)
             if not is_answered:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
 
@@ -266,11 +269,11 @@ class _LoadTest:
             results.errors[_error_kind(error)] += 1
             if isinstance(error, TimeoutError):
                 # Leaving the slowest requests out would make the percentiles too low.
-                results.add_latency(self._now() - since)
+                results.add_latency(since, self._now() - since)
             return False
         finally:
             results.ended += 1
-        results.add_latency(self._now() - since)
+        results.add_latency(since, self._now() - since)
         if response.status >= 400:
             results.errors[f"HTTP {response.status}"] += 1
         return True

@@ -1,20 +1,16 @@
 """Turns a URL and curl's flags into the requests that a load test sends."""
 
-import codecs
 import re
 import reprlib
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
-import orjson
 from yarl import URL
 
 from miniserve.exceptions import ConfigError
-
-MAX_BODY_BYTES = 256 * 2**20
+from miniserve.tools.load.bodies import Body
 
 # What HTTP allows in a method and in a header's name.
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -31,6 +27,13 @@ class Request(NamedTuple):
     headers: list[tuple[str, str]]
     body: bytes | None
 
+    def with_body(self, body: Body) -> "Request":
+        """A copy of a request that has no body yet."""
+        if any(name.lower() == "content-type" for name, _ in self.headers):
+            return self._replace(body=body.content)
+        headers = [*self.headers, ("Content-Type", body.type)]
+        return self._replace(headers=headers, body=body.without_byte_order_mark())
+
     def replaying(self, method: str | None, target: str | None) -> "Request":
         """A copy with the method, and the path and query, from a trace. None keeps this one's."""
         request = self
@@ -38,8 +41,6 @@ class Request(NamedTuple):
             request = request._replace(url=_with_target(self.url, target))
         if method is not None:
             request = request._replace(method=_parse_method(method))
-            if request.method in ("GET", "HEAD"):
-                request = request._replace(body=None)
         return request
 
 
@@ -53,44 +54,14 @@ def _with_target(url: URL, target: str) -> URL:
     )
 
 
-def build_request(
-    url: str, method: str | None, headers: Sequence[str], data: str | None
-) -> Request:
-    """The request that a URL, `--method`, `--header` and `--data` describe."""
+def build_request(url: str, method: str, headers: Sequence[str]) -> Request:
+    """The request that a URL, `--method` and `--header` describe. It has no body."""
     header_pairs = [_parse_header(header) for header in headers]
     header_names = {name.lower() for name, _ in header_pairs}
-
-    body = None
-    if data is not None:
-        body = _read_body(data)
-        if "content-type" not in header_names:
-            body, content_type = _infer_content_type(data, body)
-            header_pairs.append(("Content-Type", content_type))
-
     parsed_url = _parse_url(url)
     if "@" in parsed_url.raw_authority and "authorization" in header_names:
         raise ConfigError("Give a login in the URL or in an Authorization header, not in both.")
-    if not method:
-        method = "GET" if body is None else "POST"
-    return Request(_parse_method(method), parsed_url, header_pairs, body)
-
-
-def _infer_content_type(data: str, body: bytes) -> tuple[bytes, str]:
-    """The body to send, and its type. JSON loses its byte-order mark, which servers may refuse."""
-    without_mark = body.removeprefix(codecs.BOM_UTF8)
-    if _is_json(without_mark):
-        return without_mark, "application/json"
-    if "=" in data and not data.startswith("@"):
-        return body, "application/x-www-form-urlencoded"
-    return body, "application/octet-stream"
-
-
-def _is_json(body: bytes) -> bool:
-    try:
-        orjson.loads(body)
-    except orjson.JSONDecodeError:
-        return False
-    return True
+    return Request(_parse_method(method), parsed_url, header_pairs, None)
 
 
 def _parse_url(text: str) -> URL:
@@ -117,21 +88,3 @@ def _parse_header(text: str) -> tuple[str, str]:
     if name.lower() in ("content-length", "transfer-encoding"):
         raise ConfigError(f"--header {name} follows from the body. Leave it out.")
     return name, value.strip()
-
-
-def _read_body(data: str) -> bytes:
-    """The bytes that `--data` gives: text, `@file`, or `@-` for standard input."""
-    if not data.startswith("@"):
-        return data.encode(errors="surrogateescape")
-    filename = data.removeprefix("@")
-    try:
-        if filename == "-":
-            body = sys.stdin.buffer.read(MAX_BODY_BYTES + 1)
-        else:
-            with open(filename, "rb") as file:
-                body = file.read(MAX_BODY_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"--data: cannot read {filename!r}: {error.strerror}.") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise ConfigError(f"--data: {filename!r} is over {MAX_BODY_BYTES // 2**20} MiB.")
-    return body

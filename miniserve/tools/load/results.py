@@ -71,6 +71,8 @@ class Results:
     errors: Counter[str] = field(default_factory=Counter)
     """By kind, such as "HTTP 503" or "timeout"."""
     latency: Distribution = field(default_factory=Distribution)
+    each_latency: list[tuple[float, float]] | None = None
+    """If it is a list, it gets when each request was due, and its latency."""
     first_byte: Distribution = field(default_factory=Distribution)
     lag: Distribution = field(default_factory=Distribution)
     """How late the generator itself was."""
@@ -88,7 +90,9 @@ class Results:
     def in_flight(self) -> int:
         return self.sent - self.ended
 
-    def add_latency(self, seconds: float) -> None:
+    def add_latency(self, sent_at: float, seconds: float) -> None:
+        if self.each_latency is not None:
+            self.each_latency.append((sent_at, seconds))
         self.latency.add(seconds)
         self._interval_latencies.append(seconds)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from miniserve.exceptions import ConfigError
 
 DEFAULT_DURATION_S = 10.0
+MAX_RATE = 1_000_000
 
 _NUMBER = r"(?:0|[1-9][0-9]{0,8})(?:\.[0-9]+)?|\.[0-9]+"
 _STAGE = re.compile(

@@ -1,5 +1,7 @@
 """What one simulation finds."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from miniserve.tools.simulate.nodes import NodeUsage
@@ -13,6 +15,8 @@ class Result:
     """A request that waited longer than this was late."""
     waits: list[float | None] = field(default_factory=list)
     """Each request's wait in the queue and for a batch, or None if the request was refused."""
+    latencies: list[float | None] = field(default_factory=list)
+    """Each request's time from its arrival to its answer, or None if it got no answer."""
     timeline: list[tuple[float, int]] = field(default_factory=list)
     """The time and the new target of each change."""
     reasons: list[str] = field(default_factory=list)
@@ -28,6 +32,18 @@ class Result:
     nodes: NodeUsage | None = None
 
     @property
+    def cost(self) -> float:
+        """Node-seconds if there are nodes to pay for, and otherwise replica-seconds."""
+        return self.nodes.seconds if self.nodes else self.replica_seconds
+
+    @property
     def late_fraction(self) -> float:
         late = sum(1 for wait in self.waits if wait is not None and wait > self.late_s)
         return late / len(self.waits)
+
+
+def quantile(sorted_values: Sequence[float], share: float) -> float:
+    if not sorted_values:
+        return 0.0  # Every request was refused.
+    rank = math.ceil(share * len(sorted_values))
+    return round(sorted_values[rank - 1], 6)

@@ -76,6 +76,7 @@ class Router:
     def arrive(self, duration_s: float, priority: int) -> None:
         request = Request(len(self._result.waits), self._clock.now, duration_s, priority)
         self._result.waits.append(None)
+        self._result.latencies.append(None)
         self._interval.arrivals += 1
         self.in_flight += 1
         if self.in_flight > self._interval.peak:
@@ -162,6 +163,7 @@ class Router:
     def _answer(self, request: Request) -> None:
         if request.has_ended:
             return  # It was abandoned or cut off.
+        self._result.latencies[request.id] = self._clock.now - request.arrived_at
         if self._line.count or self._line.has_limit:
             now = self._clock.now
             self._line.record_answer(request.priority, now - request.sent_at, now)

@@ -59,33 +59,39 @@ class LineError(Exception):
         self.line = line
 
 
-def read_seconds(cells: Sequence[Cell], per_second: int, separator: str) -> list[float]:
-    """A column of durations, in seconds.
+class Times(NamedTuple):
+    offsets: list[float]
+    """Seconds since the earliest."""
+    earliest_number: float | None
+    """As it is written. None for a column of dates."""
 
-    `per_second` of the column's unit make a second. `separator` is that of the CSV file.
-    """
-    readings = _read_column(
-        cells, _number_notations(separator), "duration_s", "a number of seconds"
-    )
+
+def read_numbers(
+    cells: Sequence[Cell], separator: str, name: str, expected: str = "a number"
+) -> list[float]:
+    """The column `name`. `separator` is that of the CSV file."""
+    readings = _read_column(cells, _number_notations(separator), name, expected)
     _check_unambiguous(cells, readings, advice="write it as 1234.5")
-    return [number / per_second for number in readings[0]]
+    return readings[0]
 
 
-def read_times(cells: Sequence[Cell], per_second: int, separator: str) -> list[float]:
-    """A column of timestamps, as seconds since the earliest. It must not be empty."""
+def read_times(cells: Sequence[Cell], per_second: float, separator: str) -> Times:
+    """A column of timestamps, which must not be empty. `per_second` applies to numbers."""
     groups = _number_notations(separator)
     groups.append([datetime.fromisoformat])
     groups.append([partial(_date, day_first=True), partial(_date, day_first=False)])
     expected = "seconds, or a date such as 2024-05-17 09:30:00.25, written one way throughout"
 
     readings = []
+    earliest_number = None
     for times in _read_column(cells, groups, "timestamp", expected):
         if isinstance(times[0], datetime):
             readings.append(_dates_to_offsets(cells, times))
         else:
             readings.append(_numbers_to_offsets(cells, times, per_second))
+            earliest_number = min(times)
     _check_unambiguous(cells, readings, advice="write dates as 2024-05-17 and numbers as 1234.5")
-    return readings[0]
+    return Times(readings[0], earliest_number)
 
 
 def _dates_to_offsets(cells: Sequence[Cell], dates: list[datetime]) -> list[float]:
@@ -98,13 +104,15 @@ def _dates_to_offsets(cells: Sequence[Cell], dates: list[datetime]) -> list[floa
     return [(date - start).total_seconds() for date in dates]
 
 
-def _numbers_to_offsets(cells: Sequence[Cell], times: list[float], per_second: int) -> list[float]:
+def _numbers_to_offsets(
+    cells: Sequence[Cell], times: list[float], per_second: float
+) -> list[float]:
     for cell, time in zip(cells, times, strict=True):
         if time / per_second > _MAX_EPOCH_SECONDS:
             raise LineError(
                 cell.line,
-                f"timestamp {reprlib.repr(cell.value)} is too large for seconds. "
-                "For milliseconds, name the column timestamp_ms.",
+                f"timestamp {reprlib.repr(cell.value)} is too large for its unit. Give "
+                "--time-unit ms, us or ns, or name a column of milliseconds timestamp_ms.",
             )
     start = min(times)
     # A float holds epoch seconds to a microsecond. Further digits are rounding noise.

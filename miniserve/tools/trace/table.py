@@ -7,11 +7,12 @@ import json
 import logging
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 
+from miniserve.config.suggestions import name_hint_with_list
 from miniserve.tools.trace.notation import LineError
 
 MAX_LINE = 1_000_000
@@ -27,6 +28,8 @@ _BLANK_CHARACTERS = " \t\n\x1a"
 
 # Backticks fence a table that was copied from Markdown.
 _COMMENT_PREFIXES = ("#", "```")
+# A row that begins with one of these has lost its first cell, and is no comment.
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")
 
 _JSON_ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
 
@@ -54,7 +57,12 @@ _COLUMNS = {
     "method": _Column("method"),
     "path": _Column("path"),
     "priority": _Column("priority"),
+    "body": _Column("body"),
     "app": _Column("app"),
+    "deployment": _Column("deployment"),
+    "kind": _Column("kind"),
+    "batchsize": _Column("batch_size"),
+    "maxongoingrequests": _Column("max_ongoing_requests"),
 }
 
 _HEADER_PUNCTUATION = re.compile(r"[\s_()\[\]@-]")
@@ -68,7 +76,9 @@ class _Line(NamedTuple):
 class Row(NamedTuple):
     line: int
     values: dict[str, Any]
-    """By column: timestamp, duration_s, method, path, priority and app, where the file has them."""
+    """By the name of each of `_COLUMNS` that the file has."""
+    further: dict[str, Any]
+    """By the name of each further column that was asked for."""
 
 
 class Table(NamedTuple):
@@ -82,21 +92,25 @@ class Table(NamedTuple):
     """Empty for JSON Lines."""
 
 
-def read_table(file: io.BufferedReader) -> Table:
-    """Skip any title lines, up to the CSV header or the first JSON object."""
+def read_table(file: io.BufferedReader, further: Sequence[str] = ()) -> Table:
+    """Skip any title lines, up to the CSV header or the first JSON object.
+
+    `further` names columns that must be there.
+    """
     lines = _read_lines(file)
     titles: list[_Line] = []
     for line in itertools.islice(lines, _MAX_TITLE_LINES):
         if line.text.lstrip().startswith("{"):
             per_second: dict[str, int] = {}
-            rows = _json_rows(itertools.chain([line], lines), per_second, file.name)
+            rows = _json_rows(itertools.chain([line], lines), per_second, further, file.name)
             return Table(rows, per_second)
         if _JSON_ARRAY_START.match(line.text):
             raise LineError(line.number, "this is a JSON array. Write one object on each line.")
         header = _read_header(line)
         if header is not None:
             per_second = {column.name: column.per_second for column in header.columns.values()}
-            return Table(_csv_rows(lines, header), per_second, header.separator)
+            positions = _find_further(line.number, header.cells, further)
+            return Table(_csv_rows(lines, header, positions), per_second, header.separator)
         titles.append(line)
     first_line = titles[0].number if titles else 1
     message = f"found no header with a 'timestamp' column, and no JSON object. {_TEXT_ADVICE}"
@@ -117,21 +131,39 @@ def _read_lines(file: io.BufferedReader) -> Iterator[_Line]:
                 raise LineError(number, f"the line is longer than {MAX_LINE:,} characters.")
             # In files that were joined, each part begins with its byte-order mark.
             text = text.lstrip("\ufeff")
-            if text.strip(_BLANK_CHARACTERS) and not text.startswith(_COMMENT_PREFIXES):
+            if text.strip(_BLANK_CHARACTERS) and not _is_comment(text):
                 yield _Line(number, text)
+
+
+def _is_comment(text: str) -> bool:
+    return text.startswith(_COMMENT_PREFIXES) and not _SPREADSHEET_ERROR.match(text)
 
 
 def _find_columns(line: int, names: list[str]) -> dict[int, _Column]:
     """The known columns among a header's cells or an object's keys, by position."""
     columns: dict[int, _Column] = {}
     for position, name in enumerate(names):
-        column = _COLUMNS.get(_HEADER_PUNCTUATION.sub("", name.lower()))
+        column = _COLUMNS.get(_simplify(name))
         if column is None:
             continue
         if any(earlier.name == column.name for earlier in columns.values()):
             raise LineError(line, f"two columns give the {column.name}. Remove one.")
         columns[position] = column
     return columns
+
+
+def _simplify(name: str) -> str:
+    return _HEADER_PUNCTUATION.sub("", name.lower())
+
+
+def _find_further(line: int, names: list[str], further: Sequence[str]) -> dict[str, int]:
+    """The position of each further column. `request_tokens` finds "Request tokens"."""
+    positions = {_simplify(name): position for position, name in enumerate(names)}
+    for name in further:
+        if _simplify(name) not in positions:
+            hint = name_hint_with_list(name, [one.strip() for one in names if one.strip()])
+            raise LineError(line, f"--service-time uses {name!r}, which is no column. {hint}")
+    return {name: positions[_simplify(name)] for name in further}
 
 
 class _Header(NamedTuple):
@@ -153,7 +185,7 @@ def _read_header(line: _Line) -> _Header | None:
     return None
 
 
-def _csv_rows(lines: Iterable[_Line], header: _Header) -> Iterator[Row]:
+def _csv_rows(lines: Iterable[_Line], header: _Header, further: dict[str, int]) -> Iterator[Row]:
     width = len(header.cells)
     for line, cells in _split_csv(lines, header.separator):
         if _has_content(cells[width:]):
@@ -170,7 +202,8 @@ def _csv_rows(lines: Iterable[_Line], header: _Header) -> Iterator[Row]:
             for position, column in header.columns.items()
             if position < len(cells)
         }
-        yield Row(line, values)
+        cells += [""] * (width - len(cells))
+        yield Row(line, values, {name: cells[index].strip() for name, index in further.items()})
 
 
 def _has_content(cells: list[str]) -> bool:
@@ -195,10 +228,13 @@ def _split_csv(lines: Iterable[_Line], separator: str) -> Iterator[tuple[int, li
         raise LineError(last_line, f"this is not valid CSV ({error}). Check its quotes.") from None
 
 
-def _json_rows(lines: Iterable[_Line], per_second: dict[str, int], filename: str) -> Iterator[Row]:
+def _json_rows(
+    lines: Iterable[_Line], per_second: dict[str, int], further: Sequence[str], filename: str
+) -> Iterator[Row]:
     """The rows of JSON Lines. The unit of each column is added to `per_second` when it appears."""
     keys: list[str] = []
     columns: dict[int, _Column] = {}
+    positions: dict[str, int] = {}
     for index, line in enumerate(lines):
         try:
             record = orjson.loads(line.text)
@@ -215,9 +251,10 @@ def _json_rows(lines: Iterable[_Line], per_second: dict[str, int], filename: str
         if list(record) != keys:
             keys = list(record)
             columns = _find_columns(line.number, keys)
+            positions = _find_further(line.number, keys, further)
             _record_units(line.number, columns.values(), per_second)
         values = {column.name: record[keys[position]] for position, column in columns.items()}
-        yield Row(line.number, values)
+        yield Row(line.number, values, {name: record[keys[at]] for name, at in positions.items()})
 
 
 def _not_an_object_error(line: _Line) -> LineError:

@@ -336,8 +336,10 @@ def test_kubectl_apply_alone_deploys_and_updates_an_app_and_fails_no_request(clu
     events = miniserve("events", address)
     print(events)
     assert "failed to start" not in events
-    steps = re.findall(r"(draining|removing) node \S+ it (?:is outdated|has drained)", events)
-    assert steps[:4] == ["draining", "removing", "draining", "removing"]
+    # One at a time. The second may instead be removed as idle, once its replica has been updated.
+    first, *others = re.findall(r"draining node (\S+) it is outdated", events)
+    for second in others:
+        assert events.index(f"removing node {first}") < events.index(f"draining node {second}")
 
     apply("bye", 2, "  big: {resources: {CPU: 64}, min_nodes: 1, max_nodes: 1}\n")
     until(lambda: "Insufficient cpu" in run_anyway("status", address), "a pending pod says why")
