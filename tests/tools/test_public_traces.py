@@ -136,3 +136,9 @@ def test_inner_calls_are_read_only_for_their_deployment(read):
 def test_an_unknown_name_lists_the_known(read, names, cause):
     with pytest.raises(ConfigError, match=cause):
         read(LOG, selection=Selection(*names))
+
+
+def test_a_point_that_may_separate_thousands_is_not_guessed_at(read):
+    assert read("timestamp;n\n0;1.5", "n").durations == [1.5]
+    with pytest.raises(ConfigError, match="can be read in two ways"):
+        read("timestamp;n\n0;1.374", "n")

@@ -17,7 +17,7 @@ import orjson
 from miniserve.config.priority import NORMAL, parse_priority
 from miniserve.exceptions import ConfigError
 from miniserve.tools.trace.formula import Formula
-from miniserve.tools.trace.notation import Cell, LineError, read_numbers, read_times
+from miniserve.tools.trace.notation import Cell, LineError, read_counts, read_durations, read_times
 from miniserve.tools.trace.selection import Selection
 from miniserve.tools.trace.table import Row, Table, read_table
 from miniserve.tools.trace.time_units import suspect_unit, units_per_second
@@ -204,7 +204,7 @@ def _too_long_error(earliest: Cell, latest: Cell) -> LineError:
 
 
 def _compute_durations(raw: _RawTrace, table: Table, formula: Formula) -> list[float]:
-    columns = [read_numbers(cells, table.separator, name) for name, cells in raw.further.items()]
+    columns = [read_counts(cells, table.separator, name) for name, cells in raw.further.items()]
     durations = []
     for timestamp, *numbers in zip(raw.timestamps, *columns, strict=True):
         seconds = formula.seconds(dict(zip(raw.further, numbers, strict=True)))
@@ -218,7 +218,7 @@ def _compute_durations(raw: _RawTrace, table: Table, formula: Formula) -> list[f
 def _read_durations(raw: _RawTrace, table: Table, default_s: float | None) -> list[float] | None:
     """The duration of each request, or None if there is neither any in the file nor a default."""
     cells = [cell for cell in raw.durations if not cell.is_empty]
-    numbers = read_numbers(cells, table.separator, "duration_s", "a number of seconds")
+    numbers = read_durations(cells, table.separator)
     seconds = [number / table.per_second["duration_s"] for number in numbers]
     for cell, duration in zip(cells, seconds, strict=True):
         if not 0 <= duration <= MAX_SECONDS:

@@ -66,11 +66,23 @@ class Times(NamedTuple):
     """As it is written. None for a column of dates."""
 
 
-def read_numbers(
-    cells: Sequence[Cell], separator: str, name: str, expected: str = "a number"
+def read_durations(cells: Sequence[Cell], separator: str) -> list[float]:
+    """`separator` is that of the CSV file."""
+    return _read_numbers(cells, _number_notations(separator), "duration_s", "a number of seconds")
+
+
+def read_counts(cells: Sequence[Cell], separator: str, name: str) -> list[float]:
+    """Any other column. Unlike a duration, its 1.374 between semicolons may well mean 1374."""
+    groups = _number_notations(separator)
+    if separator == ";":
+        groups[:2] = [groups[0] + groups[1]]
+    return _read_numbers(cells, groups, name, "a number")
+
+
+def _read_numbers(
+    cells: Sequence[Cell], groups: list[list[_Notation]], name: str, expected: str
 ) -> list[float]:
-    """The column `name`. `separator` is that of the CSV file."""
-    readings = _read_column(cells, _number_notations(separator), name, expected)
+    readings = _read_column(cells, groups, name, expected)
     _check_unambiguous(cells, readings, advice="write it as 1234.5")
     return readings[0]
 
