@@ -26,6 +26,7 @@ _DEFINED_IN = {
     "RunTarget": "miniserve.api.describe",
     "TracingConfig": "miniserve.config",
     "batch": "miniserve.api.batch",
+    "command": "miniserve.engines.deployment",
     "delete": "miniserve.api.run",
     "deployment": "miniserve.api.deployment",
     "get_app_handle": "miniserve.api.handles",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from miniserve.api.status import status
     from miniserve.app.deployment import Application, Deployment
     from miniserve.config import HTTPOptions, TracingConfig
+    from miniserve.engines.deployment import command
 else:
 
     def __getattr__(name: str) -> Any:
@@ -96,6 +98,7 @@ __all__ = [
     "RunTarget",
     "TracingConfig",
     "batch",
+    "command",
     "config",
     "delete",
     "deployment",

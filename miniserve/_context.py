@@ -4,6 +4,7 @@ The replica writes this state. Handles, batching, multiplexing and metrics read 
 none of them imports the replica. In any other process, the values keep their defaults.
 """
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -41,6 +42,7 @@ class RequestContext(NamedTuple):
     """
     priority: int = 0
     """As in `config/priority.py`, where 0 is normal."""
+    session_id: str = ""
     steps: list[Any] | None = None
     """Its handle calls and batches that have ended. See `wire/timings.py`."""
     batched_ids: Sequence[str] = ()
@@ -118,7 +120,9 @@ was_context_missed = False
 tracer: Tracer | None = None
 """Set in a proxy or a replica if tracing is on."""
 
-# A replica sets these four as it starts.
+# A replica sets these five as it starts.
+start_deadline = math.inf
+"""When `progress_deadline_s` ends the start, on the monotonic clock."""
 replica: ReplicaContext | None = None
 announce_models: Callable[[Sequence[str]], None] | None = None
 """Tells the routers which multiplexed models are loaded here. Call it on the replica's loop."""

@@ -9,13 +9,10 @@ a setting that asks for nothing is accepted and dropped: one that is null, empty
 # Advice that applies to several names.
 _USE_HTTP = "serve over HTTP, or call through a handle"
 _ALWAYS_PICKLED = "arguments and results are always pickled"
-_OWN_LLM = "run the model in a deployment of your own, and stream from a generator"
 _OWN_CONSUMER = "run the queue's consumer as its own process, and call a handle from it"
 _BIND_ANOTHER = "bind another deployment and call it through its handle"
 _NO_TUNING = "the controller needs no tuning"
-_ROUTER_CHOOSES = (
-    "the router chooses the replica; multiplexed_model_id keeps related calls together"
-)
+_ROUTER_CHOOSES = "the router chooses the replica; session_id keeps related calls together"
 _NO_RANKS = "replicas are alike; replica_tag tells them apart"
 _TUNE_POLICY = "tune the target or the adaptive policy"
 _USE_METRICS = "publish it with miniserve.metrics"
@@ -39,10 +36,6 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "request_serialization": _ALWAYS_PICKLED,
         "response_serialization": _ALWAYS_PICKLED,
         "_by_reference": _ALWAYS_PICKLED,
-        "llm": _OWN_LLM,
-        "LLMConfig": _OWN_LLM,
-        "build_openai_app": _OWN_LLM,
-        "build_llm_deployment": _OWN_LLM,
         "task_consumer": _OWN_CONSUMER,
         "task_handler": _OWN_CONSUMER,
         "TaskProcessorConfig": _OWN_CONSUMER,
@@ -54,7 +47,6 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "broadcast": _ROUTER_CHOOSES,
         "choose_replica": _ROUTER_CHOOSES,
         "dispatch": _ROUTER_CHOOSES,
-        "session_id": _ROUTER_CHOOSES,
         "ReplicaUnavailableError": _ROUTER_CHOOSES,
         "RequestRouterConfig": _ROUTER_CHOOSES,
         "rank": _NO_RANKS,
@@ -83,7 +75,7 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "route_prefix": "give it to serve.run, or to the application",
         "version": "a version is a hash of the code, so leave it out",
         "backpressure_config": "use max_queued_requests",
-        "request_router_config": "requests go to the replica with the fewest in flight",
+        "request_router_config": "x-session-id keeps related requests on one replica",
         "deployment_actors": _BIND_ANOTHER,
         "placement_group_bundles": _ONE_PROCESS,
         "placement_group_strategy": _ONE_PROCESS,
@@ -186,7 +178,7 @@ _RAY_KEYWORDS = {
         "wait_for_applications_running",
         "wait_for_ingress_deployment_creation",
     ),
-    "options": ("session_id", "_by_reference", "request_serialization", "response_serialization"),
+    "options": ("_by_reference", "request_serialization", "response_serialization"),
 }
 # Keywords that are accepted with any value. Ray Serve itself ignores `detached` and
 # `use_new_handle_api`, and our routers always prefer a replica on their own node.

@@ -176,6 +176,8 @@ class DeploymentHandle(Generic[_T]):
     _priority: int | None = None
     """None means that of the request which makes the call."""
     _family: _Family = field(default_factory=_Family, compare=False)
+    _session_id: str | None = None
+    """None means that of the request which makes the call."""
 
     @property
     def deployment_id(self) -> _context.DeploymentID:
@@ -208,8 +210,9 @@ class DeploymentHandle(Generic[_T]):
         """Leave out what is unset or random: a bound handle is part of its caller's version."""
         state = dict(vars(self))
         del state["_family"]
-        if self._priority is None:
-            state.pop("_priority", None)
+        for name in ("_priority", "_session_id"):
+            if state.get(name) is None:
+                state.pop(name, None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -232,6 +235,7 @@ class DeploymentHandle(Generic[_T]):
             self._streams,
             self._priority,
             self._family,
+            self._session_id,
         )
 
     @overload
@@ -241,6 +245,7 @@ class DeploymentHandle(Generic[_T]):
         stream: Literal[True],
         multiplexed_model_id: str = ...,
         priority: PriorityName = ...,
+        session_id: str = ...,
     ) -> "_StreamingHandle[_T]": ...
     @overload
     def options(
@@ -250,9 +255,16 @@ class DeploymentHandle(Generic[_T]):
         method_name: str,
         multiplexed_model_id: str = ...,
         priority: PriorityName = ...,
+        session_id: str = ...,
     ) -> "_StreamingHandle[Any]": ...
     @overload
-    def options(self, *, multiplexed_model_id: str = ..., priority: PriorityName = ...) -> Self: ...
+    def options(
+        self,
+        *,
+        multiplexed_model_id: str = ...,
+        priority: PriorityName = ...,
+        session_id: str = ...,
+    ) -> Self: ...
     @overload
     def options(
         self,
@@ -261,6 +273,7 @@ class DeploymentHandle(Generic[_T]):
         method_name: str = ...,
         multiplexed_model_id: str = ...,
         priority: PriorityName = ...,
+        session_id: str = ...,
     ) -> "DeploymentHandle[Any]": ...
     def options(
         self,
@@ -269,6 +282,7 @@ class DeploymentHandle(Generic[_T]):
         method_name: str | None = None,
         multiplexed_model_id: str | None = None,
         priority: PriorityName | None = None,
+        session_id: str | None = None,
         **others: Any,
     ) -> Any:
         """Return a copy of this handle with the given options changed and the others kept.
@@ -277,7 +291,8 @@ class DeploymentHandle(Generic[_T]):
         `method_name` selects a method, even one that is named like an attribute of the handle.
         `multiplexed_model_id` prefers a replica that has loaded that model, and is what
         `serve.get_multiplexed_model_id()` returns there. `priority` is "high", "normal" or "low".
-        Without it, a call has the priority of the request that makes it.
+        Calls with one `session_id` go to one replica while it has room. Without these two, a call
+        has the priority and the session of the request that makes it.
         """
         refuse_keywords("options", others)
         if stream is None:
@@ -288,6 +303,10 @@ class DeploymentHandle(Generic[_T]):
             multiplexed_model_id = self._model
         if not isinstance(method_name, str) or not isinstance(multiplexed_model_id, str):
             raise TypeError("method_name and multiplexed_model_id must be strings.")
+        if session_id is None:
+            session_id = self._session_id
+        if not isinstance(session_id, str | None):
+            raise TypeError(f"session_id must be a string, got {type(session_id).__name__}.")
         rank = self._priority
         if priority is not None:
             rank = parse_priority(priority)
@@ -300,6 +319,7 @@ class DeploymentHandle(Generic[_T]):
             bool(stream),
             rank,
             self._family,
+            session_id,
         )
 
     # The types of the arguments are not checked, since a response may stand in for any of them.
@@ -350,6 +370,9 @@ class DeploymentHandle(Generic[_T]):
             call.set_priority(self._priority)
         elif context.priority:
             call.set_priority(context.priority)
+        session_id = context.session_id if self._session_id is None else self._session_id
+        if session_id:
+            call.set_session(session_id)
         call.begin((self.app_name, self.deployment_name), context)
         if self._streams:
             return DeploymentResponseGenerator(call)

@@ -189,6 +189,23 @@ class DeployOptions(Record):
     """For a rollback by hand, the number of the deploy whose spec it deploys again."""
 
 
+class ApiKey(Record):
+    name: str
+    priority: int = 0
+    """The priority of its requests, as in `config/priority.py`. A request may ask for less."""
+
+
+class ApiKeys(Record):
+    """The keys that may use an application. They are in no spec, so a rollback keeps them."""
+
+    file: str = ""
+    by_hash: dict[str, ApiKey] = Field(default={}, repr=False)
+
+    @staticmethod
+    def hash_of(secret: bytes) -> str:
+        return hashlib.sha256(secret).hexdigest()
+
+
 class AppSpec(Record):
     """The desired state of one application."""
 

@@ -32,6 +32,8 @@ def find_target(import_path: str) -> tuple[str, Any]:
         attribute = ""
     if not module_name or module_name.startswith("."):
         raise ConfigError(f"{import_path!r} is not of the form module:attribute.")
+    if module_name == "ray.serve.llm":  # Ray's config files name it, and hold no code to change.
+        module_name = "miniserve.llm"
 
     module = _import_module(module_name)
     if not attribute:

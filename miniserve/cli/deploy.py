@@ -17,6 +17,7 @@ def deploy(
     arguments: flags.Arguments = None,
     name: flags.Name = None,
     route_prefix: flags.RoutePrefix = None,
+    api_keys_file: flags.ApiKeysFile = None,
     app_dir: flags.AppDir = None,
     working_dir: flags.WorkingDir = None,
     runtime_env: flags.RuntimeEnvFile = None,
@@ -47,7 +48,13 @@ def deploy(
         raise ConfigError("--verify has to wait for the verdict, so leave out --no-wait.")
     env = read_runtime_env(runtime_env, runtime_env_json, working_dir)
     submission = read_submission(
-        target, arguments, app_dir, name=name, route_prefix=route_prefix, runtime_env=env
+        target,
+        arguments,
+        app_dir,
+        name=name,
+        route_prefix=route_prefix,
+        runtime_env=env,
+        api_keys_file=flags.absolute_path(api_keys_file),
     )
     check = None
     if check_command:

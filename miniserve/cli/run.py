@@ -43,6 +43,7 @@ def run(
     arguments: flags.Arguments = None,
     name: flags.Name = None,
     route_prefix: flags.RoutePrefix = None,
+    api_keys_file: flags.ApiKeysFile = None,
     app_dir: flags.AppDir = None,
     reload: Annotated[bool, Option("--reload", "-r", help="Deploy again on each save.")] = False,
     *,
@@ -65,7 +66,13 @@ def run(
 
     def read() -> Submission:
         submission = read_submission(
-            target, arguments, app_dir, name=name, route_prefix=route_prefix, runtime_env=env
+            target,
+            arguments,
+            app_dir,
+            name=name,
+            route_prefix=route_prefix,
+            runtime_env=env,
+            api_keys_file=flags.absolute_path(api_keys_file),
         )
         http_options = submission.config.get("http_options", {})
         http_options = http_options | usable_flags.merged_http_options()

@@ -56,6 +56,9 @@ class ApplicationConfig(Options):
     logging_config: LoggingConfig | None = option(
         None, "How replicas log. If unset, the config file's logging_config."
     )
+    api_keys_file: str | None = option(
+        None, "A file of keys, one of which each HTTP request must give as a bearer token."
+    )
     canary: CanaryConfig | None = option(
         None, "Try each update on a share of the requests first. A first deploy ignores it."
     )

@@ -269,8 +269,17 @@ class Controller:
 
     def _publish_prefixes(self) -> None:
         cluster = self.cluster
+        ingresses = self.registry.route_prefixes()
+        guarded = {}
+        for prefix, key in list(ingresses.items()):
+            api_keys = self.apps[key[0]].record.api_keys
+            if api_keys is not None:
+                guarded[prefix] = messages.GuardedPrefix(
+                    key=ingresses.pop(prefix), api_keys=api_keys
+                )
         prefixes = messages.Prefixes(
-            prefixes=self.registry.route_prefixes(),
+            prefixes=ingresses,
+            guarded=guarded,
             previews=self.registry.previews(),
             http_options=cluster.http_options,
             is_closing=cluster.is_closing,

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
-from miniserve.spec import AppSpec, DeploymentSpec, DeployOptions, Record, full_name
+from miniserve.spec import ApiKeys, AppSpec, DeploymentSpec, DeployOptions, Record, full_name
 from miniserve.wire.messages import (
     DRAIN_TIMEOUT_S,
     NO_CANARY,
@@ -317,6 +317,7 @@ class AppRecord(Stored):
     failure_summary: str = ""
     """Why the application failed, in one line for its clients. Earlier releases store none."""
     history: list[Deploy] = []
+    api_keys: ApiKeys | None = None
     held_prefixes: list[str] | None = None
     """The route prefixes whose requests it gets. None until a pass of `rollout/prefixes.py`."""
 

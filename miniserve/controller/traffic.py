@@ -76,6 +76,8 @@ class Traffic:
         self.timeline: deque[Point] = deque(maxlen=TIMELINE_S)
         self.callees = CalleeTraffic()
         self.slowest = SlowRequests()
+        self.active_at = now
+        """When a router last reported calls."""
         self._loads: dict[ConnectedRouter, _RouterLoad] = {}
         """Only for routers that are busy with the deployment."""
 
@@ -170,6 +172,8 @@ class Traffic:
         self._service_s += report.service_s
         self._unserved += report.shed + report.abandoned
         self.calls.add(report.statuses, report.latencies, report.latency_s)
+        if report.peak:
+            self.active_at = now
         if report.slowest:
             self.slowest.add(report.slowest, now)
 

@@ -18,7 +18,7 @@ The owner of a line does this:
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import attrgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -34,6 +34,9 @@ _EMPTY_PATIENCE_SHARE = 0.25
 _EMPTY_EXTRA_CALLS = 5
 # It has also ended when no call was shed, or has waited half the limit, for this many patiences.
 _CALM_PATIENCES = 2
+
+_MAX_OVERTAKERS = 32
+"""Ids rise with each arrival, so at most this many later calls overtake a call."""
 
 
 class Waiting(Protocol):
@@ -185,15 +188,18 @@ class WaitingLine(Generic[C]):
             del lane.calls[call.id]
         self.count -= 1
 
-    def pop(self, now: float) -> C:
-        """Remove and return the call that gets the next slot. The line must not be empty."""
+    def pop(self, now: float, suits: Callable[[C], bool] | None = None) -> C:
+        """Remove and return the call that gets the next slot. The line must not be empty.
+
+        A call that the slot `suits` may overtake a few calls of its priority that it does not.
+        """
         self._moved_at = now
         self.count -= 1
-        if not self.has_priorities and not self.has_limit:  # Nearly every call takes this path.
+        if not (self.has_priorities or self.has_limit or suits):  # Nearly every call.
             return self._normal_calls.popitem(last=False)[1]
 
         lane = self._choose_lane(now)
-        _, call = lane.calls.popitem(last=False)
+        call = lane.calls.pop(_choose_id(lane.calls, suits))
         limit = self._limit_of(lane)
         if limit is not None:
             lane.occupied_at = now
@@ -372,3 +378,14 @@ class WaitingLine(Generic[C]):
             lane.occupied_at = left_at
             lane.overloaded_at = left_at
         self._update_has_limit()
+
+
+def _choose_id(calls: Mapping[int, C], suits: Callable[[C], bool] | None) -> int:
+    first_id = next(iter(calls))
+    if suits is not None:
+        for call_id, call in calls.items():
+            if call_id > first_id + _MAX_OVERTAKERS:
+                break
+            if suits(call):
+                return call_id
+    return first_id

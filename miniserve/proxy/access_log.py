@@ -16,6 +16,7 @@ from urllib.parse import unquote_to_bytes
 import orjson
 
 from miniserve.routing.call import Call
+from miniserve.spec import ApiKey
 from miniserve.wire import timings
 from miniserve.wire.messages import PREVIEW_PATH, DeploymentKey
 
@@ -41,6 +42,7 @@ class AccessLog:
         path_and_query: bytes,
         request_id: bytes,
         ingress: DeploymentKey | None,
+        api_key: ApiKey | None,
     ) -> None:
         """Log a request that has just ended. `call` provides its status and its times."""
         now = time.monotonic()
@@ -73,6 +75,8 @@ class AccessLog:
             "replica": call.replica_id or None,
             "max_ongoing_requests": slots,
         }
+        if api_key is not None:
+            entry["api_key"] = api_key.name
         self._add(entry)
 
     def record_inner(self, call: Call, request_id: bytes) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from miniserve.routing.canary import MainQueue
+from miniserve.spec import ApiKeys
 from miniserve.wire.messages import PREVIEW_PATH
 
 _PERCENT = ord("%")  # Searching bytes for an integer is faster than searching for b"%".
@@ -30,11 +31,16 @@ class PrefixEntry:
     """One application's route prefix, and the queue of its ingress deployment."""
 
     def __init__(
-        self, route_prefix: str, queue: MainQueue, preview: PreviewAccess | None = None
+        self,
+        route_prefix: str,
+        queue: MainQueue,
+        preview: PreviewAccess | None = None,
+        api_keys: ApiKeys | None = None,
     ) -> None:
         self.route_prefix = route_prefix
         self.queue = queue
         self.preview = preview
+        self.api_keys = api_keys
         self.app_name = queue.key[0]
         self.path_start = route_prefix.rstrip("/").encode() + b"/"
         """The prefix with a slash at its end, so that `/api` does not match `/apiary`."""

@@ -24,8 +24,9 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from miniserve import _context
+from miniserve.config.priority import NORMAL
 from miniserve.exceptions import BackPressureError, MiniserveError, ReplicaDiedError
-from miniserve.proxy import health
+from miniserve.proxy import api_keys, health
 from miniserve.proxy.client_side import ClientSide, RequestRefusedError
 from miniserve.proxy.forwarded import Origin, apply_forwarded_headers, is_from_trusted_proxy
 from miniserve.proxy.health import BUILTIN_PATHS
@@ -33,6 +34,7 @@ from miniserve.proxy.prefixes import PrefixEntry
 from miniserve.proxy.request_options import OPTION_HEADERS, parse_options
 from miniserve.proxy.state import ProxyState
 from miniserve.routing.call import CLIENT_LEFT, MAX_DESCRIPTION_LENGTH, Call
+from miniserve.spec import ApiKey
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA_OVERHEAD_BYTES, WINDOW_BYTES, FrameError, Headers
 from miniserve.wire.link import Frame, inline_or_attach
@@ -64,6 +66,9 @@ class Request(Call, Generic[ClientSideT]):
     _refusal: RequestRefusedError | None = None
     _timeout_s: float | None = None
     _outlives_client = False
+    _wanted_priority: int | None = None
+    _is_from_trusted_proxy = False
+    _api_key: ApiKey | None = None
     _preview_path = ""
     """Part of the application's root path, so that its redirects stay in the preview."""
     _received_bytes = 0
@@ -138,15 +143,16 @@ class Request(Call, Generic[ClientSideT]):
         if declared_size > proxy.options.max_body_bytes:
             raise self._body_too_large()
         self._is_body_streamed = must_stream or declared_size > BUFFER_BYTES
-        is_trusted = False
         if proxy.trusted_networks and is_from_trusted_proxy(self._origin, proxy.trusted_networks):
-            is_trusted = True
+            self._is_from_trusted_proxy = True
             self._origin = apply_forwarded_headers(
                 self._origin, self.headers, proxy.trusted_networks
             )
         if not OPTION_HEADERS.isdisjoint(self.headers_by_name):
-            options = parse_options(self.headers_by_name, is_trusted)
-            self.set_priority(options.priority)
+            options = parse_options(self.headers_by_name)
+            self._wanted_priority = options.priority
+            if options.session_id:
+                self.set_session(options.session_id)
             self.model_id = options.model_id
             self._timeout_s = options.timeout_s
             self._outlives_client = options.outlives_client
@@ -228,6 +234,13 @@ class Request(Call, Generic[ClientSideT]):
                 self._answer_error(404, "No application serves this path. /-/routes lists them.")
 
     def _submit(self, prefix: PrefixEntry) -> None:
+        if prefix.api_keys is not None:
+            self._api_key = api_keys.find_key(prefix.api_keys, self.headers_by_name)
+            if self._api_key is None:
+                self._answer(*api_keys.answer_stranger(self.method, self.headers_by_name))
+                return
+        if self._api_key is not None or self._wanted_priority is not None:
+            self.set_priority(self._choose_priority())
         body = b"".join(self._buffer)
         self._buffer.clear()
         self._buffered_bytes = 0
@@ -243,6 +256,15 @@ class Request(Call, Generic[ClientSideT]):
             self.path_and_query = prefix.preview.ordinary_path(self.path_and_query)
             self._preview_path = prefix.preview.path
             prefix.queue.submit_preview(self, prefix.preview.canary_id)
+
+    def _choose_priority(self) -> int:
+        """A request may ask for less than its key gives. Without keys, a trusted proxy decides."""
+        granted = self._api_key.priority if self._api_key else NORMAL
+        if self._wanted_priority is None:
+            return granted
+        if self._is_from_trusted_proxy and self._api_key is None:
+            return self._wanted_priority
+        return min(self._wanted_priority, granted)
 
     def _answer_builtin(self) -> None:
         answer = health.answer(self._proxy, self.path_and_query)
@@ -448,4 +470,6 @@ class Request(Call, Generic[ClientSideT]):
         access_log = self._proxy.access_log
         if access_log:
             key = self._prefix.queue.key if self._prefix else None
-            access_log.record(self, self.method, self.path_and_query, self.request_id, key)
+            access_log.record(
+                self, self.method, self.path_and_query, self.request_id, key, self._api_key
+            )

@@ -3,7 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
-from miniserve.config.priority import NORMAL, parse_priority
+from miniserve.config.priority import parse_priority
 from miniserve.proxy.client_side import RequestRefusedError
 
 # Some proxies turn underscores into hyphens, so each mixture of the two is accepted.
@@ -13,7 +13,10 @@ _MODEL_ID_HEADERS = [
 _TIMEOUT_HEADER = b"x-request-timeout-seconds"
 _OUTLIVE_HEADER = b"x-request-disconnect-disabled"
 _PRIORITY_HEADER = b"x-request-priority"
-OPTION_HEADERS = frozenset([*_MODEL_ID_HEADERS, _TIMEOUT_HEADER, _OUTLIVE_HEADER, _PRIORITY_HEADER])
+_SESSION_HEADERS = [b"x%csession%cid" % separators for separators in product(b"_-", repeat=2)]
+OPTION_HEADERS = frozenset(
+    [*_MODEL_ID_HEADERS, *_SESSION_HEADERS, _TIMEOUT_HEADER, _OUTLIVE_HEADER, _PRIORITY_HEADER]
+)
 
 _MAX_TIMEOUT_S = 1e9  # A client may write "inf", and a timer needs a finite time.
 
@@ -21,27 +24,27 @@ _MAX_TIMEOUT_S = 1e9  # A client may write "inf", and a timer needs a finite tim
 class RequestOptions(NamedTuple):
     model_id: str
     """The multiplexed model that the request needs, or an empty string."""
+    session_id: str
     timeout_s: float | None
     outlives_client: bool
     """The handler runs to its end even if the client leaves."""
-    priority: int
+    priority: int | None
+    """None if the request does not ask for one."""
 
 
-def parse_options(headers: dict[bytes, bytes], is_trusted: bool) -> RequestOptions:
-    """Read the options from headers with lower-case names. Raises RequestRefusedError.
-
-    `is_trusted` is true for a request from a trusted proxy, which may raise the priority.
-    """
+def parse_options(headers: dict[bytes, bytes]) -> RequestOptions:
+    """Read the options from headers with lower-case names. Raises RequestRefusedError."""
     return RequestOptions(
-        model_id=_model_id(headers),
+        model_id=_first_value(headers, _MODEL_ID_HEADERS),
+        session_id=_first_value(headers, _SESSION_HEADERS),
         timeout_s=_timeout_s(headers),
         outlives_client=headers.get(_OUTLIVE_HEADER) == b"?1",  # True, as in RFC 8941.
-        priority=_priority(headers, is_trusted),
+        priority=_priority(headers),
     )
 
 
-def _model_id(headers: dict[bytes, bytes]) -> str:
-    for name in _MODEL_ID_HEADERS:
+def _first_value(headers: dict[bytes, bytes], names: list[bytes]) -> str:
+    for name in names:
         if headers.get(name):
             return headers[name].decode("utf-8", "replace")
     return ""
@@ -57,12 +60,12 @@ def _timeout_s(headers: dict[bytes, bytes]) -> float | None:
     return None
 
 
-def _priority(headers: dict[bytes, bytes], is_trusted: bool) -> int:
-    name = headers.get(_PRIORITY_HEADER, b"normal").decode("latin-1").strip().lower()
+def _priority(headers: dict[bytes, bytes]) -> int | None:
+    if _PRIORITY_HEADER not in headers:
+        return None
+    name = headers[_PRIORITY_HEADER].decode("latin-1").strip().lower()
     try:
         priority = parse_priority(name)
     except ValueError:
         raise RequestRefusedError(400, "x-request-priority must be high, normal or low.") from None
-    if is_trusted:
-        return priority
-    return min(priority, NORMAL)
+    return priority

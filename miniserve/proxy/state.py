@@ -72,6 +72,9 @@ class ProxyState:
         entries = []
         for route_prefix, key in message.prefixes.items():
             entries.append(PrefixEntry(route_prefix, self.router.queue(key)))
+        for route_prefix, guarded in message.guarded.items():
+            queue = self.router.queue(guarded.key)
+            entries.append(PrefixEntry(route_prefix, queue, api_keys=guarded.api_keys))
         previews = []
         for secret, preview in message.previews.items():
             access = PreviewAccess(PREVIEW_PATH + secret, preview.canary_id)

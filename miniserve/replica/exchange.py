@@ -281,6 +281,7 @@ class Exchange:
             self._nested_calls,
             pins,
             priority,
+            start.meta.get(frames.SESSION, ""),
             steps,
             (),
         )

@@ -83,6 +83,7 @@ def find_instance(settings: NodeSettings) -> None:
 
 def set_context(command: StartReplica) -> None:
     replica_id = _context.ReplicaID(command.replica_id)
+    _context.start_deadline = monotonic() + command.spec.config.progress_deadline_s
     _context.replica = _context.ReplicaContext(command.app, command.spec.name, replica_id)
 
 

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 from miniserve._context import Span
 from miniserve.config.priority import NORMAL
 from miniserve.exceptions import MiniserveError
+from miniserve.policy import affinity
 from miniserve.policy.outliers import Draw
-from miniserve.wire.frames import NO_META, PINS, PRIORITY, Meta, Pin
+from miniserve.wire.frames import NO_META, PINS, PRIORITY, SESSION, Meta, Pin
 from miniserve.wire.link import Frame, Link
 from miniserve.wire.timings import Timings
 
@@ -47,6 +48,8 @@ class Call(ABC):
     # Set by the subclass.
     model_id = ""
     """The multiplexed model that the call needs, if any."""
+    session_key = 0
+    """A hash of its session's id, or 0. Set it with `set_session`."""
     meta: Meta = NO_META
     """Sent in the start frame, and read in the replica as `Exchange.meta`. Assign a new dict.
 
@@ -106,6 +109,10 @@ class Call(ABC):
         return self.is_timed_out or self.status == TIMED_OUT
 
     @property
+    def has_affinity(self) -> bool:
+        return bool(self.model_id or self.session_key)
+
+    @property
     def replica_id(self) -> str:
         """Empty if no replica has the call, or has had it."""
         if self.sent_at and self.replica is not None:
@@ -141,6 +148,10 @@ class Call(ABC):
         if priority != NORMAL:
             self.priority = priority
             self.meta = {**self.meta, PRIORITY: priority}
+
+    def set_session(self, session_id: str) -> None:
+        self.session_key = affinity.key_of(session_id)
+        self.meta = {**self.meta, SESSION: session_id}
 
     def pin(self, app: str, pin: Pin) -> None:
         """Keep this call, and the other calls of its request, on one side of a canary."""

@@ -122,7 +122,7 @@ class OutlierDetector(Generic[M]):
         """Return the replica for the call. The pool's `with_room` must not be empty."""
         if self._held_back and self._pool.with_room & ~self._suspects:
             self.release_held_back()
-        replica = self._pool.choose(call.model_id)
+        replica = self._pool.choose(call.model_id, 0, call.session_key)
         if now >= self._next_probe_at:
             probed = self._probe(call, replica.version, now)
             if probed is not None:
@@ -134,8 +134,8 @@ class OutlierDetector(Generic[M]):
     def _draw(self, call: Call, suspect: M, now: float) -> M:
         comparison = self._comparisons[suspect]
         keeps_failing = suspect.screening.error_streak >= ERROR_STREAK
-        # A sibling would have to load the call's model, which only repeated errors justify.
-        if call.model_id and not keeps_failing:
+        # A sibling lacks the call's model or session, which only repeated errors justify.
+        if call.has_affinity and not keeps_failing:
             return suspect
         siblings = self._siblings_with_room(suspect, comparison.cause)
         if not siblings:
@@ -151,7 +151,7 @@ class OutlierDetector(Generic[M]):
                 _mark(call, Draw(comparison, suspect.replica_id, share), suspect)
                 return suspect
             call.draw = Draw(comparison, suspect.replica_id, share)
-        return self._pool.choose(call.model_id, siblings)
+        return self._pool.choose(call.model_id, siblings, call.session_key)
 
     def _siblings(self, replica: M) -> int:
         """The set of the other replicas of its version, without those that are ejected."""
@@ -179,7 +179,7 @@ class OutlierDetector(Generic[M]):
         for replica, probation in self.ejected.items():
             if now < probation.probe_at or replica.version != version:
                 continue
-            if call.model_id and probation.comparison.cause == SLOW:
+            if call.has_affinity and probation.comparison.cause == SLOW:
                 continue
             if replica.is_open and replica.in_flight < self._pool.limit:
                 probation.on_probe_sent(now)

@@ -2,7 +2,9 @@
 
 Among the replicas that have room, the preferences are, in order: one that has the call's model,
 one on this node, the fewest calls in flight, and the oldest. The newest replica therefore becomes
-idle first, and a scale-down stops the newest replica of a node.
+idle first, and a scale-down stops the newest replica of a node. For a call with a session, the
+session's own order of the replicas takes the place of the last three: see `policy/affinity.py`.
+Only that order costs a step for each replica.
 
 A set of replicas is an integer with one bit for each, the oldest highest. So "has room, holds the
 model, and has three in flight" is two ANDs, and the oldest of those is the top bit.
@@ -11,6 +13,10 @@ model, and has three in flight" is two ANDs, and the oldest of those is the top 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Generic, TypeVar
+
+from miniserve.policy import affinity
+
+_MAX_REMEMBERED_SESSIONS = 4096
 
 MAX_GUESSES = 16
 """How many unconfirmed models are remembered for a replica.
@@ -24,6 +30,8 @@ class Candidate:
 
     def __init__(self, is_local: bool) -> None:
         self.is_local = is_local
+        self.key = 0
+        """A hash of the replica's id, for sessions."""
         self.in_flight = 0
         """This router's calls at the replica."""
         self.is_open = False
@@ -57,6 +65,8 @@ class Pool(Generic[C]):
         self.local = 0
         """The set of replicas on this node."""
         self._by_model: defaultdict[str, int] = defaultdict(int)
+        self._homes: dict[int, C] = {}
+        """A cache of each session's first choice."""
         self._by_in_flight = [0]
         """At index n, the set of replicas with n calls in flight."""
         self._min_in_flight = 0
@@ -74,6 +84,7 @@ class Pool(Generic[C]):
         max_in_flight = max((candidate.in_flight for candidate in oldest_first), default=0)
         self._by_in_flight = [0] * (max_in_flight + 1)
         self._by_model.clear()
+        self._homes.clear()
         for index, candidate in enumerate(reversed(oldest_first)):
             candidate.bit = 1 << index
             self._by_in_flight[candidate.in_flight] |= candidate.bit
@@ -82,7 +93,7 @@ class Pool(Generic[C]):
             self.set_open(candidate, candidate.is_open)
             self._index_models(candidate, candidate.models)
 
-    def choose(self, model_id: str, among: int = 0) -> C:
+    def choose(self, model_id: str, among: int = 0, session_key: int = 0) -> C:
         """Return the replica for the next call. `with_room` must not be empty.
 
         `among` limits the choice to a subset of `with_room`.
@@ -90,6 +101,8 @@ class Pool(Generic[C]):
         choices = among or self.with_room
         if model_id:
             choices = self._best_for_model(model_id, choices)
+        if session_key:
+            choices = self._best_for_session(session_key, choices).bit
         if choices & self.local:
             choices &= self.local
         if choices.bit_count() > 1:
@@ -105,6 +118,13 @@ class Pool(Generic[C]):
         if model_id and not self._by_model.get(model_id, 0) & oldest.bit:
             self._guess_model(oldest, model_id)
         return oldest
+
+    def suits(self, choices: int, model_id: str, session_key: int) -> bool:
+        """False if a call would rather go to some replica that is not among `choices`."""
+        holders = self._by_model.get(model_id, 0)
+        if holders:
+            return bool(holders & choices)
+        return not session_key or bool(self._home_of(session_key).bit & choices)
 
     def add_in_flight(self, candidate: C, change: int) -> None:
         """Count a call that was sent to the replica (+1) or has left it (-1)."""
@@ -147,6 +167,19 @@ class Pool(Generic[C]):
         candidate.announced_count = len(model_ids)
         self._index_models(candidate, model_ids)
 
+    def _home_of(self, session_key: int) -> C:
+        if session_key not in self._homes:
+            if len(self._homes) == _MAX_REMEMBERED_SESSIONS:
+                self._homes.clear()
+            self._homes[session_key] = _heaviest(session_key, self.candidates)
+        return self._homes[session_key]
+
+    def _best_for_session(self, session_key: int, choices: int) -> C:
+        home = self._home_of(session_key)
+        if home.bit & choices:
+            return home
+        return _heaviest(session_key, [one for one in self.candidates if one.bit & choices])
+
     def _best_for_model(self, model_id: str, choices: int) -> int:
         """Those of `choices` that have the model, or else those with the fewest models."""
         holders = choices & self._by_model.get(model_id, 0)
@@ -172,3 +205,7 @@ class Pool(Generic[C]):
         candidate.models = model_ids
         for model_id in model_ids:
             self._by_model[model_id] |= candidate.bit
+
+
+def _heaviest(session_key: int, candidates: Sequence[C]) -> C:
+    return max(candidates, key=lambda candidate: affinity.weight(session_key, candidate.key))

@@ -4,10 +4,12 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from time import monotonic
 
 from miniserve.exceptions import BackPressureError, DeploymentUnavailableError, MiniserveError
+from miniserve.policy import affinity
 from miniserve.policy.waiting_line import WaitingLine
 from miniserve.routing.call import TIMED_OUT, Call
 from miniserve.routing.meter import Meter
@@ -31,6 +33,9 @@ _CALL_OVERHEAD_BYTES = 2048
 # The link to a replica that has left the route stays open this long if the replica holds calls,
 # because its last frames may still be on their way.
 _LAST_FRAMES_GRACE_S = 0.5
+# Once there are sessions, calls wait up to this long for new links. Otherwise a new router would
+# send its first calls to whichever replica answered first.
+_LINK_WAIT_S = 0.25
 
 ConnectTo = Callable[["DeploymentQueue", Endpoint], ConnectionToReplica]
 
@@ -61,6 +66,10 @@ class DeploymentQueue:
         self._line: WaitingLine[Call] = WaitingLine(self._list_running_priorities)
         self._shedder = Shedder(self._line, self._name, self._fail_removed)
         self._queued_bytes = 0
+        self._has_affinities = False
+        """True once a call with a model or a session has been queued."""
+        self._has_sessions = False
+        self._links_due_at = 0.0
         self._meter = Meter()
 
     # Calls.
@@ -76,7 +85,10 @@ class DeploymentQueue:
         call.queue = self
         call.arrived_at = now
         self._meter.record_arrival(now)
-        if self.pool.with_room and not self._line.count:
+        if call.session_key:
+            self._has_sessions = True
+        is_held = self._has_sessions and self._awaits_links()
+        if self.pool.with_room and not self._line.count and not is_held:
             self._send(call, self.outliers.choose(call, now), now)
             return
         is_queued = self._enqueue_or_fail(call)
@@ -166,6 +178,8 @@ class DeploymentQueue:
     def _apply_route(self, previous: Route) -> None:
         route = self.route
         self._connect_to_new_replicas()
+        if self._links_due_at > monotonic():
+            asyncio.get_running_loop().call_later(2 * _LINK_WAIT_S, self.dispatch)
         if route.missing or previous.missing:
             for replica_id, replica in self._replicas.items():
                 replica.set_missing(replica_id in route.missing)
@@ -190,6 +204,8 @@ class DeploymentQueue:
                 self._replicas.pop(replica_id).close()  # A new instance has reused the id.
             if replica_id not in self._replicas:
                 self._replicas[replica_id] = self._connect_to(self, endpoint)
+                self._replicas[replica_id].key = affinity.key_of(replica_id)
+                self._links_due_at = monotonic() + _LINK_WAIT_S
             self._replicas[replica_id].version = endpoint.version
             app_version = self.route.app_versions.get(endpoint.version)
             self._replicas[replica_id].app_version = app_version or endpoint.version
@@ -251,10 +267,17 @@ class DeploymentQueue:
         line = self._line
         if line.has_limit and line.count:
             self._shedder.shed_overdue()
+        if self._has_sessions and self._awaits_links():
+            return
         while line.count and self.pool.with_room:
             now = monotonic()
-            call = self._dequeue_next(now)
+            call = self._dequeue_next(self.pool.with_room, now)
             self._send(call, self.outliers.choose(call, now), now)
+
+    def _awaits_links(self) -> bool:
+        if monotonic() >= self._links_due_at:
+            return False
+        return any(replica.is_connecting for replica in self.pool.candidates)
 
     def on_long_unreachable(self, replica: ConnectionToReplica, error: Exception) -> None:
         """Fail the queued calls if no replica can be reached, as when a firewall is in the way."""
@@ -275,7 +298,9 @@ class DeploymentQueue:
     def send_next_call(self, replica: ConnectionToReplica) -> None:
         """Send the next queued call to a replica that has offered a slot."""
         now = monotonic()
-        self._send(self._dequeue_next(now), replica, now)
+        call = self._dequeue_next(replica.bit, now)
+        self.pool.choose(call.model_id, replica.bit)  # So that the pool knows where the model is.
+        self._send(call, replica, now)
 
     def release(self, call: Call, replica: ConnectionToReplica) -> None:
         """Free the slot of a call that has ended at the replica."""
@@ -364,12 +389,14 @@ class DeploymentQueue:
         return None
 
     def _enqueue(self, call: Call) -> None:
+        self._has_affinities |= call.has_affinity
         self._line.add(call)
         self._queued_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
         if self._line.has_priorities:
             self._announce_priority(call)
 
     def _enqueue_in_order(self, call: Call) -> None:
+        self._has_affinities |= call.has_affinity
         self._line.put_back(call)
         self._queued_bytes += call.size_bytes + _CALL_OVERHEAD_BYTES
         if self._line.has_priorities:
@@ -391,10 +418,15 @@ class DeploymentQueue:
             self._dequeue(call)
         return calls
 
-    def _dequeue_next(self, now: float) -> Call:
-        call = self._line.pop(now)
+    def _dequeue_next(self, free: int, now: float) -> Call:
+        """`free` is the set of replicas that can take the call."""
+        suits = partial(self._suits, free) if self._has_affinities else None
+        call = self._line.pop(now, suits)
         self._queued_bytes -= call.size_bytes + _CALL_OVERHEAD_BYTES
         return call
+
+    def _suits(self, free: int, call: Call) -> bool:
+        return self.pool.suits(free, call.model_id, call.session_key)
 
     def _list_running_priorities(self) -> list[int]:
         replicas = self._replicas.values()

@@ -80,6 +80,9 @@ PINS = "pins"
 PRIORITY = "priority"
 """The key in `Meta` of the call's priority, as in `config/priority.py`. Absent if it is normal."""
 
+SESSION = "session"
+"""The key in `Meta` of the call's session id, which its handle calls inherit."""
+
 TRACE = "trace"
 """The key in `Meta` of a dict with the W3C headers that name the call's parent span."""
 

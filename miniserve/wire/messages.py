@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from miniserve.config import DeploymentConfig, HTTPOptions, TracingConfig
-from miniserve.spec import DeploymentSpec, Record, ReplicaConfig, Source
+from miniserve.spec import ApiKeys, DeploymentSpec, Record, ReplicaConfig, Source
 
 DeploymentKey = tuple[str, str]
 """An application's name and a deployment's."""
@@ -663,12 +663,20 @@ class Preview(Record):
     canary_id: int
 
 
+class GuardedPrefix(Record):
+    key: DeploymentKey
+    """The ingress."""
+    api_keys: ApiKeys
+
+
 class Prefixes(Message):
     """For proxies: the ingress deployment of each route prefix, and the HTTP options."""
 
     seq: int = 0
     """As in Route."""
     prefixes: dict[str, DeploymentKey] = {}
+    guarded: dict[str, GuardedPrefix] = {}
+    """Those that need a key. They are apart, so that a proxy of an older release serves none."""
     previews: dict[str, Preview] = {}
     """By the secret that follows PREVIEW_PATH in the URL."""
     http_options: HTTPOptions = HTTPOptions()

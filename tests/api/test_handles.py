@@ -317,7 +317,7 @@ def test_misuse_is_a_clear_error_in_the_caller(root, leaf):
         (lambda: streaming.count.remote(1).result(), TypeError, "iterate over it"),
         (lambda: root.echo(1), TypeError, r"handle.echo.remote\(...\)"),
         (lambda: root.broadcast("echo"), TypeError, "miniserve has no 'broadcast'"),
-        (lambda: root.options(session_id="a"), TypeError, "miniserve has no 'session_id'"),
+        (lambda: root.options(session_id=1), TypeError, "session_id must be a string"),
         (lambda: serve.get_app_handle("cals"), RayServeException, "Did you mean 'calls'"),
         (lambda: serve.get_deployment_handle("Lea", "calls"), KeyError, "Did you mean 'Leaf'"),
         (lambda: serve.get_deployment_handle("Leaf"), RayServeException, "needs app_name"),

@@ -120,8 +120,6 @@ def test_misuse_is_refused_by_name_before_anything_starts(misuse, kind, text):
     ("module", "name", "absent"),
     [
         ("miniserve", "task_consumer", "task_consumer"),
-        ("miniserve", "llm", "llm"),
-        ("miniserve.llm", "LLMConfig", "llm"),
         ("miniserve.schema", "gRPCOptionsSchema", "gRPCOptionsSchema"),
         ("miniserve.config", "gRPCOptions", "gRPCOptions"),
         ("miniserve.exceptions", "ReplicaUnavailableError", "ReplicaUnavailableError"),

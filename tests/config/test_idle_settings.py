@@ -159,10 +159,12 @@ def test_a_level_may_have_any_name_that_logging_knows():
 
 def test_a_handle_takes_what_asks_for_nothing():
     handle = DeploymentHandle("model", "app")
-    idle = {"session_id": "", "_by_reference": True, "request_serialization": "cloudpickle"}
+    idle = {"_by_reference": True, "request_serialization": "cloudpickle"}
     assert handle.options(**idle, use_new_handle_api=True, _prefer_local_routing=True) == handle
-    with pytest.raises(TypeError, match=r"no 'session_id'.*\n.*keyword argument 'detached'"):
-        handle.options(session_id="user-1", detached=True)
+    with pytest.raises(
+        TypeError, match=r"no 'request_serialization'.*\n.*keyword argument 'detached'"
+    ):
+        handle.options(request_serialization="msgpack", detached=True)
 
 
 def test_start_and_run_take_what_asks_for_nothing(instance):

@@ -20,6 +20,7 @@ from miniserve.tools.load.bodies import read_bodies
 from miniserve.tools.load.replica_count import count_replicas
 from miniserve.tools.load.schedule import due_times, level_at, parse_stages
 from miniserve.tools.load.search import is_falling_behind
+from miniserve.tools.load.tokens import TokenStream
 
 COMMAND = [sys.executable, "-c", "import typer, miniserve.cli.load as m; typer.run(m.load)"]
 Seen = namedtuple("Seen", "time method target headers body")
@@ -376,3 +377,20 @@ async def test_a_search_that_no_rate_passes_fails(server):
 def test_only_a_queue_that_keeps_growing_counts_as_falling_behind(latency_at, expected):
     latencies = [(index / 100, latency_at(index / 100)) for index in range(500)]
     assert is_falling_behind(latencies, 5) == expected
+
+
+@pytest.mark.parametrize(
+    ("events", "events_with_text", "count"),
+    [
+        ([{"choices": [{"delta": {"role": "assistant", "content": ""}}]}], 0, 0),
+        ([{"choices": [{"delta": {"content": "é"}}]}] * 2, 2, 2),
+        ([{"choices": [{"text": "a b", "index": 0}]}, {"usage": {"completion_tokens": 2}}], 1, 2),
+        ([{"type": "response.output_text.delta", "delta": "a"}, {"price": 3}, 5], 1, 1),
+    ],
+)
+def test_tokens_are_counted_however_a_stream_is_split(events, events_with_text, count):
+    text = "".join(f"data: {json.dumps(event)}\r\n\r\n" for event in events) + "data: [DONE]\n\n"
+    stream = TokenStream()
+    for byte in text.encode():
+        stream.feed(bytes([byte]), now=1)
+    assert (len(stream.times), stream.count) == (events_with_text, count)

@@ -20,6 +20,9 @@ NO_EXTRAS_WARNING = (
     "Its replicas read the rest of your code from their node's disk."
 )
 
+# These are part of miniserve, so there is no code to copy, even when it runs from a clone.
+_OWN_BUILDERS = ("miniserve.llm", "ray.serve.llm")
+
 
 class Capture:
     """A snapshot that is being taken."""
@@ -79,14 +82,25 @@ def capture_app(
     folder: str | None
     if working_dir:
         folder = resolve_path(working_dir, folders)
+    elif app["import_path"].startswith(_OWN_BUILDERS):
+        return capture
     else:
         folder = _find_module_folder(app["import_path"], folders)
     if folder is not None:
-        excludes = runtime_env.get("excludes", [])
+        excludes = [*runtime_env.get("excludes", []), *_keys_file_patterns(app, folder, folders)]
         capture.add_folder(folder, is_working_dir=bool(working_dir), excludes=excludes)
     module, _, _ = app["import_path"].partition(":")
     capture.add_imported_code([module])
     return capture
+
+
+def _keys_file_patterns(app: Mapping[str, Any], folder: str, folders: Sequence[str]) -> list[str]:
+    """A pattern that keeps the application's API keys out of the copy of its folder."""
+    if not app.get("api_keys_file"):
+        return []
+    path = os.path.realpath(resolve_path(app["api_keys_file"], folders))
+    relative = os.path.relpath(path, os.path.realpath(folder))
+    return ["/" + re.sub(r"[*?[\\ ]", r"\\\g<0>", relative)]
 
 
 def python_path() -> list[str]:

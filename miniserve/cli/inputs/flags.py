@@ -44,6 +44,10 @@ RoutePrefix = Annotated[
     str | None,
     Option("--route-prefix", metavar="PATH", help="The path that it serves (default: /)."),
 ]
+ApiKeysFile = Annotated[
+    str | None,
+    Option("--api-keys-file", metavar="FILE", help="Require one of its keys as a bearer token."),
+]
 WorkingDir = Annotated[
     str | None, Option("--working-dir", metavar="DIR", help="A folder to copy to every node.")
 ]

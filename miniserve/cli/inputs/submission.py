@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from miniserve.app import git
-from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING, capture_app, python_path
+from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING, capture_app, python_path, resolve_path
 from miniserve.cli.inputs import flags
 from miniserve.cli.output.console import warn
 from miniserve.exceptions import ConfigError
@@ -53,8 +53,11 @@ class Submission:
         if options.get("canary") or any(app.get("canary") for app in self.config["applications"]):
             client.require_deploy_options("a canary")
 
+        api_keys = self._read_api_keys()
         sources, warnings = self._upload_code(client)
         body: Json = {"sources": sources, "prune": prune, "dry_run": dry_run}
+        if api_keys:
+            body["api_keys"] = api_keys
         if client.knows_deploy_options():
             body["options"] = options | {"git_commits": _git_commits(sources)}
         else:
@@ -81,6 +84,22 @@ class Submission:
             return client.send("POST", path, body, BUILD_TIMEOUT_S, began_at)
         except ConfigError as error:
             raise self._explain(error) from None
+
+    def _read_api_keys(self) -> Json:
+        """The hashes of each application's keys, by its name."""
+        keys = {}
+        for index, app in enumerate(self.config["applications"]):
+            if app.get("api_keys_file") is None:
+                continue
+            from miniserve.app.keys_file import read_keys
+
+            try:
+                found = read_keys(resolve_path(app["api_keys_file"], self.folders))
+            except ConfigError as error:
+                path: list[str | int] = ["applications", index, "api_keys_file"]
+                raise self._explain(ConfigError(str(error), path)) from None
+            keys[self.app_names[index]] = found.model_dump()
+        return keys
 
     def _upload_code(self, client: Client) -> tuple[dict[str, Json], list[str]]:
         """Upload each application's code. Return each Source by its name, and the warnings."""

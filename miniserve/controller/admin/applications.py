@@ -24,7 +24,7 @@ from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.instance.client import ELAPSED_HEADER, Json
 from miniserve.instance.deploy_result import DeployResult
-from miniserve.spec import MAX_MESSAGE_LENGTH, AppSpec, DeploymentSpec, Source
+from miniserve.spec import MAX_MESSAGE_LENGTH, ApiKeys, AppSpec, DeploymentSpec, Source
 
 # An archive is larger than its files, since it is not compressed and has a header for each.
 _MAX_BLOB_BYTES = 2 * MAX_WORKING_DIR_BYTES
@@ -38,6 +38,7 @@ class Deploy(Options):
     # Parsed separately, so that the path of an error starts at the top of the config.
     config: Any = Field(description="A config, as the body of the PUT.")
     sources: dict[str, Source] = Field({}, description="Uploaded code, by application.")
+    api_keys: dict[str, ApiKeys] = Field({}, description="Hashes of keys, by application.")
     prune: bool = False
     dry_run: bool = False
     options: RequestedOptions = RequestedOptions.parse({})
@@ -133,6 +134,7 @@ class ApplicationRoutes:
             ServeConfig.parse(body.config),
             body.sources,
             body.options,
+            api_keys=body.api_keys,
             prune=body.prune,
             dry_run=body.dry_run,
             elapsed_s=_elapsed_s(request),
@@ -165,7 +167,7 @@ class ApplicationRoutes:
         if http_options:
             document["http_options"] = http_options
         document["applications"] = [
-            config_entry(app.record.spec)
+            _entry_with_keys(app.record)
             for app in self._controller.apps.values()
             if app.record.spec.config and app.record.phase != "deleting"
         ]
@@ -228,6 +230,15 @@ class ApplicationRoutes:
         """Drain and delete one application."""
         await self._deploys.delete(app)
         return Response()
+
+
+def _entry_with_keys(record: AppRecord) -> Json:
+    """After a rollback, the spec's config may name another file than the keys came from."""
+    entry = config_entry(record.spec)
+    entry.pop("api_keys_file", None)
+    if record.api_keys is not None:
+        entry["api_keys_file"] = record.api_keys.file
+    return entry
 
 
 def _deployment_entry(deployment: DeploymentSpec) -> Json:

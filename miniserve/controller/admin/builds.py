@@ -4,21 +4,22 @@ The builder is a separate process, so the controller never imports the user's co
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import anyio
 import anyio.to_thread
 
-from miniserve.app.snapshot.capture import capture_app, python_path
+from miniserve.app.keys_file import read_keys
+from miniserve.app.snapshot.capture import capture_app, python_path, resolve_path
 from miniserve.config import ApplicationConfig, ServeConfig
 from miniserve.config.base import LENIENT
 from miniserve.controller.admin.specs import apply_config
 from miniserve.controller.core import Controller
 from miniserve.controller.mailbox import Mailbox
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
-from miniserve.spec import HEAD_NODE, AppSpec, Source
+from miniserve.spec import HEAD_NODE, ApiKeys, AppSpec, Source
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import Build
 
@@ -124,6 +125,22 @@ class Builds:
                 if head and head.channel:
                     return cast(Channel, head.channel)
                 await self._mailbox.next_step()
+
+    async def read_api_keys(
+        self, config: ServeConfig, given: Mapping[str, ApiKeys], folders: Sequence[str]
+    ) -> dict[str, ApiKeys]:
+        """The keys of each application that has an `api_keys_file`, from `given` or that file."""
+        keys = {}
+        for index, app in enumerate(config.applications):
+            if app.api_keys_file is None:
+                continue
+            path = resolve_path(app.api_keys_file, folders or self._code_folders(app.name))
+            try:
+                found = given.get(app.name) or await anyio.to_thread.run_sync(read_keys, path)
+            except ConfigError as error:
+                raise ConfigError(str(error), ["applications", index, "api_keys_file"]) from None
+            keys[app.name] = found
+        return keys
 
     async def _capture_on_head(self, app: ApplicationConfig, folders: Sequence[str]) -> Source:
         """Snapshot the code of an application that came without an upload, from the head's disk."""

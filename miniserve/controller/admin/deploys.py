@@ -7,9 +7,10 @@ second part. `change_order.py` keeps a slow deploy from undoing a later request.
 """
 
 import contextlib
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 
 from miniserve.config import HTTPOptions, ServeConfig, options_that_restart
+from miniserve.controller.admin.api_keys import set_api_keys
 from miniserve.controller.admin.builds import BuildResult, Builds, Uploads
 from miniserve.controller.admin.change_order import Change, ChangeOrder, PendingChange
 from miniserve.controller.admin.deploy_options import (
@@ -25,7 +26,7 @@ from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.deploy_result import AppResult, DeployResult
-from miniserve.spec import AppSpec, Source
+from miniserve.spec import ApiKeys, AppSpec, Source
 
 
 class Deploys:
@@ -49,6 +50,7 @@ class Deploys:
         dry_run: bool = False,
         elapsed_s: float = 0,
         is_client_gone: Callable[[], Awaitable[bool]] | None = None,
+        api_keys: Mapping[str, ApiKeys] | None = None,
         remove: Collection[str] = (),
         folders: Sequence[str] = (),
         on_stored: Callable[[], None] = lambda: None,
@@ -56,6 +58,7 @@ class Deploys:
         """Build a config and store it. `prune` deletes the applications that it leaves out.
 
         With `spares_imperative`, it does not delete those from `serve.run`.
+        `api_keys` has those that the client has read. Other files of keys are read on the head.
         `elapsed_s` is how long the client spent on this deploy before it sent the request.
         The last three are for the instance's config file: applications to delete in any case,
         the `folders` of `Builds.build`, and what else to do in the action that stores the deploy.
@@ -72,6 +75,7 @@ class Deploys:
         )
         with self._ending_uploads() as uploads, self._order.pending(change) as pending:
             with pending.build_scope:
+                keys = await self._builds.read_api_keys(config, api_keys or {}, folders)
                 built = await self._builds.build(config, sources, uploads, folders)
             pending.raise_if_overtaken()
             if is_client_gone and await is_client_gone():
@@ -80,7 +84,7 @@ class Deploys:
                 spec.deploy_options = options.for_app(spec)
 
             def store() -> DeployResult:
-                result = self._store_deploy(built.specs, pending, remove, dry_run=dry_run)
+                result = self._store_deploy(built.specs, keys, pending, remove, dry_run=dry_run)
                 on_stored()
                 result["warnings"] += built.warnings
                 if built.added_files:
@@ -101,7 +105,7 @@ class Deploys:
         with self._ending_uploads() as uploads, self._order.pending(change) as pending:
             for spec in specs:
                 uploads.update((spec.name, blob) for one in spec.deployments for blob in one.blobs)
-            return await self._mailbox.ask(lambda: self._store_deploy(specs, pending))
+            return await self._mailbox.ask(lambda: self._store_deploy(specs, {}, pending))
 
     async def build(self, config: ServeConfig, sources: dict[str, Source]) -> BuildResult:
         """Build a config, and store nothing."""
@@ -176,6 +180,7 @@ class Deploys:
     def _store_deploy(
         self,
         built_specs: Sequence[AppSpec],
+        api_keys: Mapping[str, ApiKeys],
         pending: PendingChange,
         remove: Collection[str] = (),
         *,
@@ -204,6 +209,7 @@ class Deploys:
         spared = [name for name in left_out if name in pending.apps_changed_later]
 
         result = self._store_specs(specs, removed, dry_run)
+        set_api_keys(self._controller, specs, api_keys, result, dry_run)
         if not dry_run:
             self._order.record(pending.change)
         warnings = result["warnings"]

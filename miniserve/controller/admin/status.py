@@ -141,6 +141,7 @@ def _app_status(cluster: Cluster, app: Application) -> Json:
         "watches_errors": record.watch is not None and record.watch.is_judged,
         "warnings": list(record.warnings.values()),
         "route_prefix": spec.route_prefix,
+        "api_keys": record.api_keys and len(record.api_keys.by_hash),
         "ingress": spec.ingress,
         "docs_path": _docs_path(app),
         "last_deployed_time_s": record.history[-1].time,

@@ -328,7 +328,7 @@ class Deployment:
         if not self.replicas.count("missing") and groups.census == Census(ready=count):
             self.replicas.keep_substitutes()
         self._grow(moves.start, groups)
-        self._place_replicas()
+        self.place_replicas()
 
         if self._cluster.is_dirty:  # Otherwise no replica has moved, as in most passes.
             groups = self._group_replicas()
@@ -469,7 +469,7 @@ class Deployment:
         for _ in range(count):
             self.replicas.create(self.revisions.current)
 
-    def _place_replicas(self) -> None:
+    def place_replicas(self) -> None:
         """Start the unplaced replicas, stand-ins first, until one fits nowhere."""
         had_shortage = bool(self.shortage)
         self.shortage = ""

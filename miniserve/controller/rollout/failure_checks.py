@@ -39,6 +39,8 @@ def stall_fault(deployment: Deployment, began_at: float, now: float) -> Fault | 
     description = f"no progress within progress_deadline_s ({deadline_s:g} s)"
     if deployment.shortage:
         return Fault(f"{description}: {deployment.shortage}")
+    if deployment.health.failed_starts:
+        return Fault(f"{description}. The last start failed:", deployment.health.error)
     return Fault(f"{description}.")
 
 

@@ -18,6 +18,7 @@ from miniserve.controller.rollout.application import Application
 from miniserve.controller.rollout.cut_off_calls import CutOffCalls
 from miniserve.controller.rollout.deployment import Deployment
 from miniserve.controller.rollout.history import after_delete, after_deploy
+from miniserve.controller.rollout.on_demand import OnDemand
 from miniserve.controller.rollout.prefixes import assign_prefixes
 from miniserve.controller.rollout.restore import restore_application
 from miniserve.controller.rollout.scale_down import give_way_to
@@ -33,6 +34,7 @@ class AppRegistry:
     def __init__(self, cluster: Cluster) -> None:
         self.apps = _restore_applications(cluster)
         self._cluster = cluster
+        self._on_demand = OnDemand(cluster)
         self.cut_off_calls = CutOffCalls(cluster)
         self.blobs = BlobCollector(cluster.store, self._blobs_in_use, cluster.now)
 
@@ -121,12 +123,15 @@ class AppRegistry:
     # The pass
 
     def reconcile(self) -> None:
-        # Updates go first, so that the room which one frees goes to its own new replicas.
+        for receiver in self._on_demand.receivers:
+            receiver.place_replicas()
+        # Updates go next, so that the room which one frees goes to its own new replicas.
         for app in sorted(self.apps.values(), key=lambda app: not app.is_replacing_replicas):
             app.recover()
             with app.containment.guard():
                 app.reconcile()
-        self.map_deployments(lambda deployment: give_way_to(deployment, self._cluster))
+        self._on_demand.reconcile(self.map_deployments(lambda deployment: deployment))
+        self.map_deployments(self._hurry_scale_downs_for)
         assign_prefixes(self._cluster, list(self.apps.values()))
         for app in list(self.apps.values()):
             if app.is_deleted:
@@ -158,6 +163,10 @@ class AppRegistry:
                 if is_serving and revision.version not in wanted_versions:
                     specs.append(revision.spec)
         return specs
+
+    def _hurry_scale_downs_for(self, deployment: Deployment) -> None:
+        if deployment not in self._on_demand.receivers:  # A change of turns cuts no call short.
+            give_way_to(deployment, self._cluster)
 
     def route_prefixes(self) -> dict[str, DeploymentKey]:
         """The ingress that serves each route prefix."""

@@ -28,6 +28,8 @@ class TargetControl:
         self.autoscaler = _create_autoscaler(record.spec.config)
         self.changes: deque[Event] = deque(maxlen=_KEPT_CHANGES)
         """The latest changes of the target, for the status."""
+        self.is_giving_way = False
+        """True while another deployment waits for its room. The autoscaler then rests."""
         self._cluster = cluster
         self._record = record
         self._replicas = replicas
@@ -75,8 +77,15 @@ class TargetControl:
             # A quiet one would never lower the target again.
             self.autoscaler = _create_autoscaler(self._record.spec.config)
 
+    def give_way(self, count: int, reason: str) -> None:
+        """Lower the target for another deployment's sake. See `on_demand.py`."""
+        self.is_giving_way = True
+        self._set(count, reason)
+        # Otherwise the load that it remembers would bring the replicas back.
+        self.autoscaler = _create_autoscaler(self._record.spec.config)
+
     def autoscale(self, sample: Sample, startup_s: float | None) -> None:
-        if self.autoscaler is None:
+        if self.autoscaler is None or self.is_giving_way:
             return
         if self.is_quiet and not sample.peak:
             return

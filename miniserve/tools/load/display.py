@@ -66,6 +66,12 @@ def report(summary: dict[str, Any]) -> str:
         ["Latency", *map(_format_time, summary["latency_s"].values())],
         ["First byte", *map(_format_time, summary["ttfb_s"].values())],
     ]
+    if "tokens" in summary:
+        lines.insert(
+            -1, f"Tokens      {summary['tokens']:,}, {summary['tokens_per_s']:,.1f} a second"
+        )
+        rows.append(["First token", *map(_format_time, summary["ttft_s"].values())])
+        rows.append(["Between tokens", *map(_format_time, summary["between_tokens_s"].values())])
     table = align_columns(rows, left_aligned=[0], min_width=10, separator="")
     lines += [line.plain for line in table]
     return "\n".join(lines)

@@ -23,6 +23,7 @@ from miniserve import __version__
 from miniserve.tools.load.request import Request
 from miniserve.tools.load.results import Results
 from miniserve.tools.load.schedule import Stage, level_at
+from miniserve.tools.load.tokens import TokenStream
 
 MAX_IN_FLIGHT = 20_000
 
@@ -258,8 +259,10 @@ class _LoadTest:
             ):
                 results.statuses[response.status] += 1
                 # A stream sends its headers at once, so it is the body's first byte that matters.
-                await response.content.readany()
+                piece = await response.content.readany()
                 results.first_byte.add(self._now() - since)
+                if response.headers.get("Content-Type", "").startswith("text/event-stream"):
+                    results.add_tokens(await self._read_events(response, piece), since)
                 while await response.content.readany():
                     pass
         except asyncio.CancelledError:
@@ -277,6 +280,13 @@ class _LoadTest:
         if response.status >= 400:
             results.errors[f"HTTP {response.status}"] += 1
         return True
+
+    async def _read_events(self, response: aiohttp.ClientResponse, piece: bytes) -> TokenStream:
+        stream = TokenStream()
+        while piece:
+            stream.feed(piece, self._now())
+            piece = await response.content.readany()
+        return stream
 
 
 def _error_kind(error: Exception) -> str:

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from hdrh.histogram import HdrHistogram
+
+from miniserve.tools.load.tokens import TokenStream
 
 _MAX_MICROSECONDS = 86400 * 10**6
 _SIGNIFICANT_DIGITS = 3
@@ -74,6 +77,9 @@ class Results:
     each_latency: list[tuple[float, float]] | None = None
     """If it is a list, it gets when each request was due, and its latency."""
     first_byte: Distribution = field(default_factory=Distribution)
+    tokens: int = 0
+    first_token: Distribution = field(default_factory=Distribution)
+    between_tokens: Distribution = field(default_factory=Distribution)
     lag: Distribution = field(default_factory=Distribution)
     """How late the generator itself was."""
     samples: list[Sample] = field(default_factory=list)
@@ -95,6 +101,14 @@ class Results:
             self.each_latency.append((sent_at, seconds))
         self.latency.add(seconds)
         self._interval_latencies.append(seconds)
+
+    def add_tokens(self, stream: TokenStream, sent_at: float) -> None:
+        if not stream.times:
+            return
+        self.tokens += stream.count
+        self.first_token.add(stream.times[0] - sent_at)
+        for earlier, later in pairwise(stream.times):
+            self.between_tokens.add(later - earlier)
 
     def add_warning(self, text: str) -> None:
         """Add a warning for the report, unless it is there already."""
@@ -135,9 +149,20 @@ class Results:
             "errors_by_kind": dict(self.errors.most_common()),
             "latency_s": self.latency.percentiles(),
             "ttfb_s": self.first_byte.percentiles(),
+            **self._token_figures(),
             "generator_lag_s": lag,
             "interrupted": self.interrupted,
             "warnings": self.warnings + self._overload_warnings(lag),
+        }
+
+    def _token_figures(self) -> dict[str, Any]:
+        if not self.tokens:
+            return {}
+        return {
+            "tokens": self.tokens,
+            "tokens_per_s": round(self.tokens / self.elapsed_s, 2),
+            "ttft_s": self.first_token.percentiles(),
+            "between_tokens_s": self.between_tokens.percentiles(),
         }
 
     def _overload_warnings(self, lag: dict[str, float | None]) -> list[str]:
