@@ -230,7 +230,8 @@ def test_the_status_says_why_the_count_changed(deploy, pool):
     app, began = deploy(HELD), time.time()
     for _ in range(10):
         pool.submit(app.get)
-    wait_until(lambda: app.target() == 3 and "5 wanted" in app.status()["why"])
+    # The mean passes through 9.9, for which 5 are wanted too.
+    wait_until(lambda: app.target() == 3 and "10.0 in flight" in app.status()["why"])
     assert re.search(r"10.0 in flight, target 2 each.*5 wanted.*3", app.status()["why"])
     app.open_gate()
     wait_until(lambda: app.target() == 1)

@@ -26,8 +26,13 @@ class ModelCall:
     replica: int = -1
     is_excused = False
     has_hidden_error = False
+    session_key = 0
     draw = None
     meta = {}
+
+    @property
+    def has_affinity(self):
+        return bool(self.model_id)
 
     @property
     def has_timed_out(self):
