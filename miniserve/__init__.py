@@ -42,7 +42,16 @@ _DEFINED_IN = {
     "start": "miniserve.api.run",
     "status": "miniserve.api.status",
 }
-_SUBMODULES = ("config", "exceptions", "handle", "metrics", "schema", "testing")
+_SUBMODULES = (
+    "autoscaling_policy",
+    "grpc_util",
+    "config",
+    "exceptions",
+    "handle",
+    "metrics",
+    "schema",
+    "testing",
+)
 
 if TYPE_CHECKING:
     from miniserve import config, exceptions, handle, metrics, schema, testing

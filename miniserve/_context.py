@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from miniserve._unsupported import ADVICE, refusal
@@ -82,6 +82,18 @@ class ReplicaID:
     unique_id: str
 
 
+@dataclass(frozen=True)
+class ReplicaRank:
+    """Each number counts from 0."""
+
+    rank: int = 0
+    """Among the deployment's replicas."""
+    node_rank: int = 0
+    """That of its node, among the deployment's nodes."""
+    local_rank: int = 0
+    """Among the deployment's replicas on that node."""
+
+
 @dataclass
 class ReplicaContext:
     """Describes a replica to the code that runs in it. `serve.get_replica_context` returns it."""
@@ -92,6 +104,9 @@ class ReplicaContext:
     replica_id: ReplicaID
     servable_object: Any = None
     """The replica's instance of the deployment's class, or the deployment's function."""
+    rank: ReplicaRank = field(default_factory=ReplicaRank)
+    world_size: int = 1
+    """How many replicas the deployment should have."""
 
     @property
     def replica_tag(self) -> str:

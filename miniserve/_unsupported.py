@@ -7,16 +7,12 @@ a setting that asks for nothing is accepted and dropped: one that is null, empty
 """
 
 # Advice that applies to several names.
-_USE_HTTP = "serve over HTTP, or call through a handle"
 _ALWAYS_PICKLED = "arguments and results are always pickled"
 _OWN_CONSUMER = "run the queue's consumer as its own process, and call a handle from it"
 _BIND_ANOTHER = "bind another deployment and call it through its handle"
 _NO_TUNING = "the controller needs no tuning"
 _ROUTER_CHOOSES = "the router chooses the replica; session_id keeps related calls together"
-_NO_RANKS = "replicas are alike; replica_tag tells them apart"
-_TUNE_POLICY = "tune the target or the adaptive policy"
 _USE_METRICS = "publish it with miniserve.metrics"
-_USE_SCALE = "`miniserve scale` and its route work on any application"
 _USE_PIP = "list the packages under pip"
 _CLUSTER_IMAGE = "choose the image in the --cluster file"
 _CUSTOM_RESOURCE = "give nodes a custom resource, and ask for that"
@@ -28,11 +24,6 @@ _ONE_PROCESS = "a replica is one process; reserve what it needs in ray_actor_opt
 # classes, functions, methods, attributes and keywords. Every other section is a group of options.
 UNSUPPORTED: dict[str, dict[str, str]] = {
     "api": {
-        "grpc_options": _USE_HTTP,
-        "gRPCOptions": _USE_HTTP,
-        "gRPCOptionsSchema": _USE_HTTP,
-        "gRPCStatusError": _USE_HTTP,
-        "grpc_servicer_functions": _USE_HTTP,
         "request_serialization": _ALWAYS_PICKLED,
         "response_serialization": _ALWAYS_PICKLED,
         "_by_reference": _ALWAYS_PICKLED,
@@ -44,38 +35,26 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "get_deployment_actor_context": _BIND_ANOTHER,
         "controller_options": _NO_TUNING,
         "shutdown_async": "call `await asyncio.to_thread(serve.shutdown)`",
-        "broadcast": _ROUTER_CHOOSES,
         "choose_replica": _ROUTER_CHOOSES,
         "dispatch": _ROUTER_CHOOSES,
         "ReplicaUnavailableError": _ROUTER_CHOOSES,
-        "RequestRouterConfig": _ROUTER_CHOOSES,
-        "rank": _NO_RANKS,
-        "world_size": _NO_RANKS,
-        "AutoscalingPolicy": _TUNE_POLICY,
-        "AutoscalingContext": _TUNE_POLICY,
         "record_routing_stats": _USE_METRICS,
         "record_replica_metadata": _USE_METRICS,
-        "record_autoscaling_stats": _USE_METRICS,
-        "external_scaler_enabled": _USE_SCALE,
         "_local_testing_mode": "test with miniserve.testing.TestClient",
         "dedicated_cpu": _NO_TUNING,
         "wait_for_ingress_deployment_creation": _ALWAYS_WAITS,
         "wait_for_applications_running": _ALWAYS_WAITS,
     },
     "config file": {
-        "grpc_options": _USE_HTTP,
-        "target_capacity": "set the replica counts themselves",
         "controller_options": _NO_TUNING,
-    },
-    "application": {
-        "autoscaling_policy": "give each deployment an autoscaling_config",
-        "external_scaler_enabled": _USE_SCALE,
     },
     "deployment": {
         "route_prefix": "give it to serve.run, or to the application",
         "version": "a version is a hash of the code, so leave it out",
-        "backpressure_config": "use max_queued_requests",
-        "request_router_config": "x-session-id keeps related requests on one replica",
+        "request_router_config": (
+            "only the consistent-hash and prefix routers are accepted, and x-session-id "
+            "keeps related requests on one replica"
+        ),
         "deployment_actors": _BIND_ANOTHER,
         "placement_group_bundles": _ONE_PROCESS,
         "placement_group_strategy": _ONE_PROCESS,
@@ -86,18 +65,12 @@ UNSUPPORTED: dict[str, dict[str, str]] = {
         "init_kwargs": _USE_BIND,
         "func_or_class": "put @serve.deployment on the other class or function",
     },
-    "autoscaling_config": {
-        "policy": f"{_TUNE_POLICY}, and compare with `miniserve simulate`",
-        "_policy": _TUNE_POLICY,
-        "aggregation_function": "load is always the mean over look_back_period_s",
-    },
     "ray_actor_options": {
         "label_selector": _CUSTOM_RESOURCE,
         "fallback_strategy": _CUSTOM_RESOURCE,
         "object_store_memory": "there is no object store, so reserve memory",
     },
     "runtime_env": {
-        "py_modules": "put the modules in the app's folder, or list them under pip",
         "conda": _USE_PIP,
         "uv": _USE_PIP,
         "container": _CLUSTER_IMAGE,
@@ -123,6 +96,7 @@ ADVICE = UNSUPPORTED["api"]
 
 _DEFAULT_POLICY = "ray.serve.autoscaling_policy:default_autoscaling_policy"
 _DEFAULT_ROUTER = "ray.serve._private.request_router:PowerOfTwoChoicesRequestRouter"
+_AFFINITY_ROUTERS = ("ConsistentHashRouter", "PrefixCacheAffinityRouter")
 _DEFAULT_PIP_OPTIONS = ["--disable-pip-version-check", "--no-cache-dir"]
 _POLICY_DEFAULTS: list[object] = [
     _DEFAULT_POLICY,
@@ -137,7 +111,6 @@ _IDLE_VALUES: dict[str, list[object]] = {
     "_policy": _POLICY_DEFAULTS,
     "aggregation_function": ["mean"],
     "autoscaling_policy": _POLICY_DEFAULTS,
-    "backpressure_config": [{"status_code": 503}],
     "config": [{"setup_timeout_seconds": 600, "eager_install": True}],
     "dedicated_cpu": [False],
     "external_scaler_enabled": [False],
@@ -160,7 +133,6 @@ _IDLE_VALUES: dict[str, list[object]] = {
     ],
     "request_serialization": ["cloudpickle"],
     "response_serialization": ["cloudpickle"],
-    "target_capacity": [100],
     "wait_for_applications_running": [True],
     "wait_for_ingress_deployment_creation": [True],
 }
@@ -171,8 +143,8 @@ _SWITCHES = {"grpc_options": "grpc_servicer_functions"}
 
 # The further keywords that each function has in Ray Serve.
 _RAY_KEYWORDS = {
-    "start": ("grpc_options", "controller_options", "dedicated_cpu"),
-    "run": ("_local_testing_mode", "external_scaler_enabled"),
+    "start": ("controller_options", "dedicated_cpu"),
+    "run": ("_local_testing_mode",),
     "run_many": (
         "_local_testing_mode",
         "wait_for_applications_running",
@@ -192,6 +164,10 @@ def asks_for_nothing(name: str, value: object) -> bool:
     """True if Ray Serve does the same with this value of a setting as without the setting."""
     if _is_empty(value):
         return True
+    if isinstance(value, dict) and str(value.get("request_router_class")).endswith(
+        _AFFINITY_ROUTERS
+    ):
+        return True  # Sessions are always on, and do the work of these routers.
     if name in _SWITCHES and isinstance(value, dict):
         return not value.get(_SWITCHES[name])
     return any(_matches(value, idle) for idle in _IDLE_VALUES.get(name, ()))

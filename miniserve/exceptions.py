@@ -18,6 +18,7 @@ __all__ = [
     "RayServeException",
     "ReplicaDiedError",
     "RequestCancelledError",
+    "gRPCStatusError",
 ]
 
 
@@ -74,8 +75,22 @@ class BackPressureError(MiniserveError):
     The refused call did not run. If it was a nested call, the deployment that made it ran in part.
     """
 
+    status_code = 503
+    """What an HTTP client gets, as in the deployment's `backpressure_config`."""
     retry_after_s = 1
     """How many seconds to wait before trying again. An HTTP client gets this as `Retry-After`."""
+
+
+class gRPCStatusError(MiniserveError):
+    """Ends a gRPC call with this code, which is a `grpc.StatusCode`."""
+
+    def __init__(
+        self, original_exception: BaseException, code: object = None, details: str | None = None
+    ) -> None:
+        super().__init__(original_exception)
+        self.original_exception = original_exception
+        self.grpc_code = code
+        self.grpc_details = details
 
 
 class DeploymentUnavailableError(MiniserveError):

@@ -11,6 +11,7 @@ import asyncio
 import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, overload
 
@@ -22,7 +23,12 @@ from miniserve.config.priority import PriorityName, parse_priority
 from miniserve.routing import current, payloads
 from miniserve.routing.method_call import MethodCall
 
-__all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
+__all__ = [
+    "DeploymentBroadcastResponse",
+    "DeploymentHandle",
+    "DeploymentResponse",
+    "DeploymentResponseGenerator",
+]
 
 _T = TypeVar("_T", covariant=True, default=Any)
 """What a handle calls, or what a response holds."""
@@ -192,6 +198,11 @@ class DeploymentHandle(Generic[_T]):
     def is_initialized(self) -> bool:
         """True once this handle has made a call, or another handle has been derived from it."""
         return self._family.is_initialized
+
+    @property
+    def broadcast(self) -> "_Broadcast":
+        """`handle.broadcast("method", *args)` calls that method on every running replica."""
+        return self._for_method("broadcast", _Broadcast)
 
     @property
     def shutdown(self) -> "_Shutdown":
@@ -387,6 +398,64 @@ class _MethodHandle(DeploymentHandle[Any]):
         if self._method in ADVICE:
             raise TypeError(refusal(self._method))
         raise TypeError(f"A handle's method is called as handle.{self._method}.remote(...).")
+
+
+class DeploymentBroadcastResponse:
+    """The results of `handle.broadcast`. The calls are sent whether or not these are read."""
+
+    def __init__(self, calls: "Future[list[MethodCall]]") -> None:
+        self._calls = calls
+
+    def results(
+        self, *, timeout_s: float | None = None, return_exceptions: bool = False
+    ) -> list[Any]:
+        """One result for each replica. Raises the first exception, or TimeoutError."""
+        _refuse_to_block_loop("results()", "await results_async()")
+        _check_timeout(timeout_s)
+        return _unpack_all(self._calls.result(timeout_s), return_exceptions)
+
+    async def results_async(
+        self, *, timeout_s: float | None = None, return_exceptions: bool = False
+    ) -> list[Any]:
+        _check_timeout(timeout_s)
+        calls = await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._calls)), timeout_s)
+        return _unpack_all(calls, return_exceptions)
+
+
+def _check_timeout(timeout_s: float | None) -> None:
+    if timeout_s is not None and timeout_s < 0:
+        raise ValueError(f"timeout_s should be 0 or more, got {timeout_s}.")
+
+
+def _unpack_all(calls: list[MethodCall], return_exceptions: bool) -> list[Any]:
+    results = []
+    for call in calls:
+        try:
+            call.raise_if_failed()
+            results.append(payloads.unpack(call.result))
+        except Exception as error:
+            if not return_exceptions:
+                raise
+            results.append(error)
+    return results
+
+
+class _Broadcast(DeploymentHandle[Any]):
+    def __call__(
+        self, method_name: str, /, *args: Any, **kwargs: Any
+    ) -> DeploymentBroadcastResponse:
+        from miniserve.routing.broadcast import broadcast
+
+        router = current.router()
+        request_id = _context.request.get().request_id or os.urandom(16).hex()
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        payload = payloads.pack(arguments)
+
+        def make_call() -> MethodCall:
+            return MethodCall(router, request_id, self._model, "", method_name, False, payload, {})
+
+        calls = broadcast(router, (self.app_name, self.deployment_name), make_call)
+        return DeploymentBroadcastResponse(asyncio.run_coroutine_threadsafe(calls, router.loop))
 
 
 # These two are handles, so that `handle.shutdown.remote()` calls a deployment's own `shutdown`.

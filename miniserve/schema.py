@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
+from miniserve._context import ReplicaRank
 from miniserve._unsupported import missing_name_error
 from miniserve.config import (
     ActorOptions,
@@ -21,6 +22,7 @@ from miniserve.config import (
     LoggingConfig,
     ServeConfig,
 )
+from miniserve.config import gRPCOptions as gRPCOptionsSchema
 
 __all__ = [
     "ApplicationDetails",
@@ -39,11 +41,13 @@ __all__ = [
     "ProxyStatus",
     "RayActorOptionsSchema",
     "ReplicaDetails",
+    "ReplicaRank",
     "ReplicaState",
     "ServeApplicationSchema",
     "ServeDeploySchema",
     "ServeInstanceDetails",
     "ServeStatus",
+    "gRPCOptionsSchema",
 ]
 
 

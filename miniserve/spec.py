@@ -61,6 +61,7 @@ from miniserve.config import (
     CanaryConfig,
     DeploymentConfig,
     LoggingConfig,
+    gRPCOptions,
     options_that_restart,
 )
 from miniserve.exceptions import ConfigError
@@ -103,6 +104,8 @@ class Source(Record):
     """The names of the blobs with the rest of the user's own code. See `app/snapshot/`."""
     extras_changed_at: float | None = None
     """The Unix time of the last change to their files. None if an earlier release deployed."""
+    py_modules: list[str] = []
+    """The names of blobs that each unpack to a folder on `sys.path`."""
     is_working_dir: bool = False
     """True if `archive` is a working_dir, so replicas run inside their copy of it."""
     cwd: str = ""
@@ -137,6 +140,10 @@ class DeploymentSpec(Record):
     """The largest max_batch_size of its `@serve.batch` methods, or 0 if there is none."""
     can_reconfigure: bool = False
     """True if the class has a `reconfigure` method, which a user_config requires."""
+    is_paused: bool = False
+    """True if an external scaler or `target_capacity` wants no replica, whatever `config` says."""
+    shares_policy: bool = False
+    """True if its policy is the application's, which decides for several deployments at once."""
     version: str = ""
     """Set by `with_version` when the controller accepts the spec."""
 
@@ -158,7 +165,11 @@ class DeploymentSpec(Record):
     def blobs(self) -> set[str]:
         """The names of all blobs that its replicas need."""
         names = [self.source.archive, *self.source.extra_archives, self.pickled, self.definitions]
-        return set(filter(None, names))
+        return set(filter(None, names + self.source.py_modules))
+
+    @property
+    def initial_count(self) -> int:
+        return 0 if self.is_paused else self.config.initial_count
 
     @property
     def reservation(self) -> ActorOptions:
@@ -219,6 +230,7 @@ class AppSpec(Record):
     logging_config: LoggingConfig | None = None
     config: ApplicationConfig | None = None
     """The config as it was submitted, or None when the application came from `serve.run`."""
+    has_external_scaler: bool = False
     deploy_options: DeployOptions | None = None
     """Set only on the way to the controller, which moves it to the deploy's entry in the history.
 
@@ -260,6 +272,25 @@ class AppSpec(Record):
             if deployment.name == name:
                 return deployment
         return None
+
+
+class GrpcMethod(Record):
+    request_type: str
+    """The full name of its message."""
+    module: str
+    """Importing this defines that message."""
+    takes_stream: bool
+    gives_stream: bool
+
+
+class GrpcSpec(Record):
+    """What the gRPC servers need, so that they import none of the user's code."""
+
+    options: gRPCOptions
+    methods: dict[str, GrpcMethod]
+    """By path, such as "/package.Service/Predict"."""
+    descriptors: list[str]
+    """The services' files in base64, each after those that it imports."""
 
 
 class ReplicaConfig(Record):

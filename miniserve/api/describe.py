@@ -39,7 +39,6 @@ class RunTarget:
     canary: Canary | None = field(default=None, kw_only=True)
     message: str = field(default="", kw_only=True)
     external_scaler_enabled: bool = field(default=False, kw_only=True)
-    """Must be False. The field exists because Ray Serve has it."""
 
 
 class Description(NamedTuple):
@@ -75,6 +74,7 @@ def describe(run_target: RunTarget) -> Description:
 
     spec = graph.describe(deployments, config.name, Source(**capture.source))
     spec.route_prefix = config.route_prefix
+    spec.has_external_scaler = config.external_scaler_enabled
     spec.logging_config = config.logging_config
     spec.deploy_options = DeployOptions(canary=config.canary, message=run_target.message)
     if folder is not None:

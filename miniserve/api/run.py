@@ -20,7 +20,14 @@ from miniserve.api.describe import Canary, RunTarget, describe
 from miniserve.app import graph
 from miniserve.app.deployment import Application
 from miniserve.app.snapshot.capture import NO_EXTRAS_WARNING
-from miniserve.config import HTTPOptions, LoggingConfig, ProxyLocation, ServeConfig, TracingConfig
+from miniserve.config import (
+    HTTPOptions,
+    LoggingConfig,
+    ProxyLocation,
+    ServeConfig,
+    TracingConfig,
+    gRPCOptions,
+)
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
 from miniserve.instance.client import Client, Json, NotFoundError, UnreachableError
@@ -47,6 +54,7 @@ def start(
     http_options: HTTPOptions | dict[str, Any] | None = None,
     logging_config: LoggingConfig | dict[str, Any] | None = None,
     *,
+    grpc_options: gRPCOptions | dict[str, Any] | None = None,
     tracing_config: TracingConfig | dict[str, Any] | None = None,
     **others: Any,
 ) -> None:
@@ -66,6 +74,7 @@ def start(
         "proxy_location": proxy_location,
         "http_options": http_options,
         "logging_config": logging_config,
+        "grpc_options": grpc_options,
         "tracing_config": tracing_config,
     }
     options = {name: value for name, value in arguments.items() if value is not None}
@@ -74,8 +83,14 @@ def start(
     if _context.is_unpickling:
         return
     if Client.find() is None:
-        settings = config.model_dump(mode="json", exclude={"applications"})
+        settings = config.model_dump(mode="json", exclude={"applications", "grpc_options"})
         _launch(**settings, config_folders=[os.path.abspath(folder) for folder in sys.path[:1]])
+        if config.grpc_options is not None:
+            try:
+                Client.require().set_grpc_options(config.grpc_options.model_dump(mode="json"))
+            except ConfigError:
+                shutdown()
+                raise
     elif options:
         log.warning("miniserve is already running, so the options of serve.start are ignored.")
 
@@ -89,6 +104,7 @@ def run(
     *,
     canary: Canary | None = None,
     message: str = "",
+    external_scaler_enabled: bool = False,
     **others: Any,
 ) -> DeploymentHandle[T]:
     """Deploy an application, wait until it is running, and return a handle to its ingress.
@@ -109,7 +125,13 @@ def run(
     """
     refuse_keywords("run", others)
     run_target = RunTarget(
-        target, name, route_prefix, logging_config, canary=canary, message=message
+        target,
+        name,
+        route_prefix,
+        logging_config,
+        canary=canary,
+        message=message,
+        external_scaler_enabled=external_scaler_enabled,
     )
     (handle,) = run_many([run_target], blocking)
     return handle

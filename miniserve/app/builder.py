@@ -43,7 +43,7 @@ def build(launch: Launch, tracker: ImportTracker) -> Built:
     log_handler = BufferingHandler(_MAX_WARNINGS)
     log.handlers = [log_handler]
     tree = activate(task.source, launch)
-    watch = ImportWatch(tree, launch.archive)
+    watch = ImportWatch(tree, launch.archive, launch.py_modules)
     tracker.start(tree, launch.archive)
     try:
         app = _import(task.source)

@@ -19,7 +19,7 @@ from typing import (
 
 from typing_extensions import TypeVar
 
-from miniserve.config import AutoscalingConfig, DeploymentConfig, LoggingConfig
+from miniserve.config import AutoscalingConfig, BackpressureConfig, DeploymentConfig, LoggingConfig
 from miniserve.exceptions import ConfigError
 
 T = TypeVar("T", covariant=True, default=Any)
@@ -38,6 +38,7 @@ class DeploymentOptions(TypedDict, total=False):
     autoscaling_config: AutoscalingConfig | dict[str, Any] | None
     max_ongoing_requests: int
     max_queued_requests: int
+    backpressure_config: BackpressureConfig | dict[str, Any] | None
     max_wait_s: float | None
     user_config: Any
     ray_actor_options: dict[str, Any] | None

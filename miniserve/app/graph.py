@@ -12,12 +12,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from miniserve._unsupported import refusal
-from miniserve.app.annotations import signature
 from miniserve.app.deployment import Application
 from miniserve.app.markers import get_asgi_app, largest_batch_size
 from miniserve.config import DeploymentConfig
-from miniserve.exceptions import ConfigError
 from miniserve.spec import AppSpec, DeploymentSpec, Source
 
 # Arguments are searched for applications only this deep, well within Python's recursion limit.
@@ -82,7 +79,6 @@ def describe(deployments: list[BoundDeployment], app_name: str, source: Source) 
     """Return the spec as the code gives it. The controller adds overrides and versions later."""
     specs = []
     for deployment in deployments:
-        _refuse_rank_parameter(deployment)
         spec = DeploymentSpec(
             name=deployment.name,
             config=deployment.config,
@@ -105,13 +101,6 @@ def docs_path_of(asgi_app: object) -> str | None:
             return path
         asgi_app = getattr(asgi_app, "app", None)
     return None
-
-
-def _refuse_rank_parameter(deployment: BoundDeployment) -> None:
-    """Ray Serve can pass a replica's rank to `reconfigure`, but replicas here have no rank."""
-    reconfigure = getattr(deployment.func_or_class, "reconfigure", None)
-    if inspect.isfunction(reconfigure) and "rank" in signature(reconfigure).parameters:
-        raise ConfigError(f"deployment {deployment.name}: reconfigure: {refusal('rank')}")
 
 
 def _unique_name(wanted: str, taken: Set[str]) -> str:

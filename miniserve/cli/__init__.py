@@ -27,7 +27,7 @@ _COMMANDS = {
     "Measure": ("load", "simulate"),
 }
 # Prefixes of Ray Serve's flags that miniserve does not have.
-_UNSUPPORTED_FLAGS = ("--grpc-", "--metrics-export-port", "--non-blocking")
+_UNSUPPORTED_FLAGS = ("--metrics-export-port", "--non-blocking")
 
 
 def main() -> None:
@@ -73,7 +73,7 @@ def _refuse_unsupported_flags(arguments: list[str]) -> None:
         if argument.startswith(_UNSUPPORTED_FLAGS):
             flag = argument.partition("=")[0]
             raise ConfigError(
-                f"miniserve has no {flag}. It serves HTTP and handles, has its "
+                f"miniserve has no {flag}. It has its "
                 "metrics on the admin port, and runs in the background with `start --detach`."
             )
 

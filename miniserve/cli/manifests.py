@@ -59,7 +59,8 @@ def manifests(
     cluster_config = _read_cluster(cluster, overrides)
     head = objects.Head({"CPU": head_cpus}, storage, storage_class)
     if config is not None:
-        head = head._replace(config_file=_read_config(config))
+        text, grpc_port = _read_config(config)
+        head = head._replace(config_file=text, grpc_port=grpc_port)
 
     token = os.environ.get("MINISERVE_TOKEN")
     prints_secret = secret and cluster_config.secret_name is None
@@ -85,8 +86,8 @@ def _read_cluster(path: Path | None, overrides: dict[str, Any]) -> "ClusterConfi
     return ClusterConfig.parse(config.model_dump() | overrides)
 
 
-def _read_config(path: Path) -> str:
-    """Return the text of the config file for the head's pod."""
+def _read_config(path: Path) -> tuple[str, int | None]:
+    """Return the text of the config file for the head's pod, and its port for gRPC."""
     from miniserve.config import ProxyLocation, ServeConfig, yaml_file
 
     config = yaml_file.read_options(path, ServeConfig)
@@ -97,5 +98,11 @@ def _read_config(path: Path) -> str:
         text = "the manifests serve plain HTTP. Have your Ingress or Gateway end TLS."
         raise yaml_file.locate(path, ConfigError(text, ["http_options", "ssl_certfile"]))
     # The manifests decide where the proxies listen.
-    values = config.model_dump(mode="json", exclude={"http_options": {"host", "port"}})
-    return yaml_file.dump(values)
+    addresses = {"http_options": {"host", "port"}, "grpc_options": {"host"}}
+    text = yaml_file.dump(config.model_dump(mode="json", exclude=addresses))
+    if config.grpc_options is None:
+        return text, None
+    if config.grpc_options.port == 0:
+        text = "a Service needs a fixed port for gRPC."
+        raise yaml_file.locate(path, ConfigError(text, ["grpc_options", "port"]))
+    return text, config.grpc_options.port

@@ -1,6 +1,8 @@
 """`miniserve simulate`: the command line of the simulator in `tools/simulate/`."""
 
 import json
+import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -72,6 +74,12 @@ def simulate(
     late_after: Annotated[
         float | None,
         Option(metavar="S", help="A longer wait is late (target_wait_s, or 1).", callback=positive),
+    ] = None,
+    stats: Annotated[
+        list[str] | None,
+        Option(
+            "--stat", metavar="NAME=FIGURE", help="A policy's metric: running, queued, in_flight."
+        ),
     ] = None,
     time_unit: TimeUnit = None,
     startup: Annotated[float, _seconds_option("How long a replica takes to start.")] = 10,
@@ -164,9 +172,11 @@ def simulate(
         timeout_s=timeout,
         tail_s=tail,
         late_s=late_after,
+        stats=_parse_stats(stats or []),
         cluster=cluster_config,
         head_resources=head_resources,
     )
+    sys.path.insert(0, os.getcwd())  # For a policy's module.
     output = _Output(as_json, events, plot)
     if tune:
         _tune(scenario, configs, Goal(max_late, max_p99), selection.deployment, output)
@@ -174,6 +184,18 @@ def simulate(
     results = _run_and_report(scenario, configs, output)
     if plot:
         plot_simulation(scenario.arrivals, scenario.durations, results, plot)
+
+
+def _parse_stats(pairs: list[str]) -> dict[str, str]:
+    from miniserve.tools.simulate.user_policy import FIGURES
+
+    stats = {}
+    for pair in pairs:
+        name, _, figure = pair.partition("=")
+        if figure not in FIGURES:
+            raise ConfigError(f"--stat takes NAME= and one of {', '.join(FIGURES)}, got {pair!r}.")
+        stats[name] = figure
+    return stats
 
 
 def _check_one_app(selection: "Selection", is_required: bool) -> None:

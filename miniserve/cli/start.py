@@ -27,6 +27,13 @@ def start(
         Option("--config", metavar="FILE", help="Serve this config file, and follow its changes."),
     ] = None,
     app_dir: flags.AppDir = None,
+    grpc_servicer_functions: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Serve this gRPC service. Repeatable.")
+    ] = None,
+    grpc_port: Annotated[int, Option(metavar="PORT", help="The port for gRPC.")] = 9000,
+    grpc_reflection: Annotated[
+        bool, Option("--grpc-enable-reflection/--grpc-disable-reflection", help="For grpcurl.")
+    ] = True,
     *,
     instance: InstanceFlags,
 ) -> None:
@@ -49,6 +56,10 @@ def start(
         # Talk to the instance that has just started, and not to one that the environment names.
         os.environ.pop("MINISERVE_ADDRESS", None)
         head = _Head(node, Client.require(), started_at)
+        if grpc_servicer_functions:
+            options = {"port": grpc_port, "enable_reflection": grpc_reflection}
+            functions = {"grpc_servicer_functions": grpc_servicer_functions}
+            Client.require().set_grpc_options(options | functions)
         head.announce(instance)
         if instance.detached and config is not None:
             head.wait_for_apps()

@@ -9,6 +9,9 @@ The decorator, config files, the REST API and the reference page all use these d
     runtime_env.py   runtime_env
     logs.py          logging_config
     tracing.py       tracing_config
+    grpc.py          grpc_options
+    routing.py       backpressure_config
+    custom_policy.py a user's autoscaling policy
     proxy.py         proxy_location and http_options
     cluster.py       a --cluster file
 
@@ -27,6 +30,11 @@ from miniserve.config.base import Options as Options
 from miniserve.config.canary import CanaryConfig as CanaryConfig
 from miniserve.config.cluster import ClusterConfig as ClusterConfig
 from miniserve.config.cluster import NodeTypeConfig as NodeTypeConfig
+from miniserve.config.custom_policy import (
+    AggregationFunction,
+    AutoscalingContext,
+    AutoscalingPolicy,
+)
 from miniserve.config.deployment import ActorOptions as ActorOptions
 from miniserve.config.deployment import DeploymentConfig as DeploymentConfig
 from miniserve.config.fields import MAX_REPLICAS as MAX_REPLICAS
@@ -36,12 +44,26 @@ from miniserve.config.fields import Int as Int
 from miniserve.config.fields import Json as Json
 from miniserve.config.fields import Name as Name
 from miniserve.config.fields import options_that_restart as options_that_restart
+from miniserve.config.grpc import gRPCOptions
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation
+from miniserve.config.routing import BackpressureConfig, RequestRouterConfig
 from miniserve.config.runtime_env import RuntimeEnv as RuntimeEnv
 from miniserve.config.tracing import TracingConfig
 
-__all__ = ["AutoscalingConfig", "HTTPOptions", "LoggingConfig", "ProxyLocation", "TracingConfig"]
+__all__ = [
+    "AggregationFunction",
+    "AutoscalingConfig",
+    "AutoscalingContext",
+    "AutoscalingPolicy",
+    "BackpressureConfig",
+    "HTTPOptions",
+    "LoggingConfig",
+    "ProxyLocation",
+    "RequestRouterConfig",
+    "TracingConfig",
+    "gRPCOptions",
+]
 
 # A pickle names a class by its `__module__`. Naming this package, and not the file that defines the
 # class, lets every release load the pickle.
@@ -58,6 +80,10 @@ for _exported in (
     RuntimeEnv,
     ServeConfig,
     TracingConfig,
+    AggregationFunction,
+    AutoscalingPolicy,
+    BackpressureConfig,
+    gRPCOptions,
 ):
     _exported.__module__ = __name__
 

@@ -10,9 +10,11 @@ from pydantic_core import PydanticCustomError
 from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
 from miniserve.config.canary import CanaryConfig
+from miniserve.config.custom_policy import AutoscalingPolicy
 from miniserve.config.deployment import DeploymentConfig
 from miniserve.config.errors import KeyPath, option_error
-from miniserve.config.fields import Json, Name, option
+from miniserve.config.fields import Float, Json, Name, option
+from miniserve.config.grpc import gRPCOptions
 from miniserve.config.logs import LoggingConfig
 from miniserve.config.proxy import HTTPOptions, ProxyLocation
 from miniserve.config.runtime_env import RuntimeEnv
@@ -34,7 +36,7 @@ class ApplicationConfig(Options):
     """One entry under `applications` in a config file."""
 
     place = "on an application"
-    unsupported = UNSUPPORTED["application"]
+    dropped_when_idle = ("autoscaling_policy", "external_scaler_enabled")
 
     name: Name = option(_DEFAULT_NAME, "A name that is unique in the instance.")
     route_prefix: Annotated[str, AfterValidator(check_route_prefix)] | None = option(
@@ -58,6 +60,12 @@ class ApplicationConfig(Options):
     )
     api_keys_file: str | None = option(
         None, "A file of keys, one of which each HTTP request must give as a bearer token."
+    )
+    autoscaling_policy: AutoscalingPolicy | None = option(
+        None, "One policy for all its deployments that autoscale. It replaces their own."
+    )
+    external_scaler_enabled: bool = option(
+        False, "Accept replica counts on Ray Serve's route for an external scaler."
     )
     canary: CanaryConfig | None = option(
         None, "Try each update on a share of the requests first. A first deploy ignores it."
@@ -84,6 +92,7 @@ class ServeConfig(Options):
 
     place = "at the top of the file"
     unsupported = UNSUPPORTED["config file"]
+    dropped_when_idle = ("grpc_options", "target_capacity")
 
     proxy_location: ProxyLocation = option(
         ProxyLocation.EveryNode,
@@ -93,6 +102,10 @@ class ServeConfig(Options):
     http_options: HTTPOptions = option(HTTPOptions(), "The options of the proxies.")
     logging_config: LoggingConfig | None = option(
         None, "The default logging_config of the applications."
+    )
+    grpc_options: gRPCOptions | None = option(None, "The gRPC server. If unset, it stays as it is.")
+    target_capacity: Float | None = option(
+        None, "A percentage that scales every replica count in the file.", ge=0, le=100
     )
     tracing_config: TracingConfig | None = option(None, "OpenTelemetry's spans.", restarts=True)
     applications: list[ApplicationConfig] = option(..., "The applications to serve.")

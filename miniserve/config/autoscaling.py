@@ -6,8 +6,8 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 from pydantic_core import PydanticCustomError
 
-from miniserve._unsupported import UNSUPPORTED
 from miniserve.config.base import Options
+from miniserve.config.custom_policy import AggregationFunction, AutoscalingPolicy
 from miniserve.config.errors import all_of, option_error
 from miniserve.config.fields import MAX_REPLICAS, Float, Int, option
 
@@ -20,6 +20,8 @@ _TARGET_POLICY_OPTIONS = (
     "upscaling_factor",
     "downscaling_factor",
     "look_back_period_s",
+    "aggregation_function",
+    "policy",
 )
 
 
@@ -31,9 +33,10 @@ class AutoscalingConfig(Options):
         "target_num_ongoing_requests_per_replica": ("target_ongoing_requests",),
         "upscale_smoothing_factor": ("upscaling_factor",),
         "downscale_smoothing_factor": ("downscaling_factor",),
+        "_policy": ("policy",),
         "smoothing_factor": ("upscaling_factor", "downscaling_factor"),
     }
-    unsupported = UNSUPPORTED["autoscaling_config"]
+    dropped_when_idle = ("policy", "_policy", "aggregation_function")
 
     min_replicas: Int = option(
         1, "The minimum replica count. With 0, an idle deployment runs no replicas.", ge=0
@@ -77,6 +80,12 @@ class AutoscalingConfig(Options):
         "Target policy: the period over which the load is averaged. If unset, the shorter "
         "delay, kept within 1 to 30 s.",
         gt=0,
+    )
+    aggregation_function: AggregationFunction = option(
+        AggregationFunction.MEAN, "Target policy: how the load over that period becomes one number."
+    )
+    policy: AutoscalingPolicy | None = option(
+        None, "Your own function for the desired count. The target policy's delays apply to it."
     )
     metrics_interval_s: Float | None = option(
         None, "No effect: routers report four times a second.", gt=0

@@ -62,6 +62,8 @@ class Options(pydantic.BaseModel):
 
     renamed: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Older spellings, each with the options that it sets."""
+    dropped_when_idle: ClassVar[tuple[str, ...]] = ()
+    """Options for which the default that Ray Serve writes out counts as unset."""
     unsupported: ClassVar[Mapping[str, str]] = {}
     """Ray Serve's options that this group lacks: its section of `_unsupported.UNSUPPORTED`."""
     place: ClassVar[str] = ""
@@ -166,7 +168,7 @@ class Options(pydantic.BaseModel):
     @classmethod
     def _is_idle(cls, key: str, value: Any) -> bool:
         """True if giving this value means the same as leaving the key out."""
-        if key in cls.unsupported:
+        if key in cls.unsupported or key in cls.dropped_when_idle:
             return asks_for_nothing(key, value)
         if value is not None:
             return False

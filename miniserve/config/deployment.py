@@ -26,6 +26,7 @@ from miniserve.config.fields import (
     reject_bool,
 )
 from miniserve.config.logs import LoggingConfig
+from miniserve.config.routing import BackpressureConfig
 from miniserve.config.runtime_env import RuntimeEnv
 
 # What `num_replicas="auto"` means.
@@ -92,7 +93,7 @@ class ActorOptions(Options):
         if gpus is not None and gpus > 1 and gpus % 1 != 0:
             message = f"num_gpus above 1 must be whole, got {gpus}."
             problems.append(option_error(["num_gpus"], message))
-        for name in ("working_dir", "excludes"):
+        for name in ("working_dir", "py_modules", "excludes"):
             if self.runtime_env and getattr(self.runtime_env, name):
                 message = f"{name} belongs in the application's runtime_env."
                 problems.append(option_error(["runtime_env"], message))
@@ -140,6 +141,9 @@ class DeploymentConfig(Options):
         -1,
         "The calls that may be queued at each caller. With -1, only max_queued_bytes applies.",
         ge=-1,
+    )
+    backpressure_config: BackpressureConfig | None = option(
+        None, "The status and the Retry-After of a request that the queue refuses."
     )
     max_wait_s: Float | None = option(
         None,

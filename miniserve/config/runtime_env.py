@@ -33,7 +33,10 @@ class RuntimeEnv(Options):
         "Environment variables, in which `${NAME}` is the node's variable. "
         "Their values appear in no status or log.",
     )
-    working_dir: str | None = option(None, "A folder to run in. It is copied to every node.")
+    working_dir: str | None = option(
+        None, "A folder to run in, or the URI of an archive of one. It is copied to every node."
+    )
+    py_modules: list[str] = option([], "Further packages to import: folders, files or URIs.")
     excludes: list[str] = option(
         [], "Files to leave out of the copy of the application's folder, as gitignore patterns."
     )
@@ -51,10 +54,3 @@ class RuntimeEnv(Options):
         if not asks_for_nothing("pip", others):
             raise ValueError("should have no settings other than its packages")
         return value.get("packages") or []
-
-    @field_validator("working_dir")
-    @classmethod
-    def _check_is_local(cls, value: str | None) -> str | None:
-        if value and "://" in value:
-            raise ValueError("should be a local folder (fetch a remote URI first)")
-        return value

@@ -163,6 +163,8 @@ class Controller:
                 channel.send(self._read_blob(message))
             case messages.ReplicaMetrics():
                 self.telemetry.update_metrics(node, message)
+            case messages.AutoscalingStats():
+                self._add_stats(node, message)
             case messages.UsageReport():
                 self.telemetry.update_usage(node, message)
             case messages.HandlerError():
@@ -230,6 +232,14 @@ class Controller:
         is_quiet = all(self.registry.map_deployments(lambda deployment: deployment.is_quiet))
         return is_quiet and self.is_at_rest
 
+    def _add_stats(self, node: ClusterNode, stats: messages.AutoscalingStats) -> None:
+        replica = node.replicas.get(stats.replica_id)
+        if replica is None or replica.app not in self.apps:
+            return
+        deployment = self.apps[replica.app].deployments.get(replica.deployment)
+        if deployment is not None and deployment.target_control.custom is not None:
+            deployment.target_control.custom.add_stats(replica.id, stats.values, self.cluster.now)
+
     def _tick(self) -> None:
         cluster = self.cluster
         self._ticked_at = cluster.now
@@ -280,6 +290,8 @@ class Controller:
         prefixes = messages.Prefixes(
             prefixes=ingresses,
             guarded=guarded,
+            grpc=cluster.record.grpc,
+            grpc_apps=self.registry.ingresses() if cluster.record.grpc else {},
             previews=self.registry.previews(),
             http_options=cluster.http_options,
             is_closing=cluster.is_closing,

@@ -20,6 +20,7 @@ from miniserve.controller.admin.asgi import create_admin_app
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.http_protocol import LimitedHttpProtocol
 from miniserve.controller.core import Controller
+from miniserve.controller.custom_policies import CustomPolicies
 from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.node_probe import drop_dead_nodes
 from miniserve.controller.store import Store
@@ -109,6 +110,7 @@ async def _serve(
         await worker.open(parent, handle_worker_message)
         tasks.start_soon(mailbox.run, prepare_step, controller.step)
         tasks.start_soon(drop_dead_nodes, controller, mailbox)
+        tasks.start_soon(CustomPolicies(controller, mailbox).run, tasks)
         if scaler:
             tasks.start_soon(scaler.run, tasks)
         if config_file:

@@ -9,12 +9,21 @@ from typing import Any, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from miniserve.config import HTTPOptions
-from miniserve.spec import ApiKeys, AppSpec, DeploymentSpec, DeployOptions, Record, full_name
+from miniserve.spec import (
+    ApiKeys,
+    AppSpec,
+    DeploymentSpec,
+    DeployOptions,
+    GrpcSpec,
+    Record,
+    full_name,
+)
 from miniserve.wire.messages import (
     DRAIN_TIMEOUT_S,
     NO_CANARY,
     Blockage,
     DeploymentKey,
+    Rank,
     ReplicaUsage,
     StartReport,
     canary_key,
@@ -64,6 +73,9 @@ class InstanceRecord(Stored):
     """The HTTP options of the last config file that had any."""
     http_options_set_in: str = ""
     """The folder of the instance that took them. In a later instance, its own flags win."""
+    grpc: GrpcSpec | None = None
+    target_capacity: float | None = None
+    """That of the last config. The specs have been scaled by it already."""
     clock_offset_s: float = 0
     """The last controller's clock, less the machine's monotonic one. See `stored_times.py`."""
     clock_set_in: str = ""
@@ -164,6 +176,7 @@ class Replica(Stored):
     """As in its worker's latest report, which a new controller gets again."""
     memory_warning: str = Field(default="", exclude=True)
     """As in its worker's latest report."""
+    rank: Rank = Rank()
     has_had_call: bool = Field(default=False, exclude=True)
     """As in its worker's latest report."""
     usage: ReplicaUsage | None = Field(default=None, exclude=True)

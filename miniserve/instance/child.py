@@ -11,7 +11,7 @@ import sys
 from typing import NoReturn
 
 from miniserve.instance.settings import NodeSettings
-from miniserve.spec import Source
+from miniserve.spec import GrpcSpec, Source
 from miniserve.wire.channel import Channel, decode, encode
 from miniserve.wire.link import read_first_frame, write_frame
 from miniserve.wire.messages import Build, LibraryImport, Message, StartReplica
@@ -34,6 +34,10 @@ class Launch(Message):
     """The path of the unpacked working_dir on this node."""
     tree: str | None = None
     """The root of the rest of the snapshot on this node. See `app/snapshot/tree.py`."""
+    py_modules: list[str] = []
+    """The paths of the unpacked py_modules."""
+    grpc: GrpcSpec | None = None
+    """For a gRPC server."""
     pickled: str | None = None
     """The path of the pickled deployment on this node, if it came from `serve.run`."""
     definitions: str | None = None
@@ -59,8 +63,13 @@ def start_up(parent: socket.socket) -> Launch:
     return launch
 
 
+def read_message(parent: socket.socket) -> Message | None:
+    """Wait for a message without an event loop. Raises EOFError."""
+    return decode(read_first_frame(parent))
+
+
 def read_launch(parent: socket.socket) -> Launch:
-    launch = decode(read_first_frame(parent))
+    launch = read_message(parent)
     assert isinstance(launch, Launch)
     return launch
 

@@ -134,6 +134,10 @@ class Client:
         """True if the instance was found in MINISERVE_HOME, and so runs on this machine."""
         return bool(self.socket)
 
+    def set_grpc_options(self, options: Json) -> None:
+        config = {"applications": [], "grpc_options": options}
+        self.send("POST", "deploy", {"config": config}, BUILD_TIMEOUT_S)
+
     def status(self) -> Json:
         status: Json = self.get("applications/")
         return status

@@ -21,6 +21,8 @@ CONTROLLER = "miniserve.controller.main:main"
 PROXY = "miniserve.proxy.main:main"
 REPLICA = "miniserve.replica.main:main"
 BUILDER = "miniserve.replica.builder:main"
+APP_CALLS = "miniserve.replica.app_calls:main"
+GRPC_SERVER = "miniserve.grpc.main:main"
 # A template's second socket is the one on which it is asked for forks.
 LIBRARIES_TEMPLATE = "miniserve.warm.libraries:main"
 MODEL_TEMPLATE = "miniserve.warm.model:main"

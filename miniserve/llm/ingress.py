@@ -130,7 +130,7 @@ async def _read_head(pieces: AsyncIterator[Any], model_id: str) -> Any:
         return await anext(pieces)
     except BackPressureError as error:
         headers = {"retry-after": str(error.retry_after_s)}
-        raise ApiError(503, str(error), "overloaded", headers) from None
+        raise ApiError(error.status_code, str(error), "overloaded", headers) from None
     except DeploymentUnavailableError:  # Its text may quote the engine's output.
         message = f"The model {model_id} is unavailable. `miniserve status` says why."
         raise ApiError(503, message, "model_unavailable") from None

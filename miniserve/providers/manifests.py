@@ -33,6 +33,7 @@ class Head(NamedTuple):
     storage_class: str | None
     config_file: str | None = None
     """The text of the config file that it serves."""
+    grpc_port: int | None = None
     makes_token: bool = False
 
 
@@ -58,7 +59,7 @@ def instance(config: ClusterConfig, head: Head) -> list[Object]:
         _object(config, "v1", "ConfigMap", data=files),
         *_head_permissions(config, head),
         _admin_service(config),
-        _http_service(config),
+        _http_service(config, head.grpc_port),
         _disruption_budget(config),
         _head_stateful_set(config, head),
     ]
@@ -179,11 +180,14 @@ def _admin_service(config: ClusterConfig) -> Object:
     return _object(config, "v1", "Service", _head_name(config), spec=spec)
 
 
-def _http_service(config: ClusterConfig) -> Object:
+def _http_service(config: ClusterConfig, grpc_port: int | None) -> Object:
     """The Service in front of the proxies of all nodes."""
+    ports = [{"name": "http", "port": HTTP_PORT}]
+    if grpc_port is not None:
+        ports.append({"name": "grpc", "port": grpc_port})
     spec = {
         "selector": labels(config),
-        "ports": [{"name": "http", "port": HTTP_PORT}],
+        "ports": ports,
         "ipFamilyPolicy": "PreferDualStack",
     }
     return _object(config, "v1", "Service", spec=spec)

@@ -352,7 +352,7 @@ class Request(Call, Generic[ClientSideT]):
         if isinstance(error, ReplicaDiedError | FrameError):
             self._answer_error(502, str(error))
         elif isinstance(error, BackPressureError):
-            self._answer_error(503, str(error), error.retry_after_s)
+            self._answer_error(error.status_code, str(error), error.retry_after_s)
         else:  # The error may quote the deployment's own exception, which is not for clients.
             self._answer_error(503, "The deployment is unavailable. `miniserve status` says why.")
 
@@ -442,7 +442,7 @@ class Request(Call, Generic[ClientSideT]):
             self.status = status
             self.client_side.abort()
             self._end_response()
-        elif status == 503:
+        elif status in (429, 503):
             headers = (*TEXT, (b"retry-after", b"%d" % retry_after_s))
             self._answer(status, headers, text.encode())
         else:

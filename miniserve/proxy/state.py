@@ -12,7 +12,7 @@ from miniserve.proxy.forwarded import Networks
 from miniserve.proxy.prefixes import PrefixEntry, PrefixTable, PreviewAccess
 from miniserve.routing.route_cache import RouteCache
 from miniserve.routing.router import Router
-from miniserve.wire.messages import PREVIEW_PATH, Prefixes
+from miniserve.wire.messages import PREVIEW_PATH, GuardedPrefix, Prefixes
 
 
 class ProxyState:
@@ -33,6 +33,7 @@ class ProxyState:
         self.unready_apps: list[str] = []
         self.awaited_apps: list[str] = []
         """These two are as in `Prefixes`."""
+        self.grpc_apps: dict[str, GuardedPrefix] = {}
         self.has_been_ready = False
         """See `health.py`."""
         self.trusted_networks: Networks = ()
@@ -60,6 +61,7 @@ class ProxyState:
         self.options = message.http_options
         self.keeps_alive = self.options.keep_alive_timeout_s > 0 and not self.is_draining
         self.is_closing = message.is_closing
+        self.grpc_apps = message.grpc_apps
         self.unready_apps = message.unready_apps
         self.awaited_apps = message.awaited_apps
         self.trusted_networks = tuple(map(ipaddress.ip_network, self.options.trusted_proxies))

@@ -5,11 +5,12 @@ import json
 import anyio
 import anyio.to_thread
 
+from miniserve import _context
 from miniserve.replica import logs
 from miniserve.replica.slots import Slots
 from miniserve.replica.user import UserObject
 from miniserve.spec import ReplicaConfig
-from miniserve.wire.messages import FAILED_CONFIG, ConfigureReplica, StartReplica
+from miniserve.wire.messages import FAILED_CONFIG, ConfigureReplica, Rank, StartReplica
 
 
 class ConfigInForce:
@@ -35,7 +36,7 @@ class ConfigInForce:
         async with self._updating:
             try:
                 if user_config != self._applied_user_config:
-                    await user.call_hook("reconfigure", command.config.user_config)
+                    await user.reconfigure(command.config.user_config)
             except BaseException:
                 self.id = FAILED_CONFIG
                 self._applied_user_config = None
@@ -45,6 +46,13 @@ class ConfigInForce:
             self._applied_user_config = user_config
             self.apply_options()
 
+    async def update_rank(self, rank: Rank, user: UserObject) -> None:
+        async with self._updating:
+            earlier = _context.get_replica_context().rank
+            set_rank(rank)
+            if user.takes_rank and _context.get_replica_context().rank != earlier:
+                await user.reconfigure(self.options.user_config)
+
     def apply_options(self) -> None:
         """Apply every option other than `user_config`."""
         limit = self.options.max_ongoing_requests
@@ -53,6 +61,12 @@ class ConfigInForce:
         threads = anyio.to_thread.current_default_thread_limiter()
         threads.total_tokens = max(threads.total_tokens, limit)
         logs.configure(self.options.logging_config)
+
+
+def set_rank(rank: Rank) -> None:
+    context = _context.get_replica_context()
+    context.rank = _context.ReplicaRank(rank.rank, rank.node_rank, rank.local_rank)
+    context.world_size = rank.world_size
 
 
 def _id_to_report(command: StartReplica | ConfigureReplica) -> str:

@@ -24,7 +24,8 @@ from miniserve.instance import child, client, termination
 from miniserve.instance.settings import NodeSettings
 from miniserve.replica import background, exiting, ingress, logs, methods, web
 from miniserve.replica.batch_reports import BatchReporter
-from miniserve.replica.configuring import ConfigInForce
+from miniserve.replica.configuring import ConfigInForce, set_rank
+from miniserve.replica.exchange import Exchange
 from miniserve.replica.interruption import Interruption
 from miniserve.replica.lifespan import Lifespan
 from miniserve.replica.loading import Loader
@@ -39,7 +40,7 @@ from miniserve.routing.canary import OwnSide
 from miniserve.routing.router import Router
 from miniserve.wire import event_loop
 from miniserve.wire.channel import Channel
-from miniserve.wire.frames import HTTP, METHOD, WEBSOCKET
+from miniserve.wire.frames import GRPC, HTTP, METHOD, WEBSOCKET
 from miniserve.wire.messages import (
     FAILED_CLEAN_UP_S,
     Answer,
@@ -49,6 +50,7 @@ from miniserve.wire.messages import (
     ReplicaReport,
     RestoreFiles,
     ResumeReplica,
+    SetRank,
     StartReplica,
     StartReport,
     StopReplica,
@@ -85,6 +87,7 @@ def set_context(command: StartReplica) -> None:
     replica_id = _context.ReplicaID(command.replica_id)
     _context.start_deadline = monotonic() + command.spec.config.progress_deadline_s
     _context.replica = _context.ReplicaContext(command.app, command.spec.name, replica_id)
+    set_rank(command.rank)
 
 
 def serve(parent: socket.socket, launch: child.Launch, loader: Loader) -> NoReturn:
@@ -227,8 +230,8 @@ class Replica:
         self._tracer = tracing.start(self._settings, self._id)
         if self._tracer is not None:
             self._tracer.wrap_handlers(self._slots.handlers)
-        if self._config.options.user_config is not None:
-            await user.call_hook("reconfigure", self._config.options.user_config)
+        if self._config.options.user_config is not None or user.takes_rank:
+            await user.reconfigure(self._config.options.user_config)
         await user.call_hook("check_health")
 
         self._reporter.announce_first_call(self._slots.handlers)
@@ -236,6 +239,10 @@ class Replica:
         watch = StuckWatch(self._slots, executor, self._config, self._reporter.send_blockage)
         self._tasks.start_soon(watch.run)
         self._reporter.start_sending_metrics()
+        if hasattr(type(user.instance), "record_autoscaling_stats"):
+            self._tasks.start_soon(
+                self._reporter.send_stats, user.method("record_autoscaling_stats")
+            )
         # Only now, so that a batch which warms up the model is not taken as typical.
         _context.announce_batch = BatchReporter(self._id, self._worker).record
 
@@ -243,6 +250,7 @@ class Replica:
         """Choose what answers each kind of call. If that is an ASGI app, start its lifespan."""
         handlers = self._slots.handlers
         handlers[METHOD] = partial(methods.answer, user)
+        handlers[GRPC] = partial(_answer_grpc, user)
         background.run_tasks_of_cut_responses()
         app = await ingress.asgi_app_of(user.instance)
         if app is None:
@@ -284,6 +292,9 @@ class Replica:
                 self._tasks.start_soon(self._check_health, message)
             case ConfigureReplica():
                 self._tasks.start_soon(self._configure, message)
+            case SetRank() if self._user is not None:
+                update = self._config.update_rank(message.rank, self._user)
+                self._tasks.start_soon(_log_errors, "reconfigure", update)
             case StopReplica():
                 self._stop_timeout_s = message.timeout_s
                 self.deadline = monotonic() + message.timeout_s
@@ -366,6 +377,12 @@ class Replica:
     def _on_worker_lost(self, channel: Channel) -> None:
         if not self._has_ended:  # Otherwise the link closes with the loop.
             child.on_worker_lost(channel)
+
+
+async def _answer_grpc(user: UserObject, exchange: Exchange) -> object:
+    from miniserve.replica import grpc_calls
+
+    return await grpc_calls.answer(user, exchange)
 
 
 async def _log_errors(activity: str, work: Awaitable[None]) -> None:

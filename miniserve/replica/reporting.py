@@ -1,16 +1,21 @@
 """What a replica tells its worker, for the controller: metrics, errors, and how calls fare."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+import logging
+import math
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
 
 import anyio
 
 from miniserve import _context, metrics
+from miniserve.app.tracebacks import user_traceback
+from miniserve.replica import threads
 from miniserve.replica.error_reports import ErrorReporter
 from miniserve.replica.exchange import Exchange, Handler
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
+    AutoscalingStats,
     Blockage,
     BlockageReport,
     FirstCall,
@@ -20,6 +25,10 @@ from miniserve.wire.messages import (
 _METRICS_DELAY_S = 1
 """Changes within this time are coalesced into one message."""
 _FLUSH_POLL_S = 0.005
+_STATS_INTERVAL_S = 0.5
+_STATS_TIMEOUT_S = 10
+
+log = logging.getLogger("miniserve")
 
 
 class Reporter:
@@ -44,6 +53,24 @@ class Reporter:
         families = metrics.snapshot()
         if families:
             self._worker.send(ReplicaMetrics(replica_id=self._replica_id, families=families))
+
+    async def send_stats(self, record: Callable[[], Any]) -> NoReturn:
+        """Keep reporting what `record_autoscaling_stats` returns. A failure gives no sample."""
+        last_error = ""
+        while True:
+            try:
+                with anyio.fail_after(_STATS_TIMEOUT_S):
+                    values = {
+                        name: float(value) for name, value in (await threads.call(record)).items()
+                    }
+                if not all(map(math.isfinite, values.values())):
+                    raise ValueError(f"the values should be finite, got {values}")
+                self._worker.send(AutoscalingStats(replica_id=self._replica_id, values=values))
+            except Exception as error:
+                if repr(error) != last_error:
+                    log.error("record_autoscaling_stats failed:\n%s", user_traceback(error))
+                last_error = repr(error)
+            await anyio.sleep(_STATS_INTERVAL_S)
 
     def send_blockage(self, blockage: Blockage | None) -> None:
         self._worker.send(BlockageReport(blockage=blockage))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from miniserve import _context
+from miniserve.app.annotations import signature
 from miniserve.exceptions import MiniserveError
 from miniserve.replica import threads
 
@@ -62,6 +63,18 @@ class UserObject:
         deployment = _context.get_replica_context().deployment
         names = ", ".join(self._public_method_names()) or "none"
         raise MiniserveError(f"Deployment {deployment} has no method {name!r}. It has: {names}.")
+
+    @property
+    def takes_rank(self) -> bool:
+        hook = self._is_class and getattr(self.instance, "reconfigure", None)
+        return callable(hook) and "rank" in signature(hook).parameters
+
+    async def reconfigure(self, user_config: Any) -> None:
+        if self.takes_rank:
+            rank = _context.get_replica_context().rank
+            await threads.call(self.instance.reconfigure, user_config, rank=rank)
+        else:
+            await self.call_hook("reconfigure", user_config)
 
     async def call_hook(self, name: str, *args: Any) -> None:
         """Call `reconfigure`, `check_health` or `__del__`, if the class defines that hook."""

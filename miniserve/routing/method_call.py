@@ -18,6 +18,7 @@ from miniserve.exceptions import MiniserveError, ReplicaDiedError, RequestCancel
 from miniserve.routing import payloads
 from miniserve.routing.call import CLIENT_LEFT, MAX_DESCRIPTION_LENGTH, Call, CallQueue
 from miniserve.routing.payloads import Payload
+from miniserve.routing.queue import DeploymentQueue
 from miniserve.routing.router import Router
 from miniserve.wire import frames
 from miniserve.wire.frames import DATA, DATA_OVERHEAD_BYTES, END, KIND, WINDOW_BYTES, FrameError
@@ -39,6 +40,8 @@ class MethodCall(Call):
     call is submitted once they have all succeeded, and fails if one of them does.
     """
 
+    own_queue: DeploymentQueue | None = None
+    """Set for a broadcast."""
     _block_count = 0
     """How often a thread has begun to wait for the call."""
     _steps_of_caller: list[Any] | None = None
@@ -230,7 +233,7 @@ class MethodCall(Call):
             if input_call.pins and input_call.pins is not self.pins:
                 # A result that was made in one version is passed to the same version.
                 self.pins = input_call.pins | (self.pins or {})
-        self._router.queue(key).submit(self)
+        (self.own_queue or self._router.queue(key)).submit(self)
 
     def first_frame(self) -> Frame:
         if self.pins:  # They may be inherited, or have been added by another call of the request.

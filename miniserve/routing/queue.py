@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -440,10 +441,18 @@ class DeploymentQueue:
     def fail_unsent(self, call: Call, error: MiniserveError) -> None:
         """Fail a call that is neither queued nor at a replica."""
         call.queue = None  # First, so that a `cancel` from within `fail` does nothing.
-        call.fail(error)
         if isinstance(error, BackPressureError):
+            self._apply_backpressure_config(error)
             self._meter.record_shed()
+        call.fail(error)
         self._end_unsent(call)
+
+    def _apply_backpressure_config(self, error: BackPressureError) -> None:
+        config = self.route.backpressure
+        if config is not None:
+            error.status_code = config.status_code
+            if config.retry_after_s is not None:
+                error.retry_after_s = math.ceil(config.retry_after_s)
 
     def _end_unsent(self, call: Call) -> None:
         call.queue = None

@@ -28,6 +28,7 @@ from miniserve.wire.messages import (
     RouterHello,
     RouterReport,
     Subscribe,
+    ordinary_key,
 )
 from miniserve.wire.reconnect import stay_connected
 
@@ -88,6 +89,13 @@ class Router:
             self._main_queues[key] = queue
             self.subscribe(queue)
         return queue
+
+    def canary_queues(self, key: DeploymentKey) -> list[DeploymentQueue]:
+        return [one for one in self._queues.values() if one.key != key == ordinary_key(one.key)]
+
+    def private_queue(self, key: DeploymentKey) -> DeploymentQueue:
+        """A queue that gets no routes, and whose load is not reported. Its owner closes it."""
+        return DeploymentQueue(key, self._report_timer, self._connect_to_replica)
 
     def subscribe(self, queue: DeploymentQueue) -> None:
         """Keep a new queue up to date with the routes of its key, and report its load."""

@@ -32,6 +32,7 @@ NO_CALL = 0
 HTTP = 0
 WEBSOCKET = 1
 METHOD = 2  # A handle call.
+GRPC = 18  # It has the fields of HTTP. See `grpc/call.py`.
 
 CANCEL = 3  # From the router. The replica still sends the call's last frame.
 
@@ -79,6 +80,9 @@ PINS = "pins"
 
 PRIORITY = "priority"
 """The key in `Meta` of the call's priority, as in `config/priority.py`. Absent if it is normal."""
+
+GRPC_METHOD = "grpc"
+"""The key in `Meta` of the fields of a call's `GrpcMethod`, in their order."""
 
 SESSION = "session"
 """The key in `Meta` of the call's session id, which its handle calls inherit."""
@@ -153,6 +157,7 @@ Start = HttpStart | MethodStart
 _START_LAYOUTS: dict[int, tuple[type[Start], int]] = {
     HTTP: (HttpStart, HttpStart._fields.index("meta")),
     WEBSOCKET: (HttpStart, HttpStart._fields.index("meta")),
+    GRPC: (HttpStart, HttpStart._fields.index("meta")),
     METHOD: (MethodStart, MethodStart._fields.index("meta")),
 }
 START_KINDS = frozenset(_START_LAYOUTS)

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from miniserve.config import DeploymentConfig, HTTPOptions, TracingConfig
-from miniserve.spec import ApiKeys, DeploymentSpec, Record, ReplicaConfig, Source
+from miniserve.config import BackpressureConfig, DeploymentConfig, HTTPOptions, TracingConfig
+from miniserve.spec import ApiKeys, DeploymentSpec, GrpcSpec, Record, ReplicaConfig, Source
 
 DeploymentKey = tuple[str, str]
 """An application's name and a deployment's."""
@@ -103,12 +103,22 @@ class Directory(Message):
     deployments: dict[str, list[str]] = {}
 
 
+class Rank(Record):
+    """A replica's numbers, as in `policy/ranks.py`, and its deployment's target."""
+
+    rank: int = 0
+    node_rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+
+
 class StartReplica(Message):
     """Start a replica of a deployment on this node."""
 
     replica_id: str
     app: str
     spec: DeploymentSpec
+    rank: Rank = Rank()
     config: ReplicaConfig
     config_id: str = ""
     """Opaque to the replica, which reports it back. An older controller sends none."""
@@ -162,6 +172,35 @@ class Build(Question):
 
     app: str
     source: Source
+
+
+class CallInApp(Question):
+    """Call one of miniserve's own classes in a process that can import an application's code.
+
+    The process makes `entry(setup)` once, and answers with what that object returns for `argument`.
+    Questions with the same `key` share the process. Without a key it ends after its answer.
+    """
+
+    app: str
+    source: Source
+    entry: str
+    setup: Any = None
+    argument: Any = None
+    key: str = ""
+
+
+class SetRank(Message):
+    """The worker passes it on to the replica."""
+
+    replica_id: str
+    rank: Rank
+
+
+class AutoscalingStats(Message):
+    """What a replica's `record_autoscaling_stats` has returned. Its worker passes it on."""
+
+    replica_id: str
+    values: dict[str, float]
 
 
 class ReadLogs(Question):
@@ -634,6 +673,7 @@ class Route(Message):
     """The replicas that take new calls, oldest first."""
     draining: list[str] = []
     """The ids of the replicas that are leaving, draining or resuming. Their links stay open."""
+    backpressure: BackpressureConfig | None = None
     max_ongoing_requests: int = 1
     max_queued_requests: int = -1
     """The bound on each router's queue, or -1 for none."""
@@ -666,7 +706,7 @@ class Preview(Record):
 class GuardedPrefix(Record):
     key: DeploymentKey
     """The ingress."""
-    api_keys: ApiKeys
+    api_keys: ApiKeys | None
 
 
 class Prefixes(Message):
@@ -677,6 +717,10 @@ class Prefixes(Message):
     prefixes: dict[str, DeploymentKey] = {}
     guarded: dict[str, GuardedPrefix] = {}
     """Those that need a key. They are apart, so that a proxy of an older release serves none."""
+    grpc: GrpcSpec | None = None
+    """A worker that has proxies runs a gRPC server for this."""
+    grpc_apps: dict[str, GuardedPrefix] = {}
+    """With `grpc`: every application by its name, whether or not it has a route prefix."""
     previews: dict[str, Preview] = {}
     """By the secret that follows PREVIEW_PATH in the URL."""
     http_options: HTTPOptions = HTTPOptions()

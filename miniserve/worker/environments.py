@@ -61,6 +61,8 @@ class Environments:
             launch.tree = await self._blobs.unpacked(tree_name, tree_archives)
         if source.archive and source.is_working_dir:
             launch.archive = await self._blobs.unpacked(source.archive, {source.archive: ""})
+        for name in source.py_modules:
+            launch.py_modules.append(await self._blobs.unpacked(name, {name: ""}))
         if spec.pickled:
             launch.pickled = await self._blobs.file(spec.pickled)
         if spec.definitions:

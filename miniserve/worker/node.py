@@ -16,6 +16,7 @@ from miniserve.exceptions import MiniserveError
 from miniserve.instance.settings import NodeSettings
 from miniserve.wire import messages
 from miniserve.wire.channel import Channel
+from miniserve.worker.app_calls import AppCalls
 from miniserve.worker.builders import Builders
 from miniserve.worker.claims import Claims
 from miniserve.worker.controller_link import ControllerLink
@@ -61,6 +62,7 @@ class Worker:
         self._environments = Environments(settings, self._link.fetch_blob)
         self._warm_starts = WarmStarts(spawner, self._environments, logs, self._link.send)
         self._builders = Builders(self._warm_starts, self._environments, logs)
+        self._app_calls = AppCalls(spawner, self._environments, logs)
         self._is_folder_broken = False
         self._tasks: TaskGroup
 
@@ -117,6 +119,8 @@ class Worker:
     def _start_proxies(self) -> None:
         for listener in self._claims.proxy_listeners:
             self._tasks.start_soon(self._supervisor.run_proxy, listener, self._tasks)
+        if self._claims.proxy_listeners:
+            self._tasks.start_soon(self._supervisor.run_grpc, self._tasks)
 
     # Shutdown.
 
@@ -189,8 +193,13 @@ class Worker:
                 self._settings.tracing_config = message.tracing_config
                 channel.send(self._usage_watch.full_report())
                 self._on_welcome(message)
-            case messages.Route() | messages.Prefixes():
+            case messages.Route():
                 self._routes.update(message)
+            case messages.Prefixes():
+                self._routes.update(message)
+                self._supervisor.set_grpc(message.grpc)
+            case messages.CallInApp():
+                self._tasks.start_soon(self._app_calls.answer, message, channel.send, self._tasks)
             case messages.Directory():
                 self._routes.update(message)
                 self._environments.keep_only_apps(message.deployments)
@@ -198,6 +207,8 @@ class Worker:
                 self._start_replica(message)
             case messages.ConfigureReplica() if message.replica_id in self._replicas:
                 self._replicas[message.replica_id].configure(message)
+            case messages.SetRank() if message.replica_id in self._replicas:
+                self._replicas[message.replica_id].set_rank(message)
             case messages.StopReplica() if message.replica_id in self._replicas:
                 self._replicas[message.replica_id].stop(message.timeout_s)
             case messages.ResumeReplica() if message.replica_id in self._replicas:

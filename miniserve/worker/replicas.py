@@ -37,6 +37,7 @@ from miniserve.spec import full_name
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import (
     FAILED_CLEAN_UP_S,
+    AutoscalingStats,
     BatchReport,
     BlockageReport,
     ConfigureReplica,
@@ -47,6 +48,7 @@ from miniserve.wire.messages import (
     ReplicaReport,
     RestoreFiles,
     ResumeReplica,
+    SetRank,
     StartReplica,
     StopReplica,
     Terminated,
@@ -178,6 +180,9 @@ class ReplicaProcess:
 
     # Commands from the controller and the worker.
 
+    def set_rank(self, command: SetRank) -> None:
+        self._send_to_replica(command)
+
     def configure(self, command: ConfigureReplica) -> None:
         self._health.configure(command.config)
         if command.config.max_replica_memory != self._memory_limit:
@@ -265,7 +270,7 @@ class ReplicaProcess:
             case ReplicaMetrics():
                 self.metrics = message
                 self._send_to_controller(message)
-            case HandlerError() | BatchReport():
+            case HandlerError() | BatchReport() | AutoscalingStats():
                 self._send_to_controller(message)
             case FirstCall():
                 if self._memory:

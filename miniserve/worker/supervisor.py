@@ -16,6 +16,7 @@ from miniserve.instance import entry_points
 from miniserve.instance.child import Launch
 from miniserve.instance.settings import NodeSettings
 from miniserve.policy.rollout import retry_delay
+from miniserve.spec import GrpcSpec
 from miniserve.wire.channel import Channel
 from miniserve.wire.messages import DrainProxy, Message, Ping, Terminated
 from miniserve.worker.hangs import HangWatch
@@ -29,6 +30,7 @@ _STABLE_AFTER_S = 2
 _MAX_FAILURES_IN_A_ROW = 20
 """One more than this ends the node."""
 _MAX_RESTART_DELAY_S = 1
+_GRPC_RESTART_DELAY_S = 2
 _POLL_S = 0.02
 
 
@@ -93,6 +95,8 @@ class Supervisor:
         self._controller: Child | None = None
         self._proxies: set[Child] = set()
         self._are_proxies_draining = False
+        self._grpc: GrpcSpec | None = None
+        self._grpc_changed = anyio.Event()
 
     async def run_controller(self, get_listeners: Callable[[], Sequence[socket.socket]]) -> None:
         await self._keep_running("controller", partial(self._run_controller_once, get_listeners))
@@ -100,6 +104,43 @@ class Supervisor:
     async def run_proxy(self, listener: socket.socket, tasks: TaskGroup) -> None:
         """A proxy that is finishing its requests beside its successor is watched in `tasks`."""
         await self._keep_running("proxy", partial(self._run_proxy_once, listener, tasks))
+
+    def set_grpc(self, spec: GrpcSpec | None) -> None:
+        if spec != self._grpc:
+            self._grpc = spec
+            self._grpc_changed.set()
+
+    async def run_grpc(self, tasks: TaskGroup) -> None:
+        """Once there is a spec, keep a gRPC server running. Its failures never end the node."""
+        await self._grpc_changed.wait()
+        while not self._state.is_stopping:
+            self._grpc_changed = anyio.Event()
+            output = self._logs.for_process("proxy")
+            try:
+                cause = await self._run_grpc_once(tasks, output)
+            except OSError as error:
+                cause = f"could not start: {error}"
+            if cause and not self._state.is_stopping:
+                self._record_event(
+                    f"The gRPC server {cause}. `miniserve logs proxy` has its output."
+                )
+                await anyio.sleep(_GRPC_RESTART_DELAY_S)
+
+    async def _run_grpc_once(self, tasks: TaskGroup, output: ProcessLog) -> str:
+        """Return why it needs a successor, which is nothing if the spec has changed."""
+        server = await self._start(entry_points.GRPC_SERVER, [], output, self._grpc)
+        self._adopt_proxy(server, tasks)
+
+        async def close_when_outdated() -> None:
+            await self._grpc_changed.wait()
+            server.child.channel.send(DrainProxy(close=True))
+            server.needs_successor.set()
+
+        async with anyio.create_task_group() as watching:
+            watching.start_soon(close_when_outdated)
+            await server.needs_successor.wait()
+            watching.cancel_scope.cancel()
+        return server.cause
 
     def send_to_controller(self, message: Message) -> None:
         """Send a message to the controller's process, if this node has one at present."""
@@ -162,12 +203,15 @@ class Supervisor:
         self, listener: socket.socket, tasks: TaskGroup, output: ProcessLog
     ) -> str:
         proxy = await self._start(entry_points.PROXY, [listener], output)
+        self._adopt_proxy(proxy, tasks)
+        await proxy.needs_successor.wait()
+        return proxy.cause
+
+    def _adopt_proxy(self, proxy: _Service, tasks: TaskGroup) -> None:
         self._proxies.add(proxy.child)
         if self._are_proxies_draining:
             proxy.child.channel.send(DrainProxy())
         tasks.start_soon(self._watch_proxy, proxy)
-        await proxy.needs_successor.wait()
-        return proxy.cause
 
     async def _watch_proxy(self, proxy: _Service) -> None:
         def hand_over() -> None:
@@ -178,12 +222,16 @@ class Supervisor:
         self._proxies.discard(proxy.child)
 
     async def _start(
-        self, entry: str, listeners: Sequence[socket.socket], output: ProcessLog
+        self,
+        entry: str,
+        listeners: Sequence[socket.socket],
+        output: ProcessLog,
+        grpc: GrpcSpec | None = None,
     ) -> _Service:
         service = _Service(self._settings.hang_timeout_s, self._state)
         service.child = await self._spawner.spawn(
             entry,
-            Launch(settings=self._settings),
+            Launch(settings=self._settings, grpc=grpc),
             output,
             on_message=service.handle_message,
             sockets=listeners,

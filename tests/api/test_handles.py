@@ -113,8 +113,8 @@ CALLS = """
             is_self = one.servable_object is self
             return self.warm, one.app_name, one.deployment, one.replica_tag, is_self
 
-        def rank(self):
-            return self.context.rank
+        def absent(self):
+            return self.context.get_deployment_actor
 
         def lock(self):
             return threading.Lock()
@@ -240,8 +240,8 @@ def test_many_threads_share_a_handle(root):
 def test_a_replica_knows_itself_and_reaches_others_from_its_constructor_on(shared, root):
     (replica,) = shared.replicas("Root", "calls")
     assert root.describe.remote().result() == (42, "calls", "Root", replica["replica_id"], True)
-    with pytest.raises(AttributeError, match="miniserve has no 'rank'"):
-        root.rank.remote().result()
+    with pytest.raises(AttributeError, match="miniserve has no 'get_deployment_actor'"):
+        root.absent.remote().result()
 
 
 def test_a_handler_that_finds_its_callee_by_name_needs_the_controller_only_once(shared, root):
@@ -316,7 +316,7 @@ def test_misuse_is_a_clear_error_in_the_caller(root, leaf):
         (lambda: next(streaming.echo.remote(1)), TypeError, "not a generator"),
         (lambda: streaming.count.remote(1).result(), TypeError, "iterate over it"),
         (lambda: root.echo(1), TypeError, r"handle.echo.remote\(...\)"),
-        (lambda: root.broadcast("echo"), TypeError, "miniserve has no 'broadcast'"),
+        (lambda: root.dispatch("echo"), TypeError, "miniserve has no 'dispatch'"),
         (lambda: root.options(session_id=1), TypeError, "session_id must be a string"),
         (lambda: serve.get_app_handle("cals"), RayServeException, "Did you mean 'calls'"),
         (lambda: serve.get_deployment_handle("Lea", "calls"), KeyError, "Did you mean 'Leaf'"),

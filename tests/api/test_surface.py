@@ -69,13 +69,6 @@ def test_binding_names_each_bound_object_once_and_dependencies_first():
     assert (ingress.args, ingress.kwargs) == (([first, {"k": (second,)}],), {"x": first})
 
 
-SERVICERS = {"grpc_servicer_functions": ["shop_pb2_grpc.add_Shop"]}
-
-
-class Ranked:
-    def reconfigure(self, config, rank): ...
-
-
 class Recording:
     def record_routing_stats(self): ...
 
@@ -90,23 +83,16 @@ class Recording:
         (lambda: serve.deployment(Model), TypeError, "a class or a function"),
         (lambda: serve.deployment(route_prefix="/a"), TypeError, "give it to serve.run"),
         (lambda: Model.options(placement_group_bundles=[{}]), TypeError, "no option 'placement"),
-        (lambda: Model.options(autoscaling_config={"policy": "a:b"}), TypeError, "no option 'pol"),
+        (lambda: Model.options(autoscaling_config={"policy": "a:b"}), ValueError, "a mapping"),
         (lambda: Model.options(ray_actor_options={"label_selector": "a"}), TypeError, "no option"),
         (lambda: serve.deployment(Recording), ValueError, "no 'record_routing_stats'"),
         (lambda: serve.ingress(print)(Model.func_or_class), ValueError, "has a __call__"),
         (lambda: serve.ingress(print)(Model), ValueError, "under @serve.deployment"),
-        (
-            lambda: serve.start(grpc_options=SERVICERS),
-            TypeError,
-            "no 'grpc_options': serve over HTTP",
-        ),
         (lambda: serve.start(http_options={"middlewares": [1]}), TypeError, "no option"),
         (lambda: serve.run(Model), TypeError, r"write Model.bind\(\)"),
         (lambda: serve.run(Model.bind(), name=""), RayServeException, "name"),
         (lambda: serve.run(Model.bind(), route_prefix="/a/"), ValueError, "route_prefix"),
-        (lambda: serve.run(Model.bind(), external_scaler_enabled=True), TypeError, "has no"),
         (lambda: serve.run(Model.bind(i for i in "")), TypeError, "cannot be serialised"),
-        (lambda: serve.run(serve.deployment(Ranked).bind()), ValueError, "no 'rank'"),
         (lambda: serve.get_app_handle("a"), RayServeException, "no miniserve instance"),
     ],
 )
@@ -120,8 +106,6 @@ def test_misuse_is_refused_by_name_before_anything_starts(misuse, kind, text):
     ("module", "name", "absent"),
     [
         ("miniserve", "task_consumer", "task_consumer"),
-        ("miniserve.schema", "gRPCOptionsSchema", "gRPCOptionsSchema"),
-        ("miniserve.config", "gRPCOptions", "gRPCOptions"),
         ("miniserve.exceptions", "ReplicaUnavailableError", "ReplicaUnavailableError"),
     ],
 )

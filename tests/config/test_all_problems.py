@@ -11,9 +11,9 @@ from miniserve.exceptions import ConfigError
 
 # Each line that has a problem ends with some words of its message.
 WRONG = """\
-target_capacity: 50                       # no option 'target_capacity'
-grpc_options:                             # no option 'grpc_options'
-  grpc_servicer_functions: [a.add]
+target_capacity: 150                      # less than or equal to 100
+controller_options:                       # no option 'controller_options'
+  num_cpus: 3
 http_options:
   port: 70000                             # port should be less
   ssl_certfile: cert.pem                  # give both
@@ -22,7 +22,7 @@ applications:
   - name: shop
     import_pth: shop:app                  # Did you mean 'import_path'
     runtime_env:
-      working_dir: https://a.test/a.zip   # should be a local folder
+      working_dir: [a, b]                 # should be a valid string
       conda: env.yaml                     # no option 'conda'
     deployments:
       - name: Ranker
@@ -95,7 +95,7 @@ def test_every_problem_that_needs_the_code_is_listed_with_its_line(shared):
 
 
 def test_the_rest_api_lists_every_problem(shared):
-    body = {"grpc_options": {}, "target_capacity": 1, "applications": [{"route_prefix": "a"}]}
+    body = {"grpc_options": {}, "target_capacity": -1, "applications": [{"route_prefix": "a"}]}
     reply = shared.admin("/api/serve/applications/", "PUT", body)
     assert (reply.status, len(reply.text.splitlines())) == (400, 3)
 

@@ -113,7 +113,7 @@ def test_every_absent_option_is_refused_with_advice_if_it_asks_for_something(gro
     ("values", "refused"),
     [
         ({"target_capacity": 100}, False),
-        ({"target_capacity": 0}, True),
+        ({"target_capacity": 101}, True),
         ({"tracing_config": {"enabled": False, "sampling_ratio": 0.5}}, False),
         ({"grpc_options": {"port": 9001, "request_timeout_s": 3}}, False),
         ({"http_options": {"num_cpus": 0, "location": "HeadOnly"}}, False),
@@ -179,5 +179,5 @@ def test_start_and_run_take_what_asks_for_nothing(instance):
         assert handle.remote().result() == "hi"
         serve.run_many([], wait_for_applications_running=True)
     """)
-    with pytest.raises(TypeError, match="no option 'external_scaler_enabled'"):
-        describe(serve.RunTarget(model.bind(), external_scaler_enabled=True))
+    spec, _ = describe(serve.RunTarget(model.bind(), external_scaler_enabled=True))
+    assert spec.has_external_scaler

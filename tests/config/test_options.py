@@ -31,6 +31,7 @@ FIXED = {
     "num_replicas": 2,
     "max_ongoing_requests": 7,
     "max_queued_requests": 11,
+    "backpressure_config": {"status_code": 429, "retry_after_s": 2},
     "max_wait_s": 4.5,
     "max_replica_memory": 2**34,
     "user_config": {"on": "no", "big": 2**70, "list": [1.5, None, "é"]},
@@ -70,6 +71,8 @@ TARGET = {
     "upscaling_factor": 0.7,
     "downscaling_factor": 0.8,
     "look_back_period_s": 9,
+    "aggregation_function": "max",
+    "policy": {"policy_function": "miniserve.autoscaling_policy:default_autoscaling_policy"},
     "metrics_interval_s": 1,
 }
 DEPLOYMENTS = [

@@ -34,6 +34,9 @@ GROUPS = {
     config.RuntimeEnv: "`runtime_env`",
     config.HTTPOptions: "`http_options`",
     config.TracingConfig: "`tracing_config`",
+    config.gRPCOptions: "`grpc_options`",
+    config.BackpressureConfig: "`backpressure_config`",
+    config.AutoscalingPolicy: "A policy",
     config.ClusterConfig: "A cluster file",
     config.NodeTypeConfig: "A node type",
 }

@@ -30,12 +30,13 @@ def activate(source: Source, launch: Launch) -> Tree:
         extras.read_manifests(tree, app_folder)
         importer.install(tree)
     search_path = _search_path(source, app_folder, has_named_modules=bool(tree.modules))
+    search_path[:0] = launch.py_modules
     sys.path[:] = dict.fromkeys(filter(None, [app_folder, *search_path]))
 
     script_files = None
     if launch.pickled and launch.definitions:
         script_files = [launch.pickled, launch.definitions]
-    if tree.root or launch.archive or script_files:
+    if tree.root or launch.archive or launch.py_modules or script_files:
         # As under plain Python, a child does not inherit the folder of its parent's main module.
         children.pass_on(tree, search_path, script_files)
     return tree

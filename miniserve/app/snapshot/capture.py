@@ -6,6 +6,7 @@ which needs pydantic, and gives the fields of one as a dictionary.
 
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from miniserve.app import archive
 from miniserve.app.snapshot import own_code
 from miniserve.app.snapshot.scan import ImportScan
+from miniserve.config.uris import is_uri
 from miniserve.exceptions import ConfigError
 
 NO_EXTRAS_WARNING = (
@@ -72,13 +74,49 @@ def capture_app(
     """
     folders = [*folders, *python_path]
     runtime_env = app.get("runtime_env", {})
+    working_dir = runtime_env.get("working_dir")
+    if working_dir and is_uri(working_dir):
+        capture = _capture_remote(app, working_dir, folders, python_path)
+    else:
+        capture = _capture_local(app, working_dir, folders, python_path)
+    for entry in runtime_env.get("py_modules", []):
+        from miniserve.app.snapshot.py_modules import pack_module
+
+        data = pack_module(entry if is_uri(entry) else resolve_path(entry, folders))
+        capture.blobs.append(data)
+        capture.source.setdefault("py_modules", []).append(archive.blob_name(data))
+    return capture
+
+
+def _capture_remote(
+    app: Mapping[str, Any], uri: str, folders: Sequence[str], python_path: Sequence[str]
+) -> Capture:
+    from miniserve.app.snapshot import remote
+
+    path = remote.local_path(uri)
+    if path is not None and os.path.isdir(path):
+        return _capture_local(app, path, [path, *folders], python_path)
+    with tempfile.TemporaryDirectory() as scratch:
+        remote.fetch(uri, Path(scratch).resolve())
+        folder = str(remote.without_top_folder(Path(scratch).resolve()))
+        capture = _capture_local(app, folder, [folder, *folders], python_path)
+    capture.files = {file for file in capture.files if not file.startswith(folder)}
+    return capture
+
+
+def _capture_local(
+    app: Mapping[str, Any],
+    working_dir: str | None,
+    folders: Sequence[str],
+    python_path: Sequence[str],
+) -> Capture:
+    runtime_env = app.get("runtime_env", {})
     pip = runtime_env.get("pip", [])
     if isinstance(pip, str):
         pip = _read_requirements(resolve_path(pip, folders))
     capture = Capture(folders[0], python_path)
     capture.source["pip"] = pip
 
-    working_dir = runtime_env.get("working_dir")
     folder: str | None
     if working_dir:
         folder = resolve_path(working_dir, folders)

@@ -7,6 +7,7 @@ there.
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FrameType
@@ -30,10 +31,11 @@ _IMPORT_SYSTEM = (
 class ImportWatch:
     """Create it before the import. It leaves an audit hook, so it is only for a builder."""
 
-    def __init__(self, tree: Tree, working_dir: str | None) -> None:
+    def __init__(self, tree: Tree, working_dir: str | None, py_modules: Sequence[str] = ()) -> None:
         """`working_dir` is this node's copy of it, if the application has one."""
         self._tree = tree
         self._working_dir = working_dir
+        self._copies = list(filter(None, [working_dir, *py_modules]))
         self._first_path = list(sys.path)
         self._first_modules = set(sys.modules)
         self._files: set[str] = set()
@@ -52,7 +54,7 @@ class ImportWatch:
         search_path = [*self.added_folders(), *own_code.leading_own_entries(self._first_path)]
         scan = ImportScan(search_path, self._needs_no_copy, self._working_dir)
         names = self._loaded_own_modules()
-        for folder in filter(None, [self._tree.root, self._working_dir]):
+        for folder in filter(None, [self._tree.root, *self._copies]):
             for copy in Path(folder).rglob("*.py"):
                 names |= read_statements(str(copy)).names
         scan.run(names, sources=[], files=self._files)
@@ -80,7 +82,7 @@ class ImportWatch:
         return self._is_copied(path) or self._tree.is_generated(path)
 
     def _is_copied(self, path: str) -> bool:
-        if self._working_dir and is_within(path, self._working_dir):
+        if any(is_within(path, copy) for copy in self._copies):
             return True
         if not self._tree.root:
             return False

@@ -54,6 +54,8 @@ def _parse_pairs(pairs: list[str], flag: str) -> OptionsByPath:
         if path in OPTION_GROUPS and isinstance(value, dict):
             for inner_name, inner_value in value.items():
                 options[f"{path}.{inner_name}"] = inner_value
+        elif path == "autoscaling_config.policy" and isinstance(value, str):
+            options[f"{path}.policy_function"] = value
         else:
             options[path] = value
     return options

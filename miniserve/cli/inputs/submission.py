@@ -173,13 +173,17 @@ def read_runtime_env(
     if not (file or json_text or working_dir):
         return None
     from miniserve.config import RuntimeEnv
+    from miniserve.config.uris import is_uri
     from miniserve.config.yaml_file import read_options
 
     runtime_env: Json = {}
     if file:
         runtime_env = read_options(Path(file), RuntimeEnv).model_dump()
     runtime_env |= flags.parse_json_object(json_text, "--runtime-env-json")
-    runtime_env |= flags.without_none(working_dir=flags.absolute_path(working_dir))
+    if working_dir:
+        runtime_env["working_dir"] = (
+            working_dir if is_uri(working_dir) else os.path.abspath(working_dir)
+        )
     return RuntimeEnv.parse(runtime_env, "runtime_env").model_dump()
 
 

@@ -25,6 +25,8 @@ def describe_config(config: DeploymentConfig) -> str:
 
     if config.scaling:
         policy = "adaptive" if config.scaling.is_adaptive else "target"
+        if config.scaling.policy:
+            policy = options.pop("policy")["policy_function"]
         words = [f"{policy} {options.pop('min_replicas')} to {options.pop('max_replicas')}"]
     else:
         words = [f"fixed {config.initial_count}"]

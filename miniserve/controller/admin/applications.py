@@ -166,6 +166,10 @@ class ApplicationRoutes:
         http_options = self._cluster.record.http_options.model_dump(mode="json")
         if http_options:
             document["http_options"] = http_options
+        if self._cluster.record.grpc is not None:
+            document["grpc_options"] = self._cluster.record.grpc.options.model_dump(mode="json")
+        if self._cluster.record.target_capacity is not None:
+            document["target_capacity"] = self._cluster.record.target_capacity
         document["applications"] = [
             _entry_with_keys(app.record)
             for app in self._controller.apps.values()

@@ -10,6 +10,7 @@ from miniserve.controller.admin.backup import BackupRoutes
 from miniserve.controller.admin.dashboard import DashboardRoutes
 from miniserve.controller.admin.deploys import Deploys
 from miniserve.controller.admin.diagnosis import DiagnosisRoutes
+from miniserve.controller.admin.external_scaler import ExternalScalerRoutes
 from miniserve.controller.admin.openapi import OpenApiRoutes
 from miniserve.controller.admin.prometheus import Prometheus
 from miniserve.controller.admin.routing import Operation, operations_of
@@ -24,6 +25,7 @@ def create_admin_app(controller: Controller, mailbox: Mailbox, deploys: Deploys)
         BackupRoutes(controller.cluster.settings),
         ActivityRoutes(controller, mailbox),
         DiagnosisRoutes(controller),
+        ExternalScalerRoutes(deploys),
         Prometheus(controller),
         DashboardRoutes(),
     ]

@@ -15,13 +15,15 @@ from miniserve.app.keys_file import read_keys
 from miniserve.app.snapshot.capture import capture_app, python_path, resolve_path
 from miniserve.config import ApplicationConfig, ServeConfig
 from miniserve.config.base import LENIENT
+from miniserve.controller.admin.scaling_options import apply_capacity
 from miniserve.controller.admin.specs import apply_config
 from miniserve.controller.core import Controller
+from miniserve.controller.custom_policies import question_for
 from miniserve.controller.mailbox import Mailbox
 from miniserve.exceptions import ConfigError, DeployFailedError, MiniserveError
 from miniserve.spec import HEAD_NODE, ApiKeys, AppSpec, Source
 from miniserve.wire.channel import Channel
-from miniserve.wire.messages import Build
+from miniserve.wire.messages import Build, CallInApp
 
 # A last resort. The worker's own limits on pip and on the import are shorter.
 _BUILD_TIMEOUT_S = 3600
@@ -87,6 +89,8 @@ class Builds:
                 errors[index] = error
                 return
             spec.logging_config = app.logging_config or config.logging_config
+            if config.target_capacity is not None:
+                apply_capacity(spec, config.target_capacity)
             specs[index] = spec
             result.warnings += answer["warnings"]
             result.added_files += answer["added_files"]
@@ -125,6 +129,25 @@ class Builds:
                 if head and head.channel:
                     return cast(Channel, head.channel)
                 await self._mailbox.next_step()
+
+    async def call_in_app(self, question: CallInApp) -> Any:
+        try:
+            return await (await self._head_channel()).ask(question, _BUILD_TIMEOUT_S)
+        except OSError:  # A lost link, or a timeout.
+            raise MiniserveError("the head's worker did not answer.") from None
+
+    async def check_policies(self, specs: Sequence[AppSpec]) -> None:
+        """Raise ConfigError if an autoscaling policy cannot be imported."""
+        for spec in specs:
+            for deployment in spec.deployments:
+                question = question_for(spec.name, deployment)
+                if question is None:
+                    continue
+                try:
+                    await self.call_in_app(question)
+                except MiniserveError as error:
+                    subject = f"the autoscaling policy {question.setup['policy_function']}"
+                    raise ConfigError(f"{subject} cannot be loaded: {error}") from None
 
     async def read_api_keys(
         self, config: ServeConfig, given: Mapping[str, ApiKeys], folders: Sequence[str]
@@ -167,7 +190,11 @@ class Builds:
 
 
 def _uploads_of(app_name: str, source: Source) -> Uploads:
-    return {(app_name, name) for name in [source.archive, *source.extra_archives] if name}
+    return {
+        (app_name, name)
+        for name in [source.archive, *source.extra_archives, *source.py_modules]
+        if name
+    }
 
 
 def _one_error(errors: dict[int, MiniserveError], config: ServeConfig) -> MiniserveError:

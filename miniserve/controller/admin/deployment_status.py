@@ -120,7 +120,8 @@ def _config_in_force(deployment: Deployment) -> Json:
     if scaling is not None:
         config["num_replicas"] = "auto"
         config["autoscaling_config"] = with_defaults(scaling)
-        config["autoscaling_config"]["policy"] = "adaptive" if scaling.is_adaptive else "target"
+        if scaling.policy is None:
+            config["autoscaling_config"]["policy"] = "adaptive" if scaling.is_adaptive else "target"
     return config
 
 

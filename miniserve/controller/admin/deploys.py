@@ -19,6 +19,7 @@ from miniserve.controller.admin.deploy_options import (
     refuse_checks_without_http,
 )
 from miniserve.controller.admin.earlier_snapshots import keep_unchanged_versions
+from miniserve.controller.admin.grpc_setup import GrpcSetup
 from miniserve.controller.admin.spec_diff import diff_specs
 from miniserve.controller.admin.specs import batch_size_warnings, check_route_prefixes, finalize
 from miniserve.controller.core import Controller
@@ -26,7 +27,7 @@ from miniserve.controller.mailbox import Mailbox
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import MiniserveError
 from miniserve.instance.deploy_result import AppResult, DeployResult
-from miniserve.spec import ApiKeys, AppSpec, Source
+from miniserve.spec import ApiKeys, AppSpec, GrpcSpec, Source
 
 
 class Deploys:
@@ -37,6 +38,7 @@ class Deploys:
         self._cluster = controller.cluster
         self._mailbox = mailbox
         self._builds = Builds(controller, mailbox)
+        self._grpc = GrpcSetup(self._cluster, self._builds)
         self._order = ChangeOrder()
 
     async def deploy(
@@ -77,6 +79,10 @@ class Deploys:
             with pending.build_scope:
                 keys = await self._builds.read_api_keys(config, api_keys or {}, folders)
                 built = await self._builds.build(config, sources, uploads, folders)
+                await self._builds.check_policies(built.specs)
+                grpc = None
+                if config.grpc_options is not None:
+                    grpc = await self._grpc.prepare(config.grpc_options, built.specs, folders)
             pending.raise_if_overtaken()
             if is_client_gone and await is_client_gone():
                 raise MiniserveError("the client left during the build, so nothing was deployed.")
@@ -85,6 +91,8 @@ class Deploys:
 
             def store() -> DeployResult:
                 result = self._store_deploy(built.specs, keys, pending, remove, dry_run=dry_run)
+                if not dry_run:
+                    self._store_instance_options(config, grpc)
                 on_stored()
                 result["warnings"] += built.warnings
                 if built.added_files:
@@ -96,7 +104,19 @@ class Deploys:
                     result["http_options"] = self._set_http_options(config.http_options, dry_run)
                 return result
 
-            return await self._mailbox.ask(store)
+            result = await self._mailbox.ask(store)
+        if grpc is not None and not dry_run:
+            result["warnings"] += await self._grpc.wait_until_listening(grpc)
+        return result
+
+    def _store_instance_options(self, config: ServeConfig, grpc: GrpcSpec | None) -> None:
+        record = self._cluster.record
+        capacity = config.target_capacity if config.applications else record.target_capacity
+        if (grpc or record.grpc, capacity) != (record.grpc, record.target_capacity):
+            record.grpc = grpc or record.grpc
+            record.target_capacity = capacity
+            self._cluster.store.put(record)
+            self._cluster.is_dirty = True
 
     async def deploy_specs(self, specs: Sequence[AppSpec], elapsed_s: float) -> DeployResult:
         """Store specs that need no build, because `serve.run` has made them itself."""
@@ -105,6 +125,7 @@ class Deploys:
         with self._ending_uploads() as uploads, self._order.pending(change) as pending:
             for spec in specs:
                 uploads.update((spec.name, blob) for one in spec.deployments for blob in one.blobs)
+            await self._builds.check_policies(specs)
             return await self._mailbox.ask(lambda: self._store_deploy(specs, {}, pending))
 
     async def build(self, config: ServeConfig, sources: dict[str, Source]) -> BuildResult:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from miniserve.config.base import Options
+from miniserve.config.uris import without_credentials
 
 Json = dict[str, Any]
 
@@ -21,7 +22,7 @@ def with_defaults(options: Options) -> Json:
 
 
 def redacted(value: Any) -> Any:
-    """A copy of a JSON value without the values of `env_vars` or the TLS key's password."""
+    """A copy of a JSON value without `env_vars`' values, the TLS password or URIs' logins."""
     if isinstance(value, list):
         return [redacted(item) for item in value]
     if not isinstance(value, dict):
@@ -29,6 +30,10 @@ def redacted(value: Any) -> Any:
     shown = {key: redacted(item) for key, item in value.items()}
     if isinstance(value.get("env_vars"), dict):
         shown["env_vars"] = dict.fromkeys(value["env_vars"], _HIDDEN)
+    if isinstance(value.get("working_dir"), str):
+        shown["working_dir"] = without_credentials(value["working_dir"])
+    if isinstance(value.get("py_modules"), list):
+        shown["py_modules"] = [without_credentials(str(one)) for one in value["py_modules"]]
     if value.get("ssl_keyfile_password"):
         shown["ssl_keyfile_password"] = _HIDDEN
     return shown

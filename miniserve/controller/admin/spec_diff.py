@@ -14,6 +14,7 @@ from miniserve.spec import AppSpec, DeploymentSpec, digest
 _SOURCE_LABELS = {
     "archive": "code",
     "extra_archives": "code",
+    "py_modules": "code",
     "import_path": "import_path",
     "args": "args",
     "env_vars": "env_vars",
@@ -36,6 +37,9 @@ def diff_specs(old: AppSpec | None, new: AppSpec) -> list[DeploymentChange]:
     for deployment in old.deployments:
         if not new.find(deployment.name):
             changes.append(DeploymentChange(deployment=deployment.name, action="remove", detail=""))
+    if old.has_external_scaler != new.has_external_scaler:
+        detail = f"external_scaler_enabled → {new.has_external_scaler}"
+        changes.append(DeploymentChange(deployment=new.ingress, action="update", detail=detail))
     if old.route_prefix != new.route_prefix:
         detail = f"route_prefix {old.route_prefix} → {new.route_prefix}"
         changes.append(DeploymentChange(deployment=new.ingress, action="update", detail=detail))
@@ -50,6 +54,10 @@ def _diff_deployment(old: DeploymentSpec | None, new: DeploymentSpec) -> Deploym
     if old is None:
         return _added(new)
     options = _changed_options(old.config, new.config)
+    if old.is_paused != new.is_paused:
+        options.append("scaled to zero" if new.is_paused else "no longer scaled to zero")
+    if old.shares_policy != new.shares_policy:
+        options.append("autoscaling_policy")
     # `reconfigure` cannot undo a user_config, so removing it needs new replicas.
     loses_user_config = old.config.user_config is not None and new.config.user_config is None
     if old.version != new.version or loses_user_config:

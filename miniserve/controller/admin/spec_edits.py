@@ -24,12 +24,21 @@ def scaled(spec: AppSpec, name: str, counts: Mapping[str, int]) -> AppSpec:
         options = {"autoscaling_config": _autoscaling_with_bounds(deployment.config, counts)}
 
     config = deployment.config.with_overrides(options, f"deployment {name}")
-    spec = _with_deployment(spec, deployment.model_copy(update={"config": config}))
+    spec = _with_deployment(
+        spec, deployment.model_copy(update={"config": config, "is_paused": False})
+    )
     if spec.config:
         # The submitted config changes too, so that `miniserve config` writes what is running.
         app_config = _with_override(spec.config, name, options)
         spec = spec.model_copy(update={"config": app_config})
     return spec
+
+
+def paused(spec: AppSpec, name: str) -> AppSpec:
+    """Return the spec with no replicas for the deployment `name`."""
+    return _with_deployment(
+        spec, _find_deployment(spec, name).model_copy(update={"is_paused": True})
+    )
 
 
 def _autoscaling_with_bounds(config: DeploymentConfig, bounds: Mapping[str, int]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from miniserve.config import ApplicationConfig, DeploymentConfig
 from miniserve.config.suggestions import name_hint
+from miniserve.config.uris import is_uri
+from miniserve.controller.admin.scaling_options import check_external_scaler, share_policy
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError
 from miniserve.spec import AppSpec, DeploymentSpec, Source
@@ -36,14 +38,18 @@ def apply_config(built: AppSpec, config: ApplicationConfig) -> AppSpec:
         raise ConfigError.combine(errors)
     for deployment in deployments.values():
         _check_user_config(deployment)
-    return built.model_copy(
+    spec = built.model_copy(
         update={
+            "has_external_scaler": config.external_scaler_enabled,
             "route_prefix": config.route_prefix,
             "logging_config": config.logging_config,
             "deployments": list(deployments.values()),
             "config": config,
         }
     )
+    if config.autoscaling_policy is not None:
+        share_policy(spec, config.autoscaling_policy)
+    return spec
 
 
 def _apply_override(
@@ -73,6 +79,7 @@ def finalize(spec: AppSpec, current: AppSpec | None) -> AppSpec:
 
     `current` is the application's spec before this deploy, if it has one.
     """
+    check_external_scaler(spec)
     deployments = []
     for original in spec.deployments:
         _check_user_config(original)
@@ -171,7 +178,7 @@ def config_entry(spec: AppSpec) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": spec.name} | spec.config.model_dump(mode="json")
     source = spec.deployments[-1].source
     entry["import_path"] = source.import_path
-    if source.is_working_dir:
+    if source.is_working_dir and not is_uri(entry["runtime_env"]["working_dir"]):
         entry["runtime_env"]["working_dir"] = source.folder
     if spec.logging_config:
         entry["logging_config"] = spec.logging_config.model_dump(mode="json")

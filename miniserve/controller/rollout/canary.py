@@ -178,7 +178,7 @@ class Canary:
         if self._may_drain(name):
             deployment.count_limit = 0
         elif self.state.stage == "promoting":
-            full = deployment.spec.config.initial_count
+            full = deployment.spec.initial_count
             if deployment.spec.config.scaling:
                 full = max(full, self.state.full_counts.get(name, deployment.record.target))
             deployment.count_limit = policy.stable_count(full, self.state.share)
@@ -235,7 +235,7 @@ class Canary:
             full = self._full_count(spec)
             step = self._stable[spec.name].pacer.step_size(full)
             return policy.promotion_count(full, self.state.share, step)
-        full = spec.config.initial_count
+        full = spec.initial_count
         if spec.config.scaling:
             full = spec.config.scaling.min_replicas
         return policy.canary_count(full, self._step_share)
@@ -254,7 +254,7 @@ class Canary:
         """The replicas that the new version needs for every request."""
         scaling = spec.config.scaling
         if scaling is None:
-            return spec.config.initial_count
+            return spec.initial_count
         counts = self.state.full_counts
         if spec.name not in counts:
             # Noted once, since the autoscalers change both targets as the share moves.

@@ -57,7 +57,7 @@ class CanarySide:
             )
             self._cluster.store.put(record)
             return self.add(record)
-        is_resized = deployment.spec.config.initial_count != count
+        is_resized = deployment.spec.initial_count != count
         if is_resized or deployment.record.generation != generation:
             deployment.adopt(spec, generation, is_update=False)
         return deployment

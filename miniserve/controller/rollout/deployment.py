@@ -125,7 +125,7 @@ class Deployment:
         """
         if self.census.old or self.reconfiguring.behind:
             return False
-        needed = min(self.record.target, self.spec.config.initial_count)
+        needed = min(self.record.target, self.spec.initial_count)
         if self.record.needs_trial:
             needed = max(needed, 1)
         return self.census.ready + self.census.sick >= needed
@@ -171,6 +171,7 @@ class Deployment:
             self.target_control.on_new_spec(old_spec.config)
         self.health = Health(self._cluster, self._record_event)
         self.problems.outcomes.end_streak()
+        self.problems.set_policy_error(None)
         self.reconfiguring = Reconfiguring(self.replicas, spec)
         self.retiring_since = None
         self._failure_reason = None
@@ -333,6 +334,8 @@ class Deployment:
         if self._cluster.is_dirty:  # Otherwise no replica has moved, as in most passes.
             groups = self._group_replicas()
         self.reconfiguring.advance(groups.serving, self.pacer.step_size(count))
+        if groups.census != self.census and groups.census == Census(ready=count):
+            self.replicas.settle_ranks()
         self._record_progress(groups.census, count)
         self.problems.follow_starts(self.health, self.shortage)
         self.problems.follow_replicas(self.ejections)
@@ -474,9 +477,12 @@ class Deployment:
         had_shortage = bool(self.shortage)
         self.shortage = ""
         unplaced = self.replicas.in_state("unplaced")
+        if not unplaced:
+            return
         unplaced.sort(key=lambda replica: not replica.is_stand_in)
+        free_ranks = self.replicas.free_ranks()
         for replica in unplaced:
-            if not self.replicas.start(replica):
+            if not self.replicas.start(replica, free_ranks):
                 self.shortage = self._describe_shortage(self.revisions.of(replica).spec)
                 if not had_shortage:
                     message = f"{replica.id} is waiting for a node: {self.shortage}"
@@ -518,6 +524,7 @@ class Deployment:
             max_queued_requests=self.spec.config.max_queued_requests,
             max_queued_bytes=self._cluster.http_options.max_queued_bytes,
             drain_timeout_s=self.spec.config.graceful_shutdown_timeout_s,
+            backpressure=self.spec.config.backpressure_config,
             max_wait_s=self.spec.config.max_wait_s,
             unavailable=unavailable,
             is_closing=self.is_retiring,

@@ -19,7 +19,9 @@ from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.policy.problems import WINDOW_S, Outcomes, RecentOutcomes
 from miniserve.wire.messages import DeploymentLoad
 
-ProblemKind = Literal["failing", "shedding", "stuck", "ejected", "over memory", "cannot be placed"]
+ProblemKind = Literal[
+    "failing", "shedding", "stuck", "ejected", "over memory", "cannot be placed", "policy"
+]
 
 _KIND_BY_SICKNESS: dict[SicknessCause, ProblemKind] = {
     "stuck": "stuck",
@@ -137,6 +139,9 @@ class Problems:
         for key in messages.keys() - self._of_replicas.keys():
             kind, replica_id = key
             self._of_replicas[key] = Problem(kind, messages[key], now, replica_id)
+
+    def set_policy_error(self, message: str | None) -> None:
+        self._set(self._of_starts, "policy", message)
 
     def _set(
         self, problems: dict[ProblemKind, Problem], kind: ProblemKind, message: str | None

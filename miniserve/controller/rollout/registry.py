@@ -23,7 +23,7 @@ from miniserve.controller.rollout.prefixes import assign_prefixes
 from miniserve.controller.rollout.restore import restore_application
 from miniserve.controller.rollout.scale_down import give_way_to
 from miniserve.spec import AppSpec, DeploymentSpec
-from miniserve.wire.messages import DeploymentKey, Directory, Preview
+from miniserve.wire.messages import DeploymentKey, Directory, GuardedPrefix, Preview
 
 T = TypeVar("T")
 
@@ -178,6 +178,14 @@ class AppRegistry:
             for prefix in app.record.held_prefixes or ():
                 prefixes[prefix] = (spec.name, spec.ingress)
         return prefixes
+
+    def ingresses(self) -> dict[str, GuardedPrefix]:
+        """By the application's name."""
+        return {
+            name: GuardedPrefix(key=(name, app.serving_spec.ingress), api_keys=app.record.api_keys)
+            for name, app in self.apps.items()
+            if app.serving_spec is not None
+        }
 
     def directory(self) -> Directory:
         directory = Directory()

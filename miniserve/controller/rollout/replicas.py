@@ -15,7 +15,7 @@ from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_stat
 from miniserve.controller.rollout.revision import Revision, Revisions
 from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.controller.traffic import Traffic
-from miniserve.policy import placement
+from miniserve.policy import placement, ranks
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
 from miniserve.wire import messages
@@ -179,7 +179,24 @@ class ReplicaSet:
         self.pending_configs.update(canary.pending_configs)
         self._route.on_replicas_changed()
 
-    def start(self, replica: Replica) -> bool:
+    def free_ranks(self) -> ranks.Allocator:
+        holders = [one for one in self if one.node_id and one.state not in ("leaving", "draining")]
+        return ranks.Allocator(map(_numbers_of, holders))
+
+    def settle_ranks(self) -> None:
+        """Close the gaps between the ranks, and tell each replica whose numbers have changed."""
+        running = self.in_state("running")
+        new_numbers = ranks.close_gaps([_numbers_of(replica) for replica in running])
+        for replica, numbers in zip(running, new_numbers, strict=True):
+            if numbers != _numbers_of(replica) or replica.rank.world_size != self._record.target:
+                replica.rank = self._as_rank(numbers)
+                self._cluster.store.put(replica)
+                self._send(replica, messages.SetRank(replica_id=replica.id, rank=replica.rank))
+
+    def _as_rank(self, numbers: ranks.Numbers) -> messages.Rank:
+        return messages.Rank(**numbers._asdict(), world_size=max(1, self._record.target))
+
+    def start(self, replica: Replica, free_ranks: ranks.Allocator) -> bool:
         """Place an unplaced replica, and tell the worker to start it. False if it fits nowhere."""
         cluster = self._cluster
         spec = self._revisions.of(replica).spec
@@ -196,6 +213,7 @@ class ReplicaSet:
         capacity, gpus = fit
         config = replica_config(spec)
         replica.node_id = capacity.node_id
+        replica.rank = self._as_rank(free_ranks.take(capacity.node_id))
         replica.gpus = gpus
         replica.demand = demand
         replica.started_at = cluster.now
@@ -211,6 +229,7 @@ class ReplicaSet:
             config_id=replica.config_id,
             cpus=demand.get("CPU", 0),
             gpus=gpus,
+            rank=replica.rank,
             canary_id=self._record.canary_id,
         )
         self._send(replica, command)
@@ -319,3 +338,8 @@ class ReplicaSet:
 
     def _send(self, replica: Replica, command: Message) -> None:
         self._cluster.send(self._cluster.nodes[replica.node_id].channel, command)
+
+
+def _numbers_of(replica: Replica) -> ranks.Numbers:
+    rank = replica.rank
+    return ranks.Numbers(replica.node_id, rank.rank, rank.node_rank, rank.local_rank)

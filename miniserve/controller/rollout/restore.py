@@ -49,6 +49,6 @@ def _retry_with_rollback_spec(app: Application, deployments: list[DeploymentReco
             continue
         deployment.spec = spec
         deployment.generation = NO_GENERATION
-        deployment.target = spec.config.initial_count
+        deployment.target = spec.initial_count
         with app.containment.guard():
             app.add_deployment(deployment)

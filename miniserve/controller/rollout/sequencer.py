@@ -108,7 +108,7 @@ class Sequencer:
             app=self.name,
             spec=spec,
             generation=self.record.generation,
-            target=spec.config.initial_count,
+            target=spec.initial_count,
             needs_trial=is_update,
         )
         self._cluster.store.put(record)

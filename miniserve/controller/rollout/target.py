@@ -8,9 +8,11 @@ from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Event
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.policy.autoscaling.signals import ReplicaCapacity, Sample
+from miniserve.spec import DeploymentSpec
 
 if TYPE_CHECKING:
     from miniserve.policy.autoscaling.autoscaler import Autoscaler
+    from miniserve.policy.autoscaling.custom import CustomPolicy
 
 _KEPT_CHANGES = 10
 
@@ -25,7 +27,7 @@ class TargetControl:
         replicas: ReplicaSet,
         record_event: RecordEvent,
     ) -> None:
-        self.autoscaler = _create_autoscaler(record.spec.config)
+        self.autoscaler = _create_autoscaler(record.spec)
         self.changes: deque[Event] = deque(maxlen=_KEPT_CHANGES)
         """The latest changes of the target, for the status."""
         self.is_giving_way = False
@@ -34,6 +36,11 @@ class TargetControl:
         self._record = record
         self._replicas = replicas
         self._record_event = record_event
+
+    @property
+    def custom(self) -> "CustomPolicy | None":
+        """Set if the user's own policy decides."""
+        return self.autoscaler.custom if self.autoscaler else None
 
     @property
     def is_quiet(self) -> bool:
@@ -52,22 +59,24 @@ class TargetControl:
 
     def reset(self) -> None:
         """Return to the spec's initial count, with an autoscaler that remembers nothing."""
-        config = self._record.spec.config
-        self._set(config.initial_count, "set by a deploy")
-        self.autoscaler = _create_autoscaler(config)
+        self._set(self._record.spec.initial_count, "set by a deploy")
+        self.autoscaler = _create_autoscaler(self._record.spec)
 
     def on_new_spec(self, old_config: DeploymentConfig) -> None:
         """Follow the record's new spec. An autoscaled count is kept, within the new bounds."""
         scaling = self._record.spec.config.scaling
-        if scaling is None:
+        if scaling is None or self._record.spec.is_paused:
             self.reset()
             return
         low = scaling.min_replicas
         high = scaling.max_replicas
         self._set(min(max(self._record.target, low), high), f"the bounds are {low} to {high}")
         old_scaling = old_config.scaling
-        if old_scaling is None or scaling.model_dump() != old_scaling.model_dump():
-            self.autoscaler = _create_autoscaler(self._record.spec.config)
+        if (
+            not (old_scaling and self.autoscaler)
+            or scaling.model_dump() != old_scaling.model_dump()
+        ):
+            self.autoscaler = _create_autoscaler(self._record.spec)
 
     def raise_to(self, count: int, reason: str) -> None:
         """Raise an autoscaled target ahead of a load that is known to be coming."""
@@ -75,14 +84,14 @@ class TargetControl:
         if scaling is not None and self._record.target < min(count, scaling.max_replicas):
             self._set(min(count, scaling.max_replicas), reason)
             # A quiet one would never lower the target again.
-            self.autoscaler = _create_autoscaler(self._record.spec.config)
+            self.autoscaler = _create_autoscaler(self._record.spec)
 
     def give_way(self, count: int, reason: str) -> None:
         """Lower the target for another deployment's sake. See `on_demand.py`."""
         self.is_giving_way = True
         self._set(count, reason)
         # Otherwise the load that it remembers would bring the replicas back.
-        self.autoscaler = _create_autoscaler(self._record.spec.config)
+        self.autoscaler = _create_autoscaler(self._record.spec)
 
     def autoscale(self, sample: Sample, startup_s: float | None) -> None:
         if self.autoscaler is None or self.is_giving_way:
@@ -116,8 +125,9 @@ class TargetControl:
         self.changes.append(event)
 
 
-def _create_autoscaler(config: DeploymentConfig) -> "Autoscaler | None":
-    if config.scaling is None:
+def _create_autoscaler(spec: DeploymentSpec) -> "Autoscaler | None":
+    config = spec.config
+    if config.scaling is None or spec.is_paused:
         return None
     from miniserve.policy.autoscaling.autoscaler import Autoscaler
 

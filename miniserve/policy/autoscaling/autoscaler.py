@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from miniserve.config import AutoscalingConfig
 from miniserve.policy.autoscaling.adaptive import AdaptivePolicy
+from miniserve.policy.autoscaling.custom import CustomPolicy
 from miniserve.policy.autoscaling.signals import TICK_S, Decision, Moment, ReplicaCapacity, Sample
 from miniserve.policy.autoscaling.target import TargetPolicy
 from miniserve.policy.autoscaling.unserved import UnservedDemand
@@ -22,7 +23,10 @@ class Autoscaler:
 
     def __init__(self, config: AutoscalingConfig) -> None:
         self._config = config
-        self._policy = AdaptivePolicy(config) if config.is_adaptive else TargetPolicy(config)
+        self.custom = CustomPolicy(config) if config.policy else None
+        """With a user's policy, the caller sets its `wish`."""
+        built_in = AdaptivePolicy if config.is_adaptive else TargetPolicy
+        self._policy = self.custom or built_in(config)
         self._unserved = UnservedDemand()
         self._called_at: float | None = None  # On the caller's clock.
         self._policy_clock = 0.0
@@ -85,7 +89,8 @@ class Autoscaler:
         moment = self._next_moment(span_s, sample, capacity)
         count = self._policy.decide(moment)
         is_idle = moment.idle_s is not None
-        self._is_quiet = is_idle and count == config.min_replicas
+        # A user's policy may want replicas without any traffic, as on a schedule.
+        self._is_quiet = is_idle and count == config.min_replicas and self.custom is None
 
         active_floor = config.min_active_replicas or 1
         if count < active_floor and capacity.target < active_floor:

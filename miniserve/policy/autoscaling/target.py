@@ -47,6 +47,26 @@ def move_level(level: float, wish: float, factor: float | None) -> float:
     return round(level, _DECIMALS)
 
 
+class LookBack:
+    """A figure over the look-back period, as `aggregation_function` reduces it."""
+
+    def __init__(self, config: AutoscalingConfig) -> None:
+        self._function = config.aggregation_function
+        self._window_s = look_back_s(config)
+        self._mean = RollingMean(self._window_s)
+        self._extreme = RollingMin() if self._function == "min" else RollingMax()
+
+    def add(self, moment: Moment, value: float) -> float:
+        if self._function == "mean":
+            return self._mean.add(moment.span_s, value)
+        return self._extreme.add(moment.now, value, self._window_s)
+
+    def fill_with_zero(self) -> None:
+        self._mean.fill_with_zero()
+        if isinstance(self._extreme, RollingMax):
+            self._extreme.clear()
+
+
 class TargetPolicy:
     """Chooses the replica count at which each replica has `target_ongoing_requests` in flight."""
 
@@ -56,7 +76,7 @@ class TargetPolicy:
         if config.downscale_to_zero_delay_s is not None:
             self._zero_delay_s = config.downscale_to_zero_delay_s
 
-        self._mean_in_flight = RollingMean(_look_back_s(config))
+        self._in_flight = LookBack(config)
         self._peak_in_flight = RollingMax()
         self._highest_wish = RollingMax()
         self._lowest_wish = RollingMin()
@@ -84,11 +104,11 @@ class TargetPolicy:
         # still in the mean would otherwise add the look-back period to the delay.
         is_idle = self._has_been_idle_for(config.downscale_delay_s)
         if is_idle:
-            self._mean_in_flight.fill_with_zero()
+            self._in_flight.fill_with_zero()
             self._highest_wish.clear()
 
         # Work out how far a rise or a fall could go.
-        wish = self._replicas_for(self._mean_in_flight.add(moment.span_s, sample.mean))
+        wish = self._replicas_for(self._in_flight.add(moment, sample.mean))
         peak = self._peak_in_flight.add(now, sample.peak, _PEAK_WINDOW_S)
         lowest_wish = self._lowest_wish.add(now, wish, config.upscale_delay_s)
         rise_to = min(lowest_wish, self._replicas_for(peak))
@@ -169,7 +189,7 @@ class TargetPolicy:
         return f"{wanted} wanted, {pace}, so {count}"
 
 
-def _look_back_s(config: AutoscalingConfig) -> float:
+def look_back_s(config: AutoscalingConfig) -> float:
     """The length of the window over which the requests in flight are averaged."""
     if config.look_back_period_s is not None:
         return config.look_back_period_s

@@ -21,6 +21,8 @@ class Scenario:
     tail_s: float = 0
     late_s: float | None = None
     """It overrides each config's `target_wait_s` as the wait after which a request is late."""
+    stats: dict[str, str] = field(default_factory=dict)
+    """See `user_policy.py`."""
     cluster: ClusterConfig | None = None
     head_resources: dict[str, float] = field(default_factory=dict)
 
@@ -36,6 +38,7 @@ class Scenario:
             batching=self.batching,
             timeout_s=self.timeout_s,
             warm_startup_s=self.warm_startup_s,
+            stats=self.stats,
         )
         priorities = self.priorities and self.priorities[:count]
         result = simulation.run(

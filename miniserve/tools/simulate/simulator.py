@@ -17,7 +17,7 @@ controller, ticks pause while the deployment is quiet, so idle time costs nothin
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from miniserve.config import DeploymentConfig
@@ -35,6 +35,7 @@ from miniserve.tools.simulate.replicas import ReadyReplicas, Replica
 from miniserve.tools.simulate.result import Result
 from miniserve.tools.simulate.router import Router
 from miniserve.tools.simulate.startup import Startup
+from miniserve.tools.simulate.user_policy import UserPolicy
 
 MAX_BUSY_DAYS = 14
 """Busy time is simulated tick by tick, so a trace that takes longer to serve is refused."""
@@ -57,6 +58,7 @@ class Simulation:
         batching: Batching | None = None,
         timeout_s: float | None = None,
         warm_startup_s: float | None = None,
+        stats: Mapping[str, str] | None = None,
     ) -> None:
         """`autoscaler` replaces the one that `config` describes, to compare another policy.
 
@@ -77,8 +79,12 @@ class Simulation:
         self._startup = Startup(config, startup_s, warm_startup_s)
         self._nodes = nodes
         self._autoscaler = autoscaler
+        self._user_policy: UserPolicy | None = None
         if config.scaling:
             self._autoscaler = autoscaler or Autoscaler(config.scaling)
+            if config.scaling.policy and self._autoscaler.custom:
+                custom = self._autoscaler.custom
+                self._user_policy = UserPolicy(config.scaling.policy, custom, stats or {})
             self._max_replicas = config.scaling.max_replicas
             self._result = Result(late_s=config.scaling.target_wait_s)
         else:
@@ -188,6 +194,9 @@ class Simulation:
         sample = self._router.take_sample()
         is_quiet = True
 
+        if self._user_policy:
+            ready = self._ready.in_stop_order(self._clock.now)
+            self._user_policy.tick(self._clock.now, self._target, ready, sample.queued)
         if self._autoscaler:
             capacity = ReplicaCapacity(
                 self._target, len(self._ready), self._slots, self._startup.known_s(self._clock.now)
