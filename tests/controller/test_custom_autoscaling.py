@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -171,3 +172,25 @@ def test_target_capacity_scales_counts_and_restarts_nothing(started):
         deploy_config(started, {"import_path": "main:app"}, target_capacity=percent)
         assert (target(started), started.status()["target_capacity"]) == (count, percent)
     stays(lambda: started.app()["status"] == "RUNNING", 0.5)
+
+
+def test_a_script_defines_its_own_policy_class(started):
+    script = started.write(
+        "script.py",
+        """
+        class Always:
+            def __init__(self, count):
+                self.count = count
+
+            def __call__(self, ctx):
+                return self.count, {}
+
+        policy = serve.config.AutoscalingPolicy(policy_function=Always, policy_kwargs={"count": 2})
+        scaling = {"max_replicas": 3, "upscale_delay_s": 0, "policy": policy}
+        if __name__ == "__main__":
+            serve.run(serve.deployment(lambda: 1, name="Model", autoscaling_config=scaling).bind())
+        """,
+    )
+    process = started.spawn(script, program=[sys.executable])
+    assert process.wait(60) == 0, process.output()
+    wait_until(lambda: target(started) == 2)

@@ -1,6 +1,8 @@
 import importlib
 import json
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -226,6 +228,19 @@ def test_the_built_in_services(channel):
     service = "/ray.serve.RayServeAPIService/"
     assert channel.unary_unary(service + "Healthz")(b"") == b"\n\x07success"
     assert channel.unary_unary(service + "ListApplications")(b"") == b"\n\x07default"
+
+
+def test_a_canary_gets_its_share_and_a_killed_server_is_replaced(served, stub, word):
+    deploy(served, APP.replace(".upper()", ".title()"), apps=[{"canary": {"steps": [50]}}])
+    assert {stub.One(word("ab")).text for _ in range(60)} == {"AB", "Ab"}
+    served.cli("rollback")
+    assert (
+        f"gRPC is served on port {address_of(served).split(':')[1]}" in served.cli("status").stdout
+    )
+
+    os.kill(served.status()["proxies"]["head"]["pids"][-1], signal.SIGKILL)
+    wait_until(lambda: "The gRPC server" in served.cli("events").stdout)
+    assert stub.One(word("ab"), wait_for_ready=True, timeout=60).text == "AB"
 
 
 def test_a_bad_deploy_says_why_and_changes_nothing(served, stub, word):

@@ -78,6 +78,8 @@ def render_status(client: Client, status: Json, all_replicas: bool = False) -> S
         lines.append(Text())
     if not lines:
         lines += [Text("No applications. Add one with `miniserve deploy MODULE:APP`."), Text()]
+    if status.get("grpc_options"):
+        lines += [Text(f"gRPC is served on port {status['grpc_options']['port']}."), Text()]
     node_rows = [_node_row(name, node) for name, node in status["nodes"].items()]
     lines += _table(_NODE_HEADINGS, node_rows, text_columns=len(_NODE_HEADINGS))
     for name, obstacle in status.get("pending_nodes", {}).items():
@@ -102,6 +104,8 @@ def _app_title(name: str, app: Json, url: str | None) -> Text:
         _escaped(f"version {app['version']}"),
         _escaped(url or "no route"),
     ]
+    if app.get("api_keys"):
+        parts.append(Text("needs an API key"))
     if app["watched_for_s"]:
         parts.append(Text(f"watched for {app['watched_for_s']:.0f} s more"))
     return Text("  ").join(parts)
