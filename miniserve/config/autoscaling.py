@@ -1,13 +1,13 @@
 """The options under `autoscaling_config`. The policies are in `policy/autoscaling/`."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from miniserve.config.base import Options
-from miniserve.config.custom_policy import AggregationFunction, AutoscalingPolicy
+from miniserve.config.custom_policy import AutoscalingPolicy
 from miniserve.config.errors import all_of, option_error
 from miniserve.config.fields import MAX_REPLICAS, Float, Int, option
 
@@ -81,8 +81,9 @@ class AutoscalingConfig(Options):
         "delay, kept within 1 to 30 s.",
         gt=0,
     )
-    aggregation_function: AggregationFunction = option(
-        AggregationFunction.MEAN, "Target policy: how the load over that period becomes one number."
+    # Not the enum itself, which an earlier release could not unpickle.
+    aggregation_function: Annotated[Literal["mean", "max", "min"], BeforeValidator(str)] = option(
+        "mean", "Target policy: how the load over that period becomes one number."
     )
     policy: AutoscalingPolicy | None = option(
         None, "Your own function for the desired count. The target policy's delays apply to it."

@@ -116,7 +116,7 @@ def test_a_process_that_alone_gets_sigterm_is_replaced_and_fails_no_request(star
     release_after(started, reply, 0)
     wait_until(lambda: not is_alive(replica) and not is_alive(proxy))
     assert started.records("deleted") == ["Front"]
-    assert "The proxy got SIGTERM" in messages_of(started)
+    wait_until(lambda: "The proxy got SIGTERM" in messages_of(started))
 
 
 def test_a_replicas_own_children_still_end_on_sigterm(instance):

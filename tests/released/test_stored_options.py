@@ -55,5 +55,7 @@ def test_the_release_loads_the_public_options_that_this_code_pickles(released):
     ]
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer), end='')"
     loaded = run_released(released, script, pickle.dumps(options)).decode()
-    newer_options = r"(ws_ping_\w+=20.0|request_timeout_status=408), "
+    newer_options = (
+        r"(ws_ping_\w+=20.0|request_timeout_status=408|aggregation_function='mean'|policy=None), "
+    )
     assert loaded == re.sub(newer_options, "", repr(options))

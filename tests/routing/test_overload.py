@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import miniserve as serve
+from miniserve.exceptions import MiniserveError
 from tests.support import open_loop
 from tests.support.harness import wait_until
 
@@ -120,6 +121,9 @@ def test_queued_calls_run_by_priority_and_then_in_order(shared, deploy, handle_o
 def test_a_priority_holds_between_routers_that_compete_for_a_replica(shared, deploy, handle_of):
     deploy("shared_slot", GATED.format(options=""))
     handle = handle_of("shared_slot").work
+    # Open the link now. A call that waits for its link is queued, but the replica has not seen it.
+    with pytest.raises(MiniserveError, match="no method"):
+        handle.nosuch.remote().result()
     with ThreadPoolExecutor() as threads:
         for _ in range(4):
             threads.submit(shared.get, "/shared_slot?name=proxy", headers=LOW)

@@ -14,7 +14,7 @@ from typing import Any
 from miniserve.app import archive
 from miniserve.app.snapshot import own_code
 from miniserve.app.snapshot.scan import ImportScan
-from miniserve.config.uris import is_uri
+from miniserve.app.uris import is_uri
 from miniserve.exceptions import ConfigError
 
 NO_EXTRAS_WARNING = (

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from miniserve.app import archive
 from miniserve.app.snapshot import remote
-from miniserve.config.uris import is_uri
+from miniserve.app.uris import is_uri
 
 
 def pack_module(entry: str) -> bytes:

@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from miniserve.app.archive import MAX_FILES, MAX_WORKING_DIR_BYTES
-from miniserve.config.uris import without_credentials
+from miniserve.app.uris import without_credentials
 from miniserve.exceptions import ConfigError
 
 _TIMEOUT_S = 60

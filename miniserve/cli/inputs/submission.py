@@ -172,8 +172,8 @@ def read_runtime_env(
     """Merge the three flags that give a runtime_env. Each overrides those before it."""
     if not (file or json_text or working_dir):
         return None
+    from miniserve.app.uris import is_uri
     from miniserve.config import RuntimeEnv
-    from miniserve.config.uris import is_uri
     from miniserve.config.yaml_file import read_options
 
     runtime_env: Json = {}

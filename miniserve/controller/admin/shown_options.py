@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from miniserve.app.uris import without_credentials
 from miniserve.config.base import Options
-from miniserve.config.uris import without_credentials
 
 Json = dict[str, Any]
 

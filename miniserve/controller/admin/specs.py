@@ -6,9 +6,9 @@ A deploy calls `apply_config` after each build, then `finalize` and the checks a
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from miniserve.app.uris import is_uri
 from miniserve.config import ApplicationConfig, DeploymentConfig
 from miniserve.config.suggestions import name_hint
-from miniserve.config.uris import is_uri
 from miniserve.controller.admin.scaling_options import check_external_scaler, share_policy
 from miniserve.controller.records import AppRecord
 from miniserve.exceptions import ConfigError
