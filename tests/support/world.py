@@ -123,10 +123,11 @@ class World:
             peer.send_hello()
         for _ in range(min(down, len(peer.wire.down))):
             peer.handle_message(peer.wire.down.popleft())
-        if peer is self.router and not peer.wire.down:
-            peer.caught_up_at = self.now
         for _ in range(min(up, len(peer.wire.up))):
             self.controller.receive(peer.wire, peer.wire.up.popleft())
+        # To the controller, a router whose acks have not arrived is silent.
+        if peer is self.router and not (peer.wire.down or peer.wire.up):
+            peer.caught_up_at = self.now
         if getattr(peer, "has_ended", False):
             self.remove(peer)
 
