@@ -11,7 +11,12 @@ from miniserve.config.yaml_file import read_options
 from miniserve.exceptions import ConfigError
 from miniserve.handle import DeploymentHandle
 
-GROUPS = [group for group in Options.__subclasses__() if group.unsupported]
+# Other tests may have imported `miniserve.llm`, whose groups have required options of their own.
+GROUPS = [
+    group
+    for group in Options.__subclasses__()
+    if group.unsupported and group.__module__.startswith("miniserve.config")
+]
 REQUIRED = {"applications": [], "import_path": "main:app"}
 
 # Every key that Ray Serve's `serve build`, or its status, writes with a default value.
