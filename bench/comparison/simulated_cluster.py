@@ -1,5 +1,6 @@
 """The real controller and store, with simulated nodes that start a replica without any delay."""
 
+import random
 import time
 
 from comparison import BenchError
@@ -35,6 +36,7 @@ class SimulatedCluster:
 
     def __init__(self, replicas):
         self._count = replicas
+        self._random = random.Random(0)
         controller = Controller(NodeSettings(home=""), Store(":memory:"), 0)
         self._controller = controller
         names = [HEAD_NODE, *(f"node-{n}" for n in range(1, replicas // _REPLICAS_PER_NODE))]
@@ -42,10 +44,16 @@ class SimulatedCluster:
         self._proxies = [_Channel() for _ in names]
         for (name, worker), proxy in zip(self._workers.items(), self._proxies, strict=True):
             resources = {"CPU": _REPLICAS_PER_NODE}
-            controller.receive(
-                worker, messages.NodeHello(node_id=name, incarnation=name, resources=resources)
+            node_hello = messages.NodeHello(
+                node_id=name,
+                incarnation=name,
+                resources=resources,
+                keeps_routes=True,
+                reads_route_changes=True,
             )
-            controller.receive(proxy, messages.RouterHello(node_id=name, is_proxy=True))
+            controller.receive(worker, node_hello)
+            hello = messages.RouterHello(node_id=name, is_proxy=True, reads_route_changes=True)
+            controller.receive(proxy, hello)
             controller.receive(proxy, messages.Subscribe(key=_KEY))
         bounds = {"min_replicas": replicas, "max_replicas": 2 * replicas}
         config = DeploymentConfig.parse({"autoscaling_config": bounds})
@@ -61,7 +69,8 @@ class SimulatedCluster:
 
     def time_replacement(self):
         """CPU seconds from a replica's death until the route with its successor has been sent."""
-        return self._timed(self._replace)
+        victim = self._random.choice(self._running())
+        return self._timed(lambda: self._replace(victim))
 
     def _timed(self, action):
         began = time.process_time()
@@ -90,10 +99,9 @@ class SimulatedCluster:
             proxy.received.clear()
         self._step()
 
-    def _replace(self):
-        oldest = self._running()[0]
-        death = messages.ReplicaReport(replica_id=oldest.id, state="exited")
-        self._controller.receive(self._workers[oldest.node_id], death)
+    def _replace(self, victim):
+        death = messages.ReplicaReport(replica_id=victim.id, state="exited")
+        self._controller.receive(self._workers[victim.node_id], death)
         self._step()
         self._step()
 

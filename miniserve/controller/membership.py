@@ -72,7 +72,7 @@ class Membership:
         tracing = cluster.settings.tracing_config
         channel.send(Welcome(has_proxy=has_proxy, answers_pings=True, tracing_config=tracing))
         if hello.keeps_routes:
-            cluster.routers.add_mirror(channel)
+            cluster.routers.add_mirror(channel, hello.reads_route_changes)
         if node.is_silent:
             node.silent_since = None
             cluster.record_event("node", f"node {node_id} is back")
@@ -128,6 +128,7 @@ class Membership:
     def drain(self, node: ClusterNode) -> None:
         """Close a node to new replicas. The deployments then move those that it has."""
         node.record.is_draining = True
+        self._replica_reports.handle_draining(node)
         node.draining_since = self._cluster.now
         self._cluster.send(node.channel, DrainProxy())
         self._cluster.store.put(node.record)

@@ -55,6 +55,11 @@ class ReplicaReports:
                 if replica.state != "missing":  # As an earlier controller may have stored it.
                     self._registry.owner_of(replica).handle_silence(replica)
 
+    def handle_draining(self, node: ClusterNode) -> None:
+        for replica in list(node.replicas.values()):
+            with self._registry.guard(replica.app):
+                self._registry.owner_of(replica).replicas.recheck(replica)
+
     def handle_loss(self, node: ClusterNode, replica: Replica) -> None:
         """Give up a replica whose exit nobody will report."""
         with self._registry.guard(replica.app):

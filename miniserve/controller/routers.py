@@ -6,15 +6,26 @@ before it stops a replica.
 
 Each worker is a *mirror*. It gets all of these messages, and the directory, for the processes of
 its node to read while the controller is away. It acks nothing.
+
+A receiver gets a deployment's whole route once on each link, and then only the changes.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from miniserve.controller.control_channel import ControlChannel
-from miniserve.wire.messages import DeploymentKey, Directory, Message, Prefixes, Route, RouterHello
+from miniserve.wire.messages import (
+    DeploymentKey,
+    Directory,
+    EndpointEdit,
+    Message,
+    Prefixes,
+    Route,
+    RouteChange,
+    RouterHello,
+)
 
 SILENCE_S = 5
 """A router that owes an ack or a report for this long is left out, until it catches up."""
@@ -34,6 +45,8 @@ class ConnectedRouter:
     is_in_replica: bool = False
     """Known from its first report."""
     subscribed_keys: set[DeploymentKey] = field(default_factory=set)
+    editable_keys: set[DeploymentKey] = field(default_factory=set)
+    """The deployments whose route it has been sent, if it reads route changes."""
     busy_keys: set[DeploymentKey] = field(default_factory=set)
     """The deployments in its last report."""
     keys_with_ejections: set[DeploymentKey] = field(default_factory=set)
@@ -55,7 +68,8 @@ class Routers:
         self._routes: dict[DeploymentKey, Route] = {}
         self._prefixes: Prefixes | None = None
         self._directory: Directory | None = None
-        self._mirrors: set[ControlChannel] = set()
+        self._mirrors: dict[ControlChannel, bool] = {}
+        """Whether each reads route changes."""
         self._subscribers: defaultdict[DeploymentKey, set[ConnectedRouter]] = defaultdict(set)
         self._awaiting_ack: set[ConnectedRouter] = set()
         self._new_subscriptions: list[tuple[ConnectedRouter, DeploymentKey | None]] = []
@@ -63,8 +77,8 @@ class Routers:
 
     # Mirrors
 
-    def add_mirror(self, channel: ControlChannel) -> None:
-        self._mirrors.add(channel)
+    def add_mirror(self, channel: ControlChannel, reads_route_changes: bool) -> None:
+        self._mirrors[channel] = reads_route_changes
         if self._directory is not None:
             self._send(channel, self._directory)
         for message in (*self._routes.values(), self._prefixes):
@@ -72,7 +86,7 @@ class Routers:
                 self._send(channel, message.model_copy(update={"seq": self.seq}))
 
     def remove_mirror(self, channel: ControlChannel) -> None:
-        self._mirrors.discard(channel)
+        self._mirrors.pop(channel, None)
 
     def publish_directory(self, directory: Directory) -> None:
         if directory != self._directory:
@@ -135,11 +149,33 @@ class Routers:
 
     # Messages to routers
 
-    def publish(self, route: Route, now: float) -> int:
-        """Send a route to its subscribers, and return its `seq`."""
-        self._routes[route.key] = route
-        subscribers = self._subscribers.get(route.key, ())
-        self._send_to_mirrors(self._send_numbered(subscribers, route, now))
+    def publish(self, route: Route, now: float, edits: list[EndpointEdit] | None = None) -> int:
+        """Send a route to its subscribers, and return its `seq`.
+
+        `edits` turn the replicas of the deployment's previous route into those of this one.
+        """
+        key = route.key
+        self.seq += 1
+        whole = route.model_copy(update={"seq": self.seq})
+        change: Message = whole
+        if edits is not None and key in self._routes:
+            change = RouteChange(route=whole.model_copy(update={"replicas": []}), edits=edits)
+        self._routes[key] = route
+
+        subscribers = self._subscribers.get(key, set())
+        can_edit = {router for router in subscribers if key in router.editable_keys}
+        self._await_acks(subscribers, now)
+        # Grouped by message, since only the one that was encoded last is cached.
+        for router in subscribers - can_edit:
+            self._send(router.channel, whole)
+        for channel, reads_changes in self._mirrors.items():
+            if not reads_changes:
+                self._send(channel, whole)
+        for router in can_edit:
+            self._send(router.channel, change)
+        for channel, reads_changes in self._mirrors.items():
+            if reads_changes:
+                self._send(channel, change)
         return self.seq
 
     def withdraw(self, key: DeploymentKey, now: float) -> None:
@@ -164,21 +200,27 @@ class Routers:
             if key is not None:
                 route = self._routes.get(key) or _route_to_nowhere(key)
                 self._send_numbered([router], route, now)
+                if router.hello.reads_route_changes:
+                    router.editable_keys.add(key)
             elif self._prefixes is not None:
                 self._send_numbered([router], self._prefixes, now)
         self._new_subscriptions.clear()
 
     def _send_numbered(
-        self, routers: Iterable[ConnectedRouter], message: Route | Prefixes, now: float
+        self, routers: list[ConnectedRouter], message: Route | Prefixes, now: float
     ) -> Message:
         self.seq += 1
         numbered = message.model_copy(update={"seq": self.seq})
+        self._await_acks(routers, now)
+        for router in routers:
+            self._send(router.channel, numbered)
+        return numbered
+
+    def _await_acks(self, routers: Collection[ConnectedRouter], now: float) -> None:
         unacked = _Unacked(self.seq, now)
         for router in routers:
             router.unacked.append(unacked)
-            self._awaiting_ack.add(router)
-            self._send(router.channel, numbered)
-        return numbered
+        self._awaiting_ack.update(routers)
 
 
 def _route_to_nowhere(key: DeploymentKey) -> Route:

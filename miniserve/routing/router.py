@@ -25,6 +25,7 @@ from miniserve.wire.messages import (
     Message,
     Prefixes,
     Route,
+    RouteChange,
     RouterHello,
     RouterReport,
     Subscribe,
@@ -180,7 +181,13 @@ class Router:
     async def _use_channel(self, channel: Channel) -> None:
         self._controller = channel
         self._acked_seq = 0
-        channel.send(RouterHello(node_id=self._node_id, pid=os.getpid(), is_proxy=self._is_proxy))
+        hello = RouterHello(
+            node_id=self._node_id,
+            pid=os.getpid(),
+            is_proxy=self._is_proxy,
+            reads_route_changes=True,
+        )
+        channel.send(hello)
         for key in self._queues:
             channel.send(Subscribe(key=key))
         if self._ejections():
@@ -209,6 +216,8 @@ class Router:
         return is_unix_socket and isinstance(error, FileNotFoundError | ConnectionRefusedError)
 
     def _handle_message(self, channel: Channel, message: Message) -> None:
+        if isinstance(message, RouteChange):
+            message = message.apply_to(self._queues[message.route.key].route)
         if isinstance(message, Route):
             queue = self._queues.get(message.key) or self.queue(message.key)
             queue.update(message)

@@ -15,17 +15,17 @@ from miniserve.config.base import LENIENT
 from miniserve.exceptions import ConfigError, MiniserveError
 from miniserve.wire.auth import Credentials, Handshake
 from miniserve.wire.link import MAX_FRAME_BYTES, Address, Frame, Link, connect
-from miniserve.wire.messages import Answer, Message, Question, Route
+from miniserve.wire.messages import Answer, Message, Question, Route, RouteChange
 
 log = logging.getLogger("miniserve")
 
-# The Route that was encoded last, and its frame. A route lists every replica, and the controller
-# sends the same object to each router in turn.
-_route_cache: tuple[Route | None, Frame] = (None, ())
+# The route that was encoded last, and its frame. The controller sends the same object to each
+# router in turn.
+_route_cache: tuple[Message | None, Frame] = (None, ())
 
 
 def encode(message: Message) -> Frame:
-    if isinstance(message, Route):
+    if type(message) in (Route, RouteChange):
         return _encode_route(message)
     if isinstance(message, Answer) and isinstance(message.value, bytes):
         # JSON cannot hold bytes, so they follow it as a field of their own.
@@ -33,11 +33,11 @@ def encode(message: Message) -> Frame:
     return type(message).__name__, message.model_dump_json()
 
 
-def _encode_route(route: Route) -> Frame:
+def _encode_route(route: Message) -> Frame:
     global _route_cache
     cached_route, frame = _route_cache
     if cached_route is not route:
-        frame = ("Route", route.model_dump_json())
+        frame = (type(route).__name__, route.model_dump_json())
         _route_cache = (route, frame)
     return frame
 

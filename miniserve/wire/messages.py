@@ -333,6 +333,8 @@ class NodeHello(Message):
     leaving_for_s: float = 0
     keeps_routes: bool = False
     """True if the worker wants every Route, the Prefixes and the Directory. It acks none."""
+    reads_route_changes: bool = False
+    """As in RouterHello."""
 
 
 class Heartbeat(Message):
@@ -487,6 +489,8 @@ class RouterHello(Message):
     node_id: str = ""
     pid: int = 0
     is_proxy: bool = False
+    reads_route_changes: bool = False
+    """True if it can be sent a RouteChange. An older router needs each Route whole."""
 
 
 class Subscribe(Message):
@@ -692,6 +696,30 @@ class Route(Message):
     """Set in the route of each deployment of an application that has a canary."""
     app_versions: dict[str, str | None] = {}
     """The application's version for each `Endpoint.version`. An older controller sends none."""
+
+
+EndpointEdit = tuple[int, Endpoint | None]
+"""A position in `Route.replicas`, and an endpoint to insert there. None deletes the one there."""
+
+
+class RouteChange(Message):
+    """The next Route of a deployment, for a receiver that has the previous one from this link.
+
+    Both routes have replicas.
+    """
+
+    route: Route
+    """All but its `replicas`."""
+    edits: list[EndpointEdit]
+
+    def apply_to(self, previous: Route) -> Route:
+        replicas = previous.replicas.copy()
+        for position, endpoint in self.edits:
+            if endpoint is None:
+                del replicas[position]
+            else:
+                replicas.insert(position, endpoint)
+        return self.route.model_copy(update={"replicas": replicas})
 
 
 class Preview(Record):

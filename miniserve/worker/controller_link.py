@@ -203,6 +203,7 @@ class ControllerLink:
             drain_timeout_s=settings.drain_timeout_s,
             leaving_for_s=leaving_for_s,
             keeps_routes=True,
+            reads_route_changes=True,
         )
 
     def _advertised_host(self) -> str:

@@ -195,6 +195,8 @@ class Worker:
                 self._on_welcome(message)
             case messages.Route():
                 self._routes.update(message)
+            case messages.RouteChange():
+                self._routes.apply(message)
             case messages.Prefixes():
                 self._routes.update(message)
                 self._supervisor.set_grpc(message.grpc)

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from miniserve.routing.route_cache import Cached, name_of
-from miniserve.wire.messages import Directory, Route, ordinary_key
+from miniserve.wire.messages import DeploymentKey, Directory, Route, RouteChange, ordinary_key
 
 
 class RouteMirror:
@@ -13,6 +13,8 @@ class RouteMirror:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._messages: dict[str, Cached] = {}
+        self._editable: dict[DeploymentKey, Route] = {}
+        """The routes that a change may follow. They include those of retiring deployments."""
 
     def update(self, message: Cached) -> None:
         name = name_of(message)
@@ -20,6 +22,13 @@ class RouteMirror:
         self._write(name)
         if isinstance(message, Directory):
             self._forget_routes_outside(message)
+        elif isinstance(message, Route) and message.replicas:
+            self._editable[message.key] = message
+        elif isinstance(message, Route):
+            self._editable.pop(message.key, None)
+
+    def apply(self, change: RouteChange) -> None:
+        self.update(change.apply_to(self._editable[change.route.key]))
 
     def write_all(self) -> None:
         for name in self._messages:

@@ -78,12 +78,13 @@ def test_a_full_queue_refuses_as_configured_and_does_not_refuse_a_broadcast(star
 
 
 def test_numbers_fill_gaps_on_several_nodes():
-    allocator = Allocator([Numbers("a", 1, 1, 1)])
-    assert [allocator.take(node) for node in "aba"] == [
-        ("a", 0, 1, 0),
-        ("b", 2, 0, 0),
-        ("a", 3, 1, 2),
-    ]
+    allocator = Allocator()
+    allocator.hold(Numbers("a", 1, 1, 1))
+    taken = []
+    for node in "aba":
+        taken.append(allocator.lowest_free(node))
+        allocator.hold(taken[-1])
+    assert taken == [("a", 0, 1, 0), ("b", 2, 0, 0), ("a", 3, 1, 2)]
     before = [Numbers("a", 5, 2, 3), Numbers("b", 1, 0, 0), Numbers("a", 1, 2, 0)]
     assert close_gaps(before) == [("a", 0, 1, 1), ("b", 1, 0, 0), ("a", 2, 1, 0)]
 

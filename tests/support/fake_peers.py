@@ -177,7 +177,7 @@ class Router(Peer):
     def send_hello(self):
         self.acked = 0
         self.fresh = set()
-        self.send(messages.RouterHello(node_id="head", is_proxy=True))
+        self.send(messages.RouterHello(node_id="head", is_proxy=True, reads_route_changes=True))
         for key in self.keys:
             self.send(messages.Subscribe(key=key))
 
@@ -190,6 +190,9 @@ class Router(Peer):
         self.send(messages.RouterReport(acked=self.acked, span_s=1, loads=loads))
 
     def handle_message(self, message):
+        if isinstance(message, messages.RouteChange):
+            assert message.route.key in self.fresh, "a change came before its route"
+            message = message.apply_to(self.routes[message.route.key])
         if isinstance(message, messages.Route):
             self.routes[message.key] = message
             self.fresh.add(message.key)

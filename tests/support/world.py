@@ -198,6 +198,8 @@ class World:
         for deployment in self.controller.deployments():
             self._check_moves(deployment, before.get(deployment.key, {}), commands)
             self._check_revisions(deployment)
+            self._check_steadiness(deployment)
+            self._check_route(deployment)
         for app in self.controller.apps.values():
             self._check_canary(app)
 
@@ -226,6 +228,24 @@ class World:
             assert has_role or revision.replicas or self.controller.is_recovering, (
                 "a revision leaks"
             )
+
+    @staticmethod
+    def _check_steadiness(deployment):
+        """A pass skips only replicas that need nothing."""
+        replicas = deployment.replicas
+        assert sorted([*replicas.steady, *replicas.unsteady]) == sorted(one.id for one in replicas)
+        assert all(map(deployment.grouping.is_steady, replicas.steady.values()))
+
+    def _check_route(self, deployment):
+        """The route, which is built from changes, lists the replicas in service."""
+        if self.controller.is_recovering:
+            return
+        running = sorted(deployment.replicas.in_state("running"), key=lambda one: one.ready_order)
+        in_service = [replica.id for replica in running if not replica.is_out_of_service]
+        router = self.router
+        is_current = router.wire and not router.wire.down and deployment.key in router.fresh
+        if in_service and is_current and not self.allows_exceptions:
+            assert router.members(deployment.key) == in_service, self.describe()
 
     def _check_no_exception(self):
         """Containment must not hide a bug, such as an illegal transition, from a test."""

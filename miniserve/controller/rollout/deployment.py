@@ -8,8 +8,10 @@ The parts of a deployment each have a module:
 
     revision.py       the versions that exist, with their replicas and traffic
     target.py         how many replicas are wanted
+    grouping.py       which replicas are up to date, old or sick
     pacing.py         how many to start and stop in this pass
     replicas.py       the commands that start and stop them
+    ranking.py        their ranks
     reconfiguring.py  options that change without a restart
     health.py         failed starts, crashes and backoff
     sick.py           running replicas that must be replaced
@@ -26,8 +28,9 @@ from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Replica
 from miniserve.controller.rollout.ejections import Ejections
 from miniserve.controller.rollout.faults import headline
+from miniserve.controller.rollout.grouping import Grouping, ReplicaGroups
 from miniserve.controller.rollout.health import Crash, Health
-from miniserve.controller.rollout.pacing import Pacer, ReplicaGroups
+from miniserve.controller.rollout.pacing import Pacer
 from miniserve.controller.rollout.problems import Problems
 from miniserve.controller.rollout.reconfiguring import Reconfiguring
 from miniserve.controller.rollout.replicas import ReplicaSet
@@ -41,7 +44,7 @@ from miniserve.controller.routers import ConnectedRouter
 from miniserve.controller.totals import Totals
 from miniserve.controller.traffic import Traffic
 from miniserve.policy import placement
-from miniserve.policy.rollout import Census
+from miniserve.policy.rollout import Census, Moves
 from miniserve.policy.stop_order import MAX_WAIT_FOR_CALLS_S, scale_down_waits_for_calls
 from miniserve.spec import DeploymentSpec, digest
 from miniserve.wire.messages import CanarySplit, DeploymentKey, DeploymentLoad, ReplicaReport, Route
@@ -73,8 +76,9 @@ class Deployment:
         self.target_control = TargetControl(cluster, record, self.replicas, self._record_event)
         self.pacer = Pacer(cluster, record, self.replicas, self._record_event)
         self.reconfiguring = Reconfiguring(self.replicas, record.spec)
+        self.grouping = Grouping(self.replicas, self.revisions.current, self.reconfiguring)
         self.health = Health(cluster, self._record_event)
-        self.sick = SickReplicas(cluster, self.replicas, self._route, self._record_event)
+        self.sick = SickReplicas(cluster, self.replicas, self._record_event)
         self.ejections = Ejections(cluster, self.replicas, self.sick, self._record_event)
         self.problems = Problems(cluster, self.replicas, self._record_event)
         self.traffic = Traffic(cluster.now)
@@ -173,6 +177,7 @@ class Deployment:
         self.problems.outcomes.end_streak()
         self.problems.set_policy_error(None)
         self.reconfiguring = Reconfiguring(self.replicas, spec)
+        self.grouping = Grouping(self.replicas, self.revisions.current, self.reconfiguring)
         self.retiring_since = None
         self._failure_reason = None
         self._has_stopped_serving = False
@@ -231,6 +236,7 @@ class Deployment:
     def handle_report(self, replica: Replica, report: ReplicaReport) -> None:
         """Act on a worker's report. A report that tells nothing new matches no case."""
         self._cluster.is_dirty = True
+        self.replicas.recheck(replica)
         replica.pid = report.pid or replica.pid
         replica.log_file = report.log_file or replica.log_file
         replica.config_id = report.config_id or replica.config_id
@@ -310,8 +316,9 @@ class Deployment:
         self._end_waits()
         self._give_up_missing_replicas()
         self.ejections.reconcile(may_replace=self.is_settled and not self.is_retiring)
-        groups = self._group_replicas()
-        if groups.ready and self.record.needs_trial:
+        groups = self.grouping.group()
+        census = groups.count()
+        if census.ready and self.record.needs_trial:
             self.record.needs_trial = False
             self._cluster.store.put(self.record)
             self._cluster.is_dirty = True
@@ -320,27 +327,31 @@ class Deployment:
 
         count = self._wanted_count()
         moves = self.pacer.plan(count, groups, self.shortage)
-        up_to_date = groups.ready + groups.starting + groups.unplaced
-        to_stop = self.replicas.first_to_stop(groups.old, moves.stop_old, self.traffic)
-        to_stop += self.replicas.first_to_stop(up_to_date, moves.stop_new, self.traffic)
-        to_stop += self.replicas.first_to_stop(groups.sick, moves.stop_sick, self.traffic)
-        for replica in to_stop:
+        for replica in self._choose_to_stop(groups, moves):
             self._stop(replica)
-        if not self.replicas.count("missing") and groups.census == Census(ready=count):
+        if not self.replicas.count("missing") and census == Census(ready=count):
             self.replicas.keep_substitutes()
         self._grow(moves.start, groups)
         self.place_replicas()
 
         if self._cluster.is_dirty:  # Otherwise no replica has moved, as in most passes.
-            groups = self._group_replicas()
-        self.reconfiguring.advance(groups.serving, self.pacer.step_size(count))
-        if groups.census != self.census and groups.census == Census(ready=count):
+            groups = self.grouping.group()
+            census = groups.count()
+        self.reconfiguring.advance(groups.configurable, self.pacer.step_size(count))
+        if census != self.census and census == Census(ready=count):
             self.replicas.settle_ranks()
-        self._record_progress(groups.census, count)
+        self._record_progress(census, count)
         self.problems.follow_starts(self.health, self.shortage)
         self.problems.follow_replicas(self.ejections)
         self.revisions.drop_unused()
         self._publish_route()
+
+    def _choose_to_stop(self, groups: ReplicaGroups, moves: Moves) -> list[Replica]:
+        chosen = self.replicas.first_to_stop(groups.old, moves.stop_old, self.traffic)
+        if moves.stop_new:
+            up_to_date = [*groups.steady, *groups.other_ready, *groups.starting, *groups.unplaced]
+            chosen += self.replicas.first_to_stop(up_to_date, moves.stop_new, self.traffic)
+        return chosen + self.replicas.first_to_stop(groups.sick, moves.stop_sick, self.traffic)
 
     def _end_waits(self) -> None:
         """Move on each replica whose wait is over, or whose start has become pointless."""
@@ -350,20 +361,21 @@ class Deployment:
         self.reconfiguring.condemn_hung(sent_before=overdue_before)
 
         for replica in self.replicas.in_state("unplaced") + self.replicas.in_state("starting"):
-            if not self._is_up_to_date(replica):
+            if not self.grouping.is_up_to_date(replica):
                 if not (replica.is_stand_in and self._is_needed_for_rollback(replica)):
                     self._stop(replica)
             elif replica.state == "starting" and replica.since < overdue_before:
                 error = f"It was not ready within progress_deadline_s ({deadline_s:g} s)."
                 self._on_failed_start(replica, error)
                 self._stop(replica)
-        for replica in self.replicas.in_state("running"):
-            if replica.is_out_of_service and not self._is_up_to_date(replica):
+        for replica in list(self.replicas.unsteady.values()):
+            is_useless = replica.state == "running" and replica.is_out_of_service
+            if is_useless and not self.grouping.is_up_to_date(replica):
                 # An update would count it as serving, and might reach it only much later.
                 self._create_stand_in_if_needed(replica)
                 self._stop(replica)
         for replica in self.replicas.in_state("resuming"):
-            if now - replica.since > _RESUME_TIMEOUT_S or not self._is_up_to_date(replica):
+            if now - replica.since > _RESUME_TIMEOUT_S or not self.grouping.is_up_to_date(replica):
                 self._stop(replica)
         for replica in self.replicas.in_state("leaving"):
             if not self._route.has_dropped(replica) or self._waits_for_calls(replica):
@@ -376,7 +388,7 @@ class Deployment:
     def _give_up_missing_replicas(self) -> None:
         """Forget those that would not be adopted. If their node returns, they are orphans."""
         for replica in self.replicas.in_state("missing"):
-            is_outdated = not self._is_up_to_date(replica)
+            is_outdated = not self.grouping.is_up_to_date(replica)
             is_outdated = is_outdated or not self.reconfiguring.has_wanted_user_config(replica)
             is_replaced = is_outdated and self.replicas.count("running") > 0
             is_unwanted = is_replaced or self._has_stopped_serving
@@ -388,7 +400,7 @@ class Deployment:
         is_only_surplus = (
             not self.is_retiring
             and self.count_limit is None
-            and self._is_up_to_date(replica)
+            and self.grouping.is_up_to_date(replica)
             and replica.sickness is None
         )
         return (
@@ -398,36 +410,6 @@ class Deployment:
             and self._cluster.now - replica.since < MAX_WAIT_FOR_CALLS_S
             and replica.id in self.traffic.awaited_s()
         )
-
-    def _is_up_to_date(self, replica: Replica) -> bool:
-        """True if the replica can stay. Any other replica is old, and will be replaced."""
-        return (
-            self.revisions.current.can_keep(replica)
-            and self.reconfiguring.can_update_in_place(replica)
-            and not self.replicas.is_on_draining_node(replica)
-        )
-
-    def _group_replicas(self) -> ReplicaGroups:
-        groups = ReplicaGroups()
-        for replica in self.replicas:
-            state = replica.state
-            if state == "missing":
-                continue
-            is_stopping = state in ("leaving", "draining")
-            if not self._is_up_to_date(replica):
-                group = groups.stopping_old if is_stopping else groups.old
-            elif replica.sickness:
-                group = groups.stopping_old if is_stopping else groups.sick
-            elif is_stopping:
-                group = groups.stopping_up_to_date
-            elif state == "running":
-                group = groups.ready
-            elif replica.node_id:
-                group = groups.starting
-            else:
-                group = groups.unplaced
-            group.append(replica)
-        return groups
 
     def _can_stop_serving(self) -> bool:
         """True if a retiring deployment has no calls left that it should wait for."""
@@ -480,9 +462,8 @@ class Deployment:
         if not unplaced:
             return
         unplaced.sort(key=lambda replica: not replica.is_stand_in)
-        free_ranks = self.replicas.free_ranks()
         for replica in unplaced:
-            if not self.replicas.start(replica, free_ranks):
+            if not self.replicas.start(replica):
                 self.shortage = self._describe_shortage(self.revisions.of(replica).spec)
                 if not had_shortage:
                     message = f"{replica.id} is waiting for a node: {self.shortage}"

@@ -5,46 +5,11 @@ surge), and stops an old one only when a new one is ready. Stop-first stops old 
 room, down to a floor. This module chooses between them.
 """
 
-from dataclasses import dataclass, field
-
 from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import DeploymentRecord, Replica
+from miniserve.controller.rollout.grouping import ReplicaGroups
 from miniserve.controller.rollout.replicas import ReplicaSet
 from miniserve.policy import rollout
-
-
-@dataclass
-class ReplicaGroups:
-    """A deployment's replicas, in the groups that `rollout.Census` counts."""
-
-    old: list[Replica] = field(default_factory=list)
-    """Not up to date, and not stopping yet."""
-
-    # The replicas of these four groups are up to date.
-    ready: list[Replica] = field(default_factory=list)
-    sick: list[Replica] = field(default_factory=list)
-    starting: list[Replica] = field(default_factory=list)
-    unplaced: list[Replica] = field(default_factory=list)
-
-    stopping_old: list[Replica] = field(default_factory=list)
-    """These include the sick ones, which must not be resumed either."""
-    stopping_up_to_date: list[Replica] = field(default_factory=list)
-
-    @property
-    def census(self) -> rollout.Census:
-        return rollout.Census(
-            old=len(self.old),
-            ready=len(self.ready),
-            starting=len(self.starting),
-            unplaced=len(self.unplaced),
-            stopping=len(self.stopping_old) + len(self.stopping_up_to_date),
-            sick=len(self.sick),
-        )
-
-    @property
-    def serving(self) -> list[Replica]:
-        """The up-to-date replicas that answer calls."""
-        return self.ready + [replica for replica in self.sick if not replica.is_out_of_service]
 
 
 class Pacer:
@@ -85,18 +50,18 @@ class Pacer:
             return moves
         step = self.step_size(count)
         surge = rollout.surge_size(count, step, self._record.spec.config.max_surge_percent)
-        if shortage and self._do_replicas_block_the_surge(groups.sick, groups.census):
+        if shortage and self._do_replicas_block_the_surge(groups.sick, groups.count()):
             surge = 0
         out_of_service = sum(replica.is_out_of_service for replica in groups.sick)
         # The other stopping replicas may be resumed as successors, so they must not delay those.
-        census = groups.census._replace(stopping=len(groups.stopping_old))
+        census = groups.count()._replace(stopping=len(groups.stopping_old))
         return rollout.replace_sick(
             count, census, moves, out_of_service=out_of_service, surge=surge, step=step
         )
 
     def _plan_versions(self, count: int, groups: ReplicaGroups, shortage: str) -> rollout.Moves:
         record = self._record
-        census = groups.census
+        census = groups.count()
         max_surge_percent = record.spec.config.max_surge_percent
         if not groups.old:
             if not groups.stopping_old:

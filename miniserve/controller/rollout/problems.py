@@ -126,7 +126,7 @@ class Problems:
         messages: dict[tuple[ProblemKind, str], str] = {}
         for ejected in ejections:
             messages["ejected", ejected.replica_id] = f"{ejected.message}."
-        for replica in self._replicas:
+        for replica in self._replicas.unsteady.values():
             if replica.sickness is not None:
                 key = (_KIND_BY_SICKNESS[replica.sickness.cause], replica.id)
                 messages.setdefault(key, f"{replica.id}: {replica.sickness.reason}")

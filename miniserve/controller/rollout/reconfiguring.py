@@ -34,14 +34,13 @@ class Reconfiguring:
     def has_wanted_user_config(self, replica: Replica) -> bool:
         return user_config_hash(replica.config_id) == user_config_hash(self._config_id)
 
+    def is_behind(self, replica: Replica) -> bool:
+        return replica.config_id != self._config_id or replica.id in self._replicas.pending_configs
+
     def advance(self, ready: list[Replica], step: int) -> None:
         """Send the config to those replicas whose turn has come."""
         pending = self._replicas.pending_configs
-        behind = [
-            replica
-            for replica in ready
-            if replica.config_id != self._config_id or replica.id in pending
-        ]
+        behind = [replica for replica in ready if self.is_behind(replica)]
         self.behind = len(behind)
         if self.error:
             return

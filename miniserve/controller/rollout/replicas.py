@@ -12,10 +12,11 @@ from miniserve.controller import templates
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import DeploymentRecord, Replica, ReplicaState
 from miniserve.controller.rollout.lifecycle import GONE, ReplicaEvent, next_state
+from miniserve.controller.rollout.ranking import Ranking
 from miniserve.controller.rollout.revision import Revision, Revisions
 from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.controller.traffic import Traffic
-from miniserve.policy import placement, ranks
+from miniserve.policy import placement
 from miniserve.policy.stop_order import Candidate, stop_order
 from miniserve.spec import HEAD_NODE, DeploymentSpec, ReplicaConfig, full_name
 from miniserve.wire import messages
@@ -54,6 +55,10 @@ class ReplicaSet:
         """How many replicas this controller has started."""
         self.pending_configs: dict[str, PendingConfig] = {}
         """By the id of the replica."""
+        self.steady: dict[str, Replica] = {}
+        self.unsteady: dict[str, Replica] = {}
+        """Each replica is in one of these two, by its id. See `grouping.py`."""
+        self._ranking = Ranking(record)
         self._cluster = cluster
         self._record = record
         self._revisions = revisions
@@ -135,6 +140,21 @@ class ReplicaSet:
         ]
         return [replicas[index] for index in stop_order(candidates)[:count]]
 
+    # Steadiness
+
+    def recheck(self, replica: Replica) -> None:
+        """Have the next pass look at a replica, because something about it may have changed."""
+        self.steady.pop(replica.id, None)
+        self.unsteady[replica.id] = replica
+        self._route.on_replica_changed(replica)
+
+    def recheck_all(self) -> None:
+        self.steady.clear()
+        self.unsteady = {replica.id: replica for replica in self}
+
+    def mark_steady(self, replica: Replica) -> None:
+        self.steady[replica.id] = self.unsteady.pop(replica.id)
+
     # Actions, in the order of a replica's life
 
     def create(self, revision: Revision, *, is_stand_in: bool = False) -> None:
@@ -159,44 +179,32 @@ class ReplicaSet:
         self._cluster.is_dirty = True
         if replica.node_id:
             self._reserve(replica)
-        if replica.state == "running":
-            self._add_endpoint(replica)
+        self._follow_state(replica)
 
     def take_over(self, canary: "ReplicaSet") -> None:
         """Make a canary's replicas this deployment's own. Their processes do not notice."""
         for replica in self:
             replica.can_resume = False  # It has the version or the user_config that is replaced.
         for replica in list(canary):
-            canary._revisions.of(replica).remove(replica)
+            canary._forget(replica)
             replica.is_canary = False
             self._revisions.add_replica(replica)
             if replica.node_id:
                 self._cluster.store.put(replica)
-            if replica.state == "running":
-                self._add_endpoint(replica)
+            self._follow_state(replica)
         self.reserved_cpus += canary.reserved_cpus
         self.starts += canary.starts
         self.pending_configs.update(canary.pending_configs)
-        self._route.on_replicas_changed()
-
-    def free_ranks(self) -> ranks.Allocator:
-        holders = [one for one in self if one.node_id and one.state not in ("leaving", "draining")]
-        return ranks.Allocator(map(_numbers_of, holders))
 
     def settle_ranks(self) -> None:
         """Close the gaps between the ranks, and tell each replica whose numbers have changed."""
-        running = self.in_state("running")
-        new_numbers = ranks.close_gaps([_numbers_of(replica) for replica in running])
-        for replica, numbers in zip(running, new_numbers, strict=True):
-            if numbers != _numbers_of(replica) or replica.rank.world_size != self._record.target:
-                replica.rank = self._as_rank(numbers)
-                self._cluster.store.put(replica)
-                self._send(replica, messages.SetRank(replica_id=replica.id, rank=replica.rank))
+        if self._ranking.is_settled(self.count("running")):
+            return
+        for replica in self._ranking.settle(self.in_state("running")):
+            self._cluster.store.put(replica)
+            self._send(replica, messages.SetRank(replica_id=replica.id, rank=replica.rank))
 
-    def _as_rank(self, numbers: ranks.Numbers) -> messages.Rank:
-        return messages.Rank(**numbers._asdict(), world_size=max(1, self._record.target))
-
-    def start(self, replica: Replica, free_ranks: ranks.Allocator) -> bool:
+    def start(self, replica: Replica) -> bool:
         """Place an unplaced replica, and tell the worker to start it. False if it fits nowhere."""
         cluster = self._cluster
         spec = self._revisions.of(replica).spec
@@ -213,7 +221,7 @@ class ReplicaSet:
         capacity, gpus = fit
         config = replica_config(spec)
         replica.node_id = capacity.node_id
-        replica.rank = self._as_rank(free_ranks.take(capacity.node_id))
+        replica.rank = self._ranking.next_rank(capacity.node_id)
         replica.gpus = gpus
         replica.demand = demand
         replica.started_at = cluster.now
@@ -254,6 +262,7 @@ class ReplicaSet:
         """Mark a replica for replacement, whatever its version."""
         if not replica.is_condemned:
             replica.is_condemned = True
+            self.recheck(replica)
             self._cluster.store.put(replica)
 
     def stop(self, replica: Replica, timeout_s: float) -> None:
@@ -294,7 +303,7 @@ class ReplicaSet:
 
     def keep_substitutes(self) -> None:
         """Make the substitutes ordinary replicas. Call this once none can be surplus any more."""
-        for replica in self:
+        for replica in self.unsteady.values():
             if replica.is_substitute:
                 replica.is_substitute = False
                 self._cluster.store.put(replica)
@@ -311,18 +320,28 @@ class ReplicaSet:
         if state == GONE:
             self._remove(replica)
             return
-        if {"running", "missing"} & {replica.state, state}:
-            self._route.on_replicas_changed()
         self._revisions.of(replica).set_state(replica, state)
         replica.since = self._cluster.now
         self._cluster.store.put(replica)
-        if state == "running":
-            self._add_endpoint(replica)
+        self._follow_state(replica)
+
+    def _follow_state(self, replica: Replica) -> None:
+        if replica.state == "running":
+            host = self._cluster.nodes[replica.node_id].record.host
+            self._revisions.of(replica).add_endpoint(replica, host)
+        self._ranking.follow(replica)
+        self.recheck(replica)
+
+    def _forget(self, replica: Replica) -> None:
+        self._revisions.of(replica).remove(replica)
+        self._ranking.release(replica)
+        self.steady.pop(replica.id, None)
+        self.unsteady.pop(replica.id, None)
 
     def _remove(self, replica: Replica) -> None:
-        self._revisions.of(replica).remove(replica)
+        self._forget(replica)
         self.pending_configs.pop(replica.id, None)
-        self._route.on_replicas_changed()
+        self._route.on_replica_changed(replica)
         if replica.node_id:
             self._cluster.nodes[replica.node_id].remove(replica)
             self.reserved_cpus -= replica.demand.get("CPU", 0)
@@ -332,14 +351,5 @@ class ReplicaSet:
         self._cluster.nodes[replica.node_id].add(replica)
         self.reserved_cpus += replica.demand.get("CPU", 0)
 
-    def _add_endpoint(self, replica: Replica) -> None:
-        host = self._cluster.nodes[replica.node_id].record.host
-        self._revisions.of(replica).add_endpoint(replica, host)
-
     def _send(self, replica: Replica, command: Message) -> None:
         self._cluster.send(self._cluster.nodes[replica.node_id].channel, command)
-
-
-def _numbers_of(replica: Replica) -> ranks.Numbers:
-    rank = replica.rank
-    return ranks.Numbers(replica.node_id, rank.rank, rank.node_rank, rank.local_rank)

@@ -1,15 +1,45 @@
 """Publishing one deployment's route, and knowing when the routers have acted on it."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from operator import attrgetter
 
 from miniserve.controller.cluster import Cluster
 from miniserve.controller.records import Replica, ReplicaState
 from miniserve.controller.rollout.revision import Revisions, endpoint_of
-from miniserve.wire.messages import Endpoint, Route
+from miniserve.wire.messages import Endpoint, EndpointEdit, Route
 
 # A replica in one of these states gets no new calls, but it may still be answering earlier ones.
 _STOPPING_STATES: tuple[ReplicaState, ...] = ("leaving", "draining", "resuming")
+
+
+class _EndpointList:
+    """The endpoints of the replicas that are in service, oldest first."""
+
+    def __init__(self) -> None:
+        self.endpoints: list[Endpoint] = []
+        self._sort_keys: list[tuple[int, str]] = []
+        self._sort_key_by_id: dict[str, tuple[int, str]] = {}
+
+    def set(self, replica: Replica, endpoint: Endpoint | None) -> list[EndpointEdit]:
+        """List the replica with this endpoint, or not at all. Returns the edits that this took."""
+        edits: list[EndpointEdit] = []
+        if replica.id in self._sort_key_by_id:
+            position = bisect_left(self._sort_keys, self._sort_key_by_id[replica.id])
+            if self.endpoints[position] == endpoint:
+                return edits
+            del self.endpoints[position]
+            del self._sort_keys[position]
+            del self._sort_key_by_id[replica.id]
+            edits.append((position, None))
+        if endpoint is not None:
+            sort_key = (replica.ready_order, replica.id)
+            position = bisect_left(self._sort_keys, sort_key)
+            self.endpoints.insert(position, endpoint)
+            self._sort_keys.insert(position, sort_key)
+            self._sort_key_by_id[replica.id] = sort_key
+            edits.append((position, endpoint))
+        return edits
 
 
 class RoutePublisher:
@@ -19,7 +49,12 @@ class RoutePublisher:
         self._cluster = cluster
         self._revisions = revisions
         self._limits: Route | None = None
-        self._have_replicas_changed = True
+        self._changed: dict[str, Replica] = {}
+        """The replicas whose place in the route may have changed since it was published."""
+        self._in_service = _EndpointList()
+        self._out_of_service: dict[str, Replica] = {}
+        """The running replicas that are too sick to serve."""
+        self._route: Route | None = None
         self._published_seq = 0
 
     @property
@@ -38,47 +73,68 @@ class RoutePublisher:
             return False
         return replica.dropped_in_seq is not None and self._is_acked(replica.dropped_in_seq)
 
-    def on_replicas_changed(self) -> None:
-        self._have_replicas_changed = True
+    def on_replica_changed(self, replica: Replica) -> None:
+        self._changed[replica.id] = replica
 
     def publish(self, limits: Route) -> None:
         """Send the route if it has changed. `limits` is the route without its replicas."""
-        if not self._have_replicas_changed and limits == self._limits:
+        if not self._changed and limits == self._limits:
             return
-        self._have_replicas_changed = False
         self._limits = limits
+        was_in_service = bool(self._in_service.endpoints)
+        edits = self._follow_changes()
         stopping = self._replicas_in(_STOPPING_STATES)
-        missing = self._replicas_in(["missing"])
-        routed, passed_over = self._split_running_replicas()
-        if not routed:  # Perhaps only their worker is paused. The routers find that out.
-            routed = [replica for replica in missing if replica.was_running]
-        passed_over += [replica for replica in missing if replica not in routed]
-        route = limits.model_copy(
-            update={
-                "replicas": [self._endpoint(replica) for replica in routed],
-                "draining": [replica.id for replica in stopping + passed_over],
-                "missing": [replica.id for replica in missing],
-            }
-        )
-        self._published_seq = self._cluster.routers.publish(route, self._cluster.now)
-        self._cluster.is_dirty = True
+        route = self._build(limits, stopping)
+        # Edits lead from one list of replicas in service to the next. A last resort goes whole.
+        can_edit = was_in_service and bool(self._in_service.endpoints)
+        if edits or route != self._route:
+            self._route = route
+            routers = self._cluster.routers
+            now = self._cluster.now
+            self._published_seq = routers.publish(route, now, edits if can_edit else None)
+            self._cluster.is_dirty = True
         for replica in stopping:
             if replica.dropped_in_seq is None:
                 replica.dropped_in_seq = self._published_seq
+                self._cluster.is_dirty = True
 
-    def _split_running_replicas(self) -> tuple[list[Replica], list[Replica]]:
-        """The running replicas that get new calls, oldest first, and those that get none."""
-        running = self._replicas_in(["running"])
-        running.sort(key=attrgetter("ready_order"))
-        in_service = [replica for replica in running if not replica.is_out_of_service]
-        if not in_service:
-            return running, []
-        return in_service, [replica for replica in running if replica.is_out_of_service]
+    def _follow_changes(self) -> list[EndpointEdit]:
+        edits = []
+        for replica in self._changed.values():
+            revision = self._revisions.get(replica.version)
+            endpoint = None
+            if revision is not None:
+                endpoint = revision.endpoints.get(replica.id)
+            if endpoint is not None and replica.is_out_of_service:
+                self._out_of_service[replica.id] = replica
+                endpoint = None
+            else:
+                self._out_of_service.pop(replica.id, None)
+            edits += self._in_service.set(replica, endpoint)
+        self._changed.clear()
+        return edits
+
+    def _build(self, limits: Route, stopping: list[Replica]) -> Route:
+        missing = self._replicas_in(["missing"])
+        out_of_service = sorted(self._out_of_service.values(), key=attrgetter("ready_order"))
+        endpoints = self._in_service.endpoints.copy()
+        last_resort = []
+        if not endpoints:
+            # Perhaps only the worker of a missing replica is paused. The routers find that out.
+            last_resort = out_of_service or [replica for replica in missing if replica.was_running]
+            endpoints = [self._endpoint(replica) for replica in last_resort]
+        routed_ids = {replica.id for replica in last_resort}
+        others = stopping + out_of_service + missing
+        return limits.model_copy(
+            update={
+                "replicas": endpoints,
+                "draining": [replica.id for replica in others if replica.id not in routed_ids],
+                "missing": [replica.id for replica in missing],
+            }
+        )
 
     def _endpoint(self, replica: Replica) -> Endpoint:
-        if replica.state == "missing":
-            return endpoint_of(replica, self._cluster.nodes[replica.node_id].record.host)
-        return self._revisions.of(replica).endpoints[replica.id]
+        return endpoint_of(replica, self._cluster.nodes[replica.node_id].record.host)
 
     def _replicas_in(self, states: Iterable[ReplicaState]) -> list[Replica]:
         replicas: list[Replica] = []

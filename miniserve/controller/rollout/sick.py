@@ -9,23 +9,15 @@ no room for both.
 from miniserve.controller.cluster import Cluster, RecordEvent
 from miniserve.controller.records import Replica, Sickness, SicknessCause
 from miniserve.controller.rollout.replicas import ReplicaSet
-from miniserve.controller.rollout.route import RoutePublisher
 from miniserve.wire.messages import DeploymentLoad, ReplicaReport
 
 
 class SickReplicas:
     """Marks the replicas of one deployment as sick, or as recovered."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        replicas: ReplicaSet,
-        route: RoutePublisher,
-        record_event: RecordEvent,
-    ) -> None:
+    def __init__(self, cluster: Cluster, replicas: ReplicaSet, record_event: RecordEvent) -> None:
         self._cluster = cluster
         self._replicas = replicas
-        self._route = route
         self._record_event = record_event
         self.may_have_blockage = False
         """False if no running replica has one, which spares each load report a search."""
@@ -86,4 +78,4 @@ class SickReplicas:
         replica.sickness = sickness
         self._cluster.store.put(replica)
         self._cluster.is_dirty = True
-        self._route.on_replicas_changed()
+        self._replicas.recheck(replica)
