@@ -197,9 +197,9 @@ class ConnectionFromRouter:
                 if call_id in self._exchanges:
                     self._exchanges[call_id].receive(frame)
             elif kind == WANT:
-                priority = frames.read_want(frame)
+                priority, wanted_slots = frames.read_want(frame)
                 slots.note_priority(priority)
-                slots.allocator.on_want(self.side, priority)
+                slots.allocator.on_want(self.side, priority, wanted_slots)
             elif kind == DECLINE:
                 slots.allocator.on_decline(self.side)
             else:

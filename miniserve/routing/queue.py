@@ -286,12 +286,15 @@ class DeploymentQueue:
             reason = f"Replica {replica.replica_id} cannot be reached from this node: {error!r}"
             self.fail_queued(DeploymentUnavailableError(reason))
 
-    def count_queued_for(self, replica: ConnectionToReplica) -> int:
-        """How many queued calls could use an offer from the replica."""
+    def count_queued(self) -> int:
+        return self._line.count
+
+    def room_at(self, replica: ConnectionToReplica) -> int:
+        """How many more calls this router could give to the replica, if that offered the slots."""
         is_in_routing = replica.bit != 0 and not replica.is_ejected
-        if is_in_routing and replica.in_flight < self.pool.limit:
-            return self._line.count
-        return 0
+        if not is_in_routing:
+            return 0
+        return max(0, self.pool.limit - replica.in_flight)
 
     def highest_queued_priority(self) -> int:
         return self._line.highest_priority()

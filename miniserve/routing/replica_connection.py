@@ -62,7 +62,9 @@ class ConnectionOwner(Protocol):
 
     def on_long_unreachable(self, replica: "ConnectionToReplica", error: Exception) -> None: ...
 
-    def count_queued_for(self, replica: "ConnectionToReplica") -> int: ...
+    def count_queued(self) -> int: ...
+
+    def room_at(self, replica: "ConnectionToReplica") -> int: ...
 
     def highest_queued_priority(self) -> int: ...
 
@@ -142,7 +144,7 @@ class ConnectionToReplica(Member):
 
     def _want(self, priority: int) -> None:
         self._wanted_priority = priority
-        self.link.send(frames.make_want(priority))
+        self.link.send(frames.make_want(priority, self._queue.count_queued()))
 
     def _apply(self, event: RouterEvent) -> None:
         self._side.apply(event)
@@ -302,16 +304,21 @@ class ConnectionToReplica(Member):
         self._queue.requeue(call, self)
         self.raise_priority(self._queue.highest_queued_priority())
 
-    def _on_offer(self, is_uncontended: bool, priority: int) -> None:
+    def _on_offer(self, is_uncontended: bool, priority: int, offered_slots: int) -> None:
         queue = self._queue
         # Earlier frames of this read may have freed slots or requeued calls. Those go first.
         queue.dispatch()
+        room = queue.room_at(self)
+        queued = queue.count_queued() if room else 0
+        slots = min(offered_slots, room, queued)
         is_outranked = queue.highest_queued_priority() < priority
-        answer = self._side.answer_offer(queue.count_queued_for(self), is_uncontended, is_outranked)
+        answer = self._side.answer_offer(queued, is_uncontended, is_outranked, slots)
         self._update_pool()
-        if answer in (RouterEvent.USE_OFFER, RouterEvent.USE_OFFER_AND_WANT):
+        if answer not in (RouterEvent.USE_OFFER, RouterEvent.USE_OFFER_AND_WANT):
+            slots = 0
+        for _ in range(slots):
             queue.send_next_call(self)
-        else:
+        if slots < offered_slots:
             self.link.send(frames.make_decline())
         if self._side.state is RouterState.WAITING:
             self._want(queue.highest_queued_priority())

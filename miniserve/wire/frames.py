@@ -50,8 +50,8 @@ WHOLE = 11  # From the replica: a complete response, although the handler has no
 
 # Frames with NO_CALL.
 WANT = 12  # The router asks for another offer.
-OFFER = 13  # The replica has reserved a slot for this router.
-DECLINE = 14  # The router returns the reserved slot.
+OFFER = 13  # The replica has reserved slots for this router.
+DECLINE = 14  # The router returns the reserved slots that it has not used.
 MODELS = 15  # The replica lists the multiplexed models that it has loaded.
 BYE = 16  # The replica is exiting. Any call that it has not answered was never started.
 
@@ -358,30 +358,37 @@ def read_whole(frame: Frame) -> tuple[int, Headers, bytes]:
 # Frames about the replica as a whole.
 
 
-def make_want(priority: int) -> Frame:
-    return WANT, NO_CALL, priority
+def make_want(priority: int, slots: int) -> Frame:
+    return WANT, NO_CALL, priority, slots
 
 
-def read_want(frame: Frame) -> int:
-    """The highest priority that waits in the router. An older router sends none."""
-    if len(frame) > 2:
-        return _nearest_priority(frame[2])
-    return NORMAL
+def read_want(frame: Frame) -> tuple[int, int]:
+    """The highest priority that waits in the router, and how many slots it could use at once.
 
-
-def make_offer(is_uncontended: bool, priority: int = NORMAL) -> Frame:
-    return OFFER, NO_CALL, is_uncontended, priority
-
-
-def read_offer(frame: Frame) -> tuple[bool, int]:
-    """Whether the replica is uncontended, and the priority that the slot is meant for.
-
-    Uncontended means that no other router is waiting and the replica has a further free slot. An
-    older replica names no priority, so any call may use its offer.
+    An older router names neither, or only the priority.
     """
     if len(frame) > 3:
-        return frame[2], frame[3]
-    return frame[2], LOW
+        return _nearest_priority(frame[2]), max(1, int(frame[3]))
+    if len(frame) > 2:
+        return _nearest_priority(frame[2]), 1
+    return NORMAL, 1
+
+
+def make_offer(is_uncontended: bool, priority: int = NORMAL, slots: int = 1) -> Frame:
+    return OFFER, NO_CALL, is_uncontended, priority, slots
+
+
+def read_offer(frame: Frame) -> tuple[bool, int, int]:
+    """Whether the replica is uncontended, the priority that the slots are for, and their number.
+
+    Uncontended means that no other router is waiting and the replica has a further free slot. An
+    older replica offers one slot. If it names no priority, any call may use that slot.
+    """
+    if len(frame) > 4:
+        return frame[2], frame[3], frame[4]
+    if len(frame) > 3:
+        return frame[2], frame[3], 1
+    return frame[2], LOW, 1
 
 
 def make_decline() -> Frame:

@@ -17,9 +17,9 @@ The frames
     start        router to replica   HTTP, WEBSOCKET or METHOD. Takes a slot if one is free.
     END, FAILED  replica to router   The handler has ended, and its slot is free.
     REFUSED      replica to router   No slot was free. The router has joined the replica's line.
-    OFFER        replica to router   A slot is reserved for this router, which has left the line.
+    OFFER        replica to router   Slots are reserved for this router, which has left the line.
     WANT         router to replica   The router has used an offer, and joins the line again.
-    DECLINE      router to replica   The router has no use for the reserved slot.
+    DECLINE      router to replica   The router has no use for the slots that are still reserved.
     BYE          replica to router   The replica is exiting, and will begin no more calls.
 
 A call that finds a free slot uses only the first two rows, and changes no state in the tables
@@ -48,6 +48,16 @@ router sends without asking. A WAITING router sends no call until it gets an OFF
 A uses the offer for its only queued call, so it sends no WANT and returns to OPEN. A router also
 does so when the offer says that the replica is uncontended, which means that the line is empty and
 a further slot is free.
+
+Offers of several slots
+-----------------------
+With quick handlers, a round trip for each slot would take longer than the calls. So WANT says how
+many calls the router has queued, and the slots that become free in one iteration of the event loop
+go into one OFFER, up to that number. The router answers with a start frame for each slot, or with
+fewer and then DECLINE. Slow calls seldom end together, so their slots are still offered one by one.
+
+A router that names no number is offered one slot at a time. So is every router once the replica has
+met a priority, because each slot is then a decision of its own.
 
 Priorities
 ----------
@@ -195,19 +205,20 @@ class RouterSide:
         self.state = _next_state(ROUTER_TRANSITIONS, self.state, event)
 
     def answer_offer(
-        self, queued: int, is_uncontended: bool, is_outranked: bool = False
+        self, queued: int, is_uncontended: bool, is_outranked: bool = False, slots: int = 1
     ) -> RouterEvent:
         """Receive an offer and choose the answer, which the caller must then send.
 
         `queued` is the number of waiting calls that could go to this replica. `is_outranked` means
-        that the offer is for a higher priority than any of them has.
+        that the offer is for a higher priority than any of them has. `slots` is how many of them
+        the router can send with this offer.
         """
         self.apply(RouterEvent.RECEIVE_OFFER)
         if queued == 0:
             answer = RouterEvent.DECLINE_OFFER
         elif is_outranked:
             answer = RouterEvent.DECLINE_OFFER_AND_WANT
-        elif queued == 1 or is_uncontended:
+        elif queued <= slots or is_uncontended:
             answer = RouterEvent.USE_OFFER
         else:
             answer = RouterEvent.USE_OFFER_AND_WANT
@@ -221,7 +232,7 @@ class RouterSide:
 class LineState(Enum):
     IDLE = auto()  # The router waits for nothing. It may have calls running.
     IN_LINE = auto()
-    RESERVED = auto()  # One slot is held for the router.
+    RESERVED = auto()  # Slots are held for the router.
     RESERVED_AND_IN_LINE = auto()
     CLOSED = auto()  # The link is lost, or the replica has sent BYE.
 
@@ -230,7 +241,7 @@ class LineEvent(Enum):
     SEND_REFUSED = auto()
     RECEIVE_WANT = auto()
     SEND_OFFER = auto()
-    USE_RESERVATION = auto()  # A start frame arrived while a slot was reserved.
+    USE_RESERVATION = auto()  # A start frame has taken the last reserved slot, or was refused.
     RECEIVE_DECLINE = auto()
     EXPIRE_OFFER = auto()
     CLOSE = auto()
@@ -283,7 +294,7 @@ class Precedence(Protocol):
     """What an allocator needs of the rules for priorities, which this layer cannot import."""
 
     def may_take_slot(self, priority: int, reserved: Sequence[int], limit: int) -> bool:
-        """Whether a free slot may go to this priority. `reserved` has that of each reservation."""
+        """Whether a free slot may go to this priority. `reserved` has that of each such slot."""
 
     def choose(self, waiting: Collection[int]) -> int:
         """Which of the waiting priorities gets a free slot."""
@@ -299,6 +310,9 @@ class ReplicaSide:
         """The priority with which the router is in line."""
         self.reserved_priority = NORMAL
         """The priority of its last offer."""
+        self.wanted_slots = 1
+        """The number in its last WANT."""
+        self.reserved_slots = 0
 
 
 class SlotAllocator:
@@ -317,27 +331,45 @@ class SlotAllocator:
         """An ordered set. The router that has waited longest is first."""
         self._reservations: dict[ReplicaSide, Timer] = {}
         """Each router that holds a reservation, with the timer that ends it."""
+        self._reserved_slots = 0
+        """The sum over those routers."""
+        self._is_offer_due = False
+        """Slots have become free in this iteration of the loop, and are yet to be offered."""
 
     def on_start(self, router: ReplicaSide, call_id: int, priority: int = NORMAL) -> bool:
         """Take a slot for the call and return True, or send REFUSED and return False."""
-        is_reserved = router in self._reservations
+        if self._is_offer_due:
+            self.offer_free_slots()  # The routers in line come first.
+        is_reserved = router.reserved_slots > 0
         if is_reserved:
-            self._apply(router, LineEvent.USE_RESERVATION)
+            self._reserve(router, router.reserved_slots - 1)
+            if not router.reserved_slots:
+                self._apply(router, LineEvent.USE_RESERVATION)
         # Even a call with a reservation is refused if the limit has been lowered since the offer.
-        is_slot_free = self.running + len(self._reservations) < self.limit
+        is_slot_free = self.running + self._reserved_slots < self.limit
         if is_slot_free and (self.precedence is None or is_reserved or self._may_take(priority)):
             self.running += 1
             return True
+        if router.reserved_slots:
+            self._apply(router, LineEvent.USE_RESERVATION)
         self._join_line(router, LineEvent.SEND_REFUSED, priority)
         router.send(frames.make_refused(call_id))
+        if is_reserved:
+            self.offer_free_slots()
         return False
 
     def on_call_ended(self) -> None:
         self.running -= 1
-        if self._line:
+        if not self._line:
+            return
+        if not self.running or self.precedence is not None:
             self.offer_free_slots()
+        elif not self._is_offer_due:
+            self._is_offer_due = True
+            self._call_later(0, self.offer_free_slots)
 
-    def on_want(self, router: ReplicaSide, priority: int) -> None:
+    def on_want(self, router: ReplicaSide, priority: int, slots: int = 1) -> None:
+        router.wanted_slots = slots
         self._join_line(router, LineEvent.RECEIVE_WANT, priority)
         self.offer_free_slots()
 
@@ -364,17 +396,30 @@ class SlotAllocator:
         self.offer_free_slots()
 
     def offer_free_slots(self) -> None:
+        self._is_offer_due = False
         while self._line:
-            free = self.limit - self.running - len(self._reservations)
+            free = self.limit - self.running - self._reserved_slots
             if free <= 0:
                 return
             router = self._choose_router()
             if router is None:
                 return
-            router.reserved_priority = router.priority
-            self._apply(router, LineEvent.SEND_OFFER)
-            is_uncontended = not self._line and free > 1
-            router.send(frames.make_offer(is_uncontended, router.priority))
+            self._offer(router, free)
+
+    def _offer(self, router: ReplicaSide, free: int) -> None:
+        """A router that holds a reservation already gets a new one in its place."""
+        slots = 1
+        if self.precedence is None:
+            slots = min(router.wanted_slots, router.reserved_slots + free)
+        router.reserved_priority = router.priority
+        self._reserve(router, slots)
+        self._apply(router, LineEvent.SEND_OFFER)
+        is_uncontended = not self._line and free > slots
+        router.send(frames.make_offer(is_uncontended, router.priority, slots))
+
+    def _reserve(self, router: ReplicaSide, slots: int) -> None:
+        self._reserved_slots += slots - router.reserved_slots
+        router.reserved_slots = slots
 
     def _choose_router(self) -> ReplicaSide | None:
         if self.precedence is None:
@@ -388,7 +433,9 @@ class SlotAllocator:
 
     def _may_take(self, priority: int) -> bool:
         assert self.precedence is not None
-        reserved = [router.reserved_priority for router in self._reservations]
+        reserved = []
+        for router in self._reservations:
+            reserved += [router.reserved_priority] * router.reserved_slots
         return self.precedence.may_take_slot(priority, reserved, self.limit)
 
     def _join_line(self, router: ReplicaSide, event: LineEvent, priority: int) -> None:
@@ -411,3 +458,4 @@ class SlotAllocator:
             self._reservations[router] = timer
         elif not is_reserved and router in self._reservations:
             self._reservations.pop(router).cancel()
+            self._reserve(router, 0)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from miniserve.config.priority import NORMAL
 from miniserve.exceptions import ReplicaDiedError
 from miniserve.replica import slots as slots_module
 from miniserve.routing import payloads, replica_connection
@@ -104,6 +105,8 @@ class World(contextlib.ExitStack):
             self.callback(queue.close)
 
     def call_later(self, delay_s, callback):
+        if delay_s == 0:
+            return asyncio.get_running_loop().call_soon(callback)
         return OfferTimer(self.timers, callback)
 
     async def connect(self, address, credentials, on_frames, on_close):
@@ -136,6 +139,9 @@ class World(contextlib.ExitStack):
             rng.choice(busy).deliver(rng.choice([1, 1, 1, 3]))
         elif action == "end" and self.running:
             rng.choice(self.running).set()
+        elif action == "end all":
+            for may_end in self.running:
+                may_end.set()
         elif action == "expire" and self.timers:
             self.timers.pop(0).callback()
         elif action == "cancel" and self.calls:
@@ -171,6 +177,7 @@ class World(contextlib.ExitStack):
 
 
 WEIGHTS = {"deliver": 30, "submit": 8, "end": 8, "expire": 1, "cancel": 1, "limit": 1, "cut": 0.3}
+WEIGHTS["end all"] = 3
 ENDINGS = ["finish", "replace the replica", "cancel everything"]
 
 
@@ -248,6 +255,71 @@ def test_freed_slots_are_offered_in_the_order_in_which_routers_were_first_refuse
         allocator.on_decline(sides[name])
     assert admitted == [True, False, False, False, False]
     assert [name for name, frame in sent if frame[frames.KIND] == frames.OFFER] == ["b", "c", "a"]
+
+
+class FullReplica:
+    """An allocator whose four slots hold calls of router a. Its timers fire when told."""
+
+    def __init__(self):
+        self.timers = []
+        self.offers = []
+        self.allocator = slot_protocol.SlotAllocator(
+            4, lambda _, callback: OfferTimer(self.timers, callback)
+        )
+        self.a, self.b = self.side("a"), self.side("b")
+        assert self.start(self.a, 4) == 4
+
+    def side(self, name):
+        def send(frame):
+            if frame[frames.KIND] == frames.OFFER:
+                self.offers.append((name, frames.read_offer(frame)[-1]))
+
+        return slot_protocol.ReplicaSide(send)
+
+    def start(self, side, count):
+        return sum(self.allocator.on_start(side, 1) for _ in range(count))
+
+    def end(self, count):
+        for _ in range(count):
+            self.allocator.on_call_ended()
+
+
+def test_slots_that_become_free_together_go_into_one_offer():
+    full = FullReplica()
+    full.allocator.on_want(full.b, NORMAL, 10)
+    full.end(3)
+    assert full.offers == []
+    full.timers.pop().callback()
+    assert full.offers == [("b", 3)]
+    assert full.start(full.a, 1) == 0
+    assert full.start(full.b, 4) == 3
+
+
+def test_a_call_does_not_take_a_slot_that_is_about_to_be_offered():
+    full = FullReplica()
+    full.allocator.on_want(full.b, NORMAL, 10)
+    full.end(2)
+    assert full.start(full.a, 1) == 0
+    assert full.offers == [("b", 2)]
+
+
+def test_the_unused_slots_of_an_offer_go_to_the_next_router():
+    full = FullReplica()
+    full.allocator.on_want(full.b, NORMAL, 10)
+    full.allocator.on_want(full.a, NORMAL, 10)
+    full.end(4)
+    assert full.start(full.b, 1) == 1
+    full.allocator.on_decline(full.b)
+    assert full.offers == [("b", 4), ("a", 3)]
+
+
+@pytest.mark.parametrize("want", [(frames.WANT, 0), (frames.WANT, 0, NORMAL)], ids=str)
+def test_an_older_router_is_offered_one_slot_at_a_time(want):
+    full = FullReplica()
+    full.allocator.on_want(full.b, *frames.read_want(want))
+    full.end(4)
+    assert full.offers == [("b", 1)]
+    assert full.start(full.a, 4) == 3
 
 
 async def test_a_slot_that_was_offered_to_a_silent_router_goes_to_the_next():
