@@ -18,6 +18,13 @@ from miniserve.exceptions import ConfigError
 
 __all__ = ["batch"]
 
+
+class _Default(float):
+    """A default that can be told by its identity from an equal number that the user gives."""
+
+
+_DEFAULT_WAIT_S = _Default(0.01)
+
 T = TypeVar("T")
 R = TypeVar("R")
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -77,7 +84,7 @@ def batch(function: _Method[T, _Chunks[R]], /) -> _Stream[T, R]: ...
 def batch(
     *,
     max_batch_size: int = 10,
-    batch_wait_timeout_s: float = 0.01,
+    batch_wait_timeout_s: float = _DEFAULT_WAIT_S,
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], float] | None = None,
 ) -> _Decorator: ...
@@ -86,7 +93,7 @@ def batch(
     /,
     *,
     max_batch_size: int = 10,
-    batch_wait_timeout_s: float = 0.01,
+    batch_wait_timeout_s: float = _DEFAULT_WAIT_S,
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], float] | None = None,
 ) -> Any:
@@ -104,7 +111,8 @@ def batch(
     that it gives as an entry goes to that caller alone.
 
     A batch starts when it holds `max_batch_size` calls, or when its oldest call has waited for
-    `batch_wait_timeout_s`. At most `max_concurrent_batches` run at once. A batch is cancelled when
+    `batch_wait_timeout_s`. If that is not set, the wait is 10 ms, and it is skipped while calls
+    arrive one at a time. At most `max_concurrent_batches` run at once. A batch is cancelled when
     all of its callers are. `batch_size_fn` replaces `len` as the size of a batch: it is given the
     list of first arguments, and can count tokens, for example.
 
@@ -112,7 +120,7 @@ def batch(
     """
     max_size = _validate_count("max_batch_size", max_batch_size)
     at_once = _validate_count("max_concurrent_batches", max_concurrent_batches)
-    wait_s = _validate_wait(batch_wait_timeout_s)
+    wait_s = float(_validate_wait(batch_wait_timeout_s))
     if batch_size_fn is not None and not callable(batch_size_fn):
         raise TypeError(f"batch_size_fn should be a function of a list, got {batch_size_fn!r}.")
 
@@ -121,7 +129,9 @@ def batch(
             raise TypeError(
                 f"@serve.batch takes keywords, and goes on an `async def`, got {function!r}."
             )
-        return _make_wrapper(Batching(function, max_size, wait_s, at_once, batch_size_fn))
+        batching = Batching(function, max_size, wait_s, at_once, batch_size_fn)
+        batching.is_wait_adaptive = batch_wait_timeout_s is _DEFAULT_WAIT_S
+        return _make_wrapper(batching)
 
     if function is None:
         return decorate
@@ -151,6 +161,7 @@ def _make_wrapper(batching: Batching) -> Any:
 
     def set_batch_wait_timeout_s(seconds: float) -> None:
         batching.wait_s = _validate_wait(seconds)
+        batching.is_wait_adaptive = False
 
     wrapper: Any = stream if inspect.isasyncgenfunction(batching.function) else call
     functools.update_wrapper(wrapper, batching.function)

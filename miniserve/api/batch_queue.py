@@ -35,6 +35,9 @@ _WINDOW = 256
 _MAX_BEHIND = 10_000
 # A generator ends one caller's stream by giving it one of these classes, or an instance of one.
 _STOP_TYPES = (StopIteration, StopAsyncIteration)
+# An adaptive wait is skipped once this many calls in a row have each found no other call. The first
+# call of a burst is one, and a single call before the burst, such as a warm-up, is another.
+_LONE_CALLS_TO_SKIP_WAIT = 3
 _BATCH_SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 _thread_work: dict[asyncio.Task[Any] | None, set[Future[Any]]] = {}
@@ -162,10 +165,14 @@ class Batching:
     size_fn: Callable[[list[Any]], float] | None
     queues: dict[Hashable, "_Queue"] = field(default_factory=dict)
     """A queue for each event loop and each `self` that has work."""
+    is_wait_adaptive: bool = False
+    """True if the user has not set `batch_wait_timeout_s`. Older pickles lack this and the next."""
+    lone_calls: int = 0
+    """How many of the latest calls in a row arrived while no other call was open."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the queues, which belong to this process, and the cached signature."""
-        state: dict[str, Any] = vars(self) | {"queues": {}}
+        """Leave out what belongs to this process: queues, counts and the cached signature."""
+        state: dict[str, Any] = vars(self) | {"queues": {}, "lone_calls": 0}
         state.pop("signature", None)
         return state
 
@@ -201,6 +208,12 @@ class Batching:
         finally:
             queue.withdraw(call, batch)
 
+    def next_wait_s(self) -> float:
+        """How long a new batch waits. At zero, it still gets the calls of this loop iteration."""
+        if self.is_wait_adaptive and self.lone_calls >= _LONE_CALLS_TO_SKIP_WAIT:
+            return 0
+        return self.wait_s
+
     def size_of(self, calls: list[Call]) -> float:
         """Return the size that a batch of these calls has, for comparing with `max_size`."""
         if self.size_fn is None:
@@ -235,9 +248,16 @@ class _Queue:
         self._filling: dict[Hashable, _Batch] = {}
         """For each batch key, the waiting batch that a new call tries to join."""
         self._running: set[_Batch] = set()
+        self._caller_count = 0
 
     def add(self, call: Call, size: float) -> _Batch:
         """Put a call of this size in a waiting batch, or in a new one. Return that batch."""
+        if self._caller_count:
+            self._batching.lone_calls = 0
+        else:
+            self._batching.lone_calls += 1
+        self._caller_count += 1
+
         request = call.request
         max_size = self._batching.max_size
         # A batch never mixes models or the sides of a canary, and its lists of arguments must all
@@ -274,6 +294,7 @@ class _Queue:
 
         A batch that loses its last caller is dropped if it is waiting, and cancelled if it runs.
         """
+        self._caller_count -= 1
         was_open = call.is_open
         call.is_open = False
         call.entries.clear()
@@ -323,7 +344,7 @@ class _Queue:
             steps=[],
         )
         batch = _Batch(key, shared_request)
-        batch.timer = self._loop.call_later(self._batching.wait_s, self._on_timeout, batch)
+        batch.timer = self._loop.call_later(self._batching.next_wait_s(), self._on_timeout, batch)
         self._filling[key] = batch
         self._waiting.append(batch)
         return batch

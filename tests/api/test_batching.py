@@ -9,6 +9,7 @@ import pytest
 from miniserve import _context, metrics
 from miniserve.api import batch_queue
 from miniserve.api.batch import batch
+from miniserve.app.markers import BATCHING
 from miniserve.exceptions import MiniserveError
 
 NEVER = 600
@@ -53,6 +54,35 @@ async def test_a_full_batch_does_not_sit_out_the_wait_and_a_short_one_does():
     assert inspect.iscoroutinefunction(function)
     (sizes,) = [each for each in metrics.snapshot() if each["name"] == "miniserve_batch_size"]
     assert any(name.endswith("_sum") and value >= 35 for name, _, value in sizes["samples"])
+
+
+async def waits_for_more_calls(function):
+    call = asyncio.ensure_future(function("lone"))
+    await settle()
+    is_waiting = not call.done()
+    call.cancel()
+    await settle()
+    return is_waiting
+
+
+def echo_with_long_wait(**options):
+    function = echo(max_batch_size=3, **options)
+    getattr(function, BATCHING).wait_s = NEVER
+    return function
+
+
+async def test_the_default_wait_is_skipped_only_while_calls_come_one_at_a_time():
+    function = echo_with_long_wait()
+    assert [await waits_for_more_calls(function) for _ in range(4)] == [True, True, False, False]
+    assert await outcomes(*map(function, "ab")) == [("a", ["a", "b"]), ("b", ["a", "b"])]
+    assert await waits_for_more_calls(function)
+
+
+async def test_a_wait_that_the_user_has_set_is_never_skipped():
+    set_later = echo()
+    set_later.set_batch_wait_timeout_s(NEVER)
+    for function in (echo_with_long_wait(batch_wait_timeout_s=0.01), set_later):
+        assert all([await waits_for_more_calls(function) for _ in range(5)])
 
 
 async def test_every_parameter_arrives_as_a_list_however_it_was_passed():
