@@ -2,6 +2,9 @@
 
 import asyncio
 
+# Copying a larger piece to join it with others would cost more than a system call of its own.
+_MAX_COALESCED_BYTES = 2**16
+
 
 class Writer:
     """The sending half of a client connection. Writes after it has closed are dropped."""
@@ -29,6 +32,10 @@ class Writer:
 
     def write_soon(self, data: bytes) -> None:
         """Write `data` in the next loop iteration, in one system call with the other pieces."""
+        if len(data) > _MAX_COALESCED_BYTES:
+            self.flush()
+            self.write(data)
+            return
         if not self._pending:
             self._loop.call_soon(self.flush)
         self._pending.append(data)

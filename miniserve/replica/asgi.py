@@ -193,6 +193,8 @@ def encode_headers(headers: Iterable[Any]) -> HeaderList:
 
 
 def _to_bytes(value: bytes | str) -> bytes:
+    if type(value) is bytes:
+        return value
     if isinstance(value, str):
         return value.encode("latin-1")
     return bytes(memoryview(value))

@@ -11,6 +11,9 @@ from typing import Any
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 
+_MAX_PIECES = 128
+"""These are at most 32 MB."""
+
 
 class HandlerRequest(Request):
     """Behaves as Starlette's request, but reads a body in less memory and parses JSON faster."""
@@ -24,16 +27,27 @@ class HandlerRequest(Request):
     async def body(self) -> bytes:
         if self._was_streamed or hasattr(self, "_body"):
             return await super().body()
-        # Starlette keeps every chunk until the end, and then needs as much again to join them.
-        buffer = io.BytesIO()
+        pieces = []
         while True:
             message = await self.receive()
             if message["type"] != "http.request":
                 raise ClientDisconnect
-            buffer.write(message["body"])
+            pieces.append(message["body"])
             if not message["more_body"]:
-                self._body = buffer.getvalue()
+                self._body = b"".join(pieces)
                 return self._body
+            if len(pieces) == _MAX_PIECES:
+                self._body = await self._read_long_body(pieces)
+                return self._body
+
+    async def _read_long_body(self, first_pieces: list[bytes]) -> bytes:
+        """Slower than joining all pieces at the end, but that would hold the body twice."""
+        buffer = io.BytesIO()
+        buffer.writelines(first_pieces)
+        first_pieces.clear()
+        async for piece in super().stream():
+            buffer.write(piece)
+        return buffer.getvalue()
 
     async def json(self) -> Any:
         if not hasattr(self, "_json"):

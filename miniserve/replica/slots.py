@@ -102,7 +102,8 @@ class Slots:
         if self.is_closed:
             self.allocator.dismiss(connection.side)
         else:
-            connection.link.send(frames.make_models(self._model_ids))
+            link = connection.link
+            link.send(frames.make_models(self._model_ids, link.can_share_memory))
 
     def remove_connection(self, connection: "ConnectionFromRouter") -> None:
         self._connections.discard(connection)
@@ -125,7 +126,7 @@ class ConnectionFromRouter:
     def __init__(self, slots: Slots, token: str) -> None:
         self.loop = asyncio.get_running_loop()  # Kept, as this makes a system call in Python 3.11.
         self.link = Link(self._handle_frames, self._on_disconnect, as_server(token), self._on_open)
-        self.side = ReplicaSide(self.link.send)
+        self.side = ReplicaSide(self._send_slot_frame)
         self._slots = slots
         self._exchanges: dict[int, Exchange] = {}
         self._slow_call_flushed_at = 0.0
@@ -146,7 +147,7 @@ class ConnectionFromRouter:
         is_slow = now - began_at > _SLOW_CALL_S and now - self._slow_call_flushed_at > _SLOW_CALL_S
         if is_slow:
             self._slow_call_flushed_at = now
-        self.link.send_promptly(last_frame, is_slow or not self._exchanges)
+        self.link.send_promptly(last_frame, at_once=False)
 
         slots = self._slots
         if slots.priorities is None:
@@ -155,11 +156,17 @@ class ConnectionFromRouter:
         else:
             slots.priorities.on_end(frames.read_priority(exchange.meta), now - began_at, now)
         slots.allocator.on_call_ended()
+        if is_slow or not self._exchanges:
+            self.link.flush()  # After any offer to another router, which is more urgent.
         if slots.on_idle is not None and not slots.running:
             slots.on_idle()
 
     def report_error(self, request_id: str, error: BaseException, traceback: str) -> None:
         self._slots.on_error(request_id, error, traceback)
+
+    def _send_slot_frame(self, frame: Frame) -> None:
+        # The slots of an offer are idle until the router has answered it.
+        self.link.send_promptly(frame, at_once=frame[KIND] == frames.OFFER)
 
     def _on_open(self) -> None:
         self._slots.add_connection(self)

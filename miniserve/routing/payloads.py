@@ -12,15 +12,29 @@ Payload = Sequence[Any]
 """A pickle, followed by its out-of-band buffers."""
 
 _PICKLE_PROTOCOL = 5  # The first with out-of-band buffers.
-_PLAIN_TYPES = {str, bytes, int, float, bool, type(None)}
+
+
+class _NotBuiltinError(Exception):
+    pass
+
+
+class _BuiltinsPickler(pickle.Pickler):
+    """Pickles only built-in scalars and containers, for which pickle never calls the method."""
+
+    def reducer_override(self, value: Any) -> Any:
+        raise _NotBuiltinError
 
 
 def pack(value: Any) -> Payload:
     """Pickle a value. Large buffers, such as those of NumPy arrays, stay outside the pickle."""
-    # Most values are plain, or a dict of plain arguments. Those skip the cost of making a Pickler.
-    parts = (*value, *value.values()) if type(value) is dict else (value,)
-    if _PLAIN_TYPES.issuperset(map(type, parts)):
-        return (inline_or_attach(pickle.dumps(value, _PICKLE_PROTOCOL)),)
+    # Most values hold only built-in types. Those skip the cost of setting up cloudpickle.
+    file = io.BytesIO()
+    try:
+        _BuiltinsPickler(file, _PICKLE_PROTOCOL).dump(value)
+    except (_NotBuiltinError, RecursionError):
+        pass
+    else:
+        return (inline_or_attach(file.getvalue()),)
     return _pack_with_buffers(value)
 
 

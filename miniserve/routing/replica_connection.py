@@ -105,6 +105,7 @@ class ConnectionToReplica(Member):
         self._wanted_priority = NORMAL
         """The priority with which this router stands in the replica's line, while it is WAITING."""
         self._disconnected = asyncio.Event()
+        self._can_share_memory = False
         self._has_warned = False
         self._is_in_doubt = False
         """True while its node is silent, unless it has answered the last probe."""
@@ -193,6 +194,7 @@ class ConnectionToReplica(Member):
 
     async def _connect(self) -> Link:
         self._disconnected.clear()
+        self._can_share_memory = False
         return await connect(
             self._address, self._credentials, self._handle_frames, self._on_disconnect
         )
@@ -218,6 +220,8 @@ class ConnectionToReplica(Member):
         self.link = link
         self._has_warned = False
         self.is_reachable = True
+        if self._can_share_memory:
+            link.share_memory()
         try:
             self._apply(RouterEvent.CONNECT)
             self._queue.dispatch()
@@ -289,11 +293,19 @@ class ConnectionToReplica(Member):
         if kind == OFFER:
             self._on_offer(*frames.read_offer(frame))
         elif kind == MODELS:
-            self._queue.pool.set_models(self, frames.read_models(frame))
+            self._on_models(frame)
         elif kind == BYE:
             self._on_bye()
         elif frame[CALL_ID] == NO_CALL:
             self._report_unknown_kind(frame)
+
+    def _on_models(self, frame: Frame) -> None:
+        self._queue.pool.set_models(self, frames.read_models(frame))
+        if frames.read_can_share_memory(frame):
+            self._can_share_memory = True
+            # If `connect` has not returned the link yet, `_use_link` does this.
+            if self._side.state is RouterState.OPEN:
+                self.link.share_memory()
 
     def _on_refused(self, call: Call) -> None:
         # The refusal has put this router in line with the call's priority, unless it had a higher.
@@ -322,6 +334,7 @@ class ConnectionToReplica(Member):
             self.link.send(frames.make_decline())
         if self._side.state is RouterState.WAITING:
             self._want(queue.highest_queued_priority())
+        self.link.flush()  # The offered slots are idle until this arrives.
 
     def _on_bye(self) -> None:
         # This may be the first frame, before `connect` has returned, so `self.link` may be unset.

@@ -6,5 +6,5 @@ token (`auth.py`). Links carry two kinds of traffic:
 - Control messages (`messages.py`) travel over a channel (`channel.py`), to and from the controller
   and between a worker and its children.
 - Request frames (`frames.py`) travel between routers and replicas, which share out slots by the
-  rules in `slot_protocol.py`.
+  rules in `slot_protocol.py`. Within a machine, their large bytes use `shared_memory.py`.
 """

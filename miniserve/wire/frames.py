@@ -395,8 +395,13 @@ def make_decline() -> Frame:
     return DECLINE, NO_CALL
 
 
-def make_models(model_ids: Sequence[str]) -> Frame:
-    return MODELS, NO_CALL, model_ids
+def make_models(model_ids: Sequence[str], can_share_memory: bool = False) -> Frame:
+    """This is a replica's first frame on a link, so it also says what the replica's side can do."""
+    return MODELS, NO_CALL, model_ids, can_share_memory
+
+
+def read_can_share_memory(frame: Frame) -> bool:
+    return len(frame) > 3 and frame[3] is True
 
 
 def read_models(frame: Frame) -> Sequence[str]:

@@ -5,7 +5,8 @@ length, and that many bytes. Frames that are sent close together share one recor
 
 Large byte strings skip msgpack, which would copy them. The sender wraps one in an Attachment, which
 is written as a record of its own ahead of its frame. The frame holds a placeholder, and the
-receiver replaces each placeholder with the oldest attachment that it has not used yet.
+receiver replaces each placeholder with the oldest attachment that it has not used yet. Within a
+machine, `shared_memory.py` can carry the attachments in place of the socket.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from typing import Any, cast
 import msgpack
 
 from miniserve.exceptions import ConfigError
-from miniserve.wire import sockets
+from miniserve.wire import shared_memory, sockets
 from miniserve.wire.auth import Credentials, Handshake, LinkRefusedError, as_client
 
 Frame = tuple[Any, ...]
@@ -51,6 +52,8 @@ _RECORD_HEADER = struct.Struct(">BQ")  # The kind and the length.
 _FRAMES_RECORD = 1
 _WRITABLE_RECORD = 2
 _ATTACHMENT_RECORD = 3
+_NOTE_RECORD = 4  # For `shared_memory.py`.
+_RECORD_KINDS = (_FRAMES_RECORD, _WRITABLE_RECORD, _ATTACHMENT_RECORD, _NOTE_RECORD)
 _ATTACHMENT_PLACEHOLDER = msgpack.ExtType(0, b"")
 
 # How many frames may wait for a write in `send`, and in `send_promptly`.
@@ -112,6 +115,8 @@ class Link(asyncio.Protocol):
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
         self._peer_timer: asyncio.TimerHandle | None = None
+        self.can_share_memory = False
+        self._shared_memory: shared_memory.SharedMemory | None = None
 
         # The handshake.
         self._handshake = handshake
@@ -123,6 +128,8 @@ class Link(asyncio.Protocol):
 
         # Sending.
         self._outgoing: list[Frame] = []
+        self._prompt_count = 0
+        """How many of those came from `send_promptly`."""
         self._pack = msgpack.Packer(default=self._write_attachment, unicode_errors="replace").pack
 
         # Receiving.
@@ -171,6 +178,9 @@ class Link(asyncio.Protocol):
         self._end_handshake()
         if self._peer_timer is not None:
             self._peer_timer.cancel()
+        if self._shared_memory is not None:
+            self._shared_memory.close()
+            self._shared_memory = None
         if was_open:
             self.unwritten += self._outgoing
             self._on_close()
@@ -179,6 +189,7 @@ class Link(asyncio.Protocol):
 
     def _set_up_socket(self, sock: socket.socket) -> None:
         if sock.family == socket.AF_UNIX:
+            self.can_share_memory = shared_memory.IS_AVAILABLE
             with contextlib.suppress(OSError):
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_SEND_BUFFER_BYTES)
         else:
@@ -226,6 +237,29 @@ class Link(asyncio.Protocol):
         if self._handshake_timer is not None:
             self._handshake_timer.cancel()
 
+    # Shared memory.
+
+    def share_memory(self) -> None:
+        """Use shared memory in both directions. Call it only if the peer `can_share_memory`."""
+        if self.can_share_memory and self.is_open and self._shared_memory is None:
+            self._shared_memory = shared_memory.SharedMemory(
+                self._write_note, self._attachments.append
+            )
+
+    def _write_note(self, note: shared_memory.Note) -> None:
+        if not self.transport.is_closing():
+            packed = msgpack.packb(note)
+            self.transport.write(_RECORD_HEADER.pack(_NOTE_RECORD, len(packed)) + packed)
+
+    def _deliver_note(self, record: bytes) -> None:
+        self.share_memory()
+        try:
+            if self._shared_memory is None:
+                raise ValueError("this link cannot share memory")
+            self._shared_memory.handle(msgpack.unpackb(record))
+        except (LookupError, TypeError, ValueError) as error:
+            self._reject(f"a bad note about shared memory ({error})")
+
     # Sending.
 
     def send(self, frame: Frame) -> None:
@@ -245,7 +279,8 @@ class Link(asyncio.Protocol):
         """
         outgoing = self._outgoing
         outgoing.append(frame)
-        if at_once or len(outgoing) > _MAX_COALESCED_PROMPT_FRAMES:
+        self._prompt_count += 1
+        if at_once or self._prompt_count > _MAX_COALESCED_PROMPT_FRAMES:
             self.flush()
         elif len(outgoing) == 1:
             self._loop.call_soon(self.flush)
@@ -261,6 +296,7 @@ class Link(asyncio.Protocol):
             return
         frames = self._outgoing
         self._outgoing = []
+        self._prompt_count = 0
         if not self.transport.is_closing():
             try:
                 packed = self._pack(frames)
@@ -278,8 +314,11 @@ class Link(asyncio.Protocol):
         """Called by msgpack for each value that it cannot encode."""
         if not isinstance(attachment, Attachment):
             raise TypeError(f"it holds a {type(attachment).__name__}")
-        header = _RECORD_HEADER.pack(attachment.record_kind, len(attachment.data))
-        self.transport.writelines([header, attachment.data])
+        shared = self._shared_memory
+        is_writable = attachment.record_kind == _WRITABLE_RECORD
+        if shared is None or not shared.sender.write(attachment.data, is_writable):
+            header = _RECORD_HEADER.pack(attachment.record_kind, len(attachment.data))
+            self.transport.writelines([header, attachment.data])
         return _ATTACHMENT_PLACEHOLDER
 
     # Receiving.
@@ -320,11 +359,7 @@ class Link(asyncio.Protocol):
         kind, size = _RECORD_HEADER.unpack_from(data)
         self._record_kind = kind
         self._record_missing_bytes = size
-        if size > MAX_FRAME_BYTES or kind not in (
-            _FRAMES_RECORD,
-            _ATTACHMENT_RECORD,
-            _WRITABLE_RECORD,
-        ):
+        if size > MAX_FRAME_BYTES or kind not in _RECORD_KINDS:
             limit = f"MINISERVE_MAX_FRAME_BYTES is {MAX_FRAME_BYTES}"
             self._reject(f"a record of kind {kind} and {size} bytes ({limit})")
             return False
@@ -342,6 +377,8 @@ class Link(asyncio.Protocol):
             self._record_pieces = []
             if self._record_kind == _FRAMES_RECORD:
                 self._deliver_frames(record)
+            elif self._record_kind == _NOTE_RECORD:
+                self._deliver_note(record)
             else:
                 self._attachments.append(record)
 

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pydantic
@@ -22,6 +23,7 @@ from miniserve.exceptions import (
 )
 from miniserve.handle import DeploymentHandle, DeploymentResponseGenerator
 from miniserve.routing import payloads
+from miniserve.wire import shared_memory
 from miniserve.wire.link import WritableAttachment
 from tests.support.harness import stays, wait_until
 
@@ -418,6 +420,39 @@ def test_large_arrays_travel_outside_the_pickle_and_arrive_writable(root, leaf):
     response = root.echo.remote(array)
     array[:] = 0  # The call has the values of the moment at which it was made.
     assert response.result()[-1, -1] == 1_999_999
+
+
+@pytest.mark.skipif(not shared_memory.IS_AVAILABLE, reason="needs memfd_create")
+def test_large_values_go_through_shared_memory_which_a_killed_replica_does_not_leak(
+    deploy, handle_of
+):
+    def mapped_segments(pid):
+        """The inode of each, by whether the process writes to it."""
+        lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        fields = [line.split() for line in lines if "miniserve-link" in line]
+        return {(each[4], "w" in each[1]) for each in fields}
+
+    deploy(
+        "sharing",
+        """
+        @serve.deployment
+        def sharing(value):
+            return os.getpid(), value
+
+        app = sharing.bind()
+        """,
+    )
+    handle = handle_of("sharing")
+    received = []
+    for number in range(4):
+        pid, array = handle.remote(np.full(500_000, number)).result()
+        received.append(array)
+    assert [set(array) for array in received] == [{0}, {1}, {2}, {3}]
+    ours = {(inode, not is_written) for inode, is_written in mapped_segments(pid)}
+    assert len(ours) == 2 and ours <= mapped_segments("self")
+
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: ours.isdisjoint(mapped_segments("self")))
 
 
 def test_a_call_that_a_dying_replica_held_fails_and_the_next_finds_its_successor(

@@ -37,6 +37,7 @@ class DelayedLink:
         self.in_transit = deque()
         self.unwritten = []
         self.is_open = True
+        self.can_share_memory = False
         self.other = None
 
     def send(self, frame):
@@ -44,6 +45,9 @@ class DelayedLink:
 
     def send_promptly(self, frame, at_once):
         self.send(frame)
+
+    def flush(self):
+        pass
 
     def abort(self):
         pass
