@@ -147,17 +147,19 @@ class ConnectionFromRouter:
         is_slow = now - began_at > _SLOW_CALL_S and now - self._slow_call_flushed_at > _SLOW_CALL_S
         if is_slow:
             self._slow_call_flushed_at = now
-        self.link.send_promptly(last_frame, at_once=False)
-
         slots = self._slots
+        is_urgent = is_slow or not self._exchanges
+        # An offer to a waiting router is more urgent still, so it is written first.
+        self.link.send_promptly(last_frame, is_urgent and not slots.allocator.has_line)
+
         if slots.priorities is None:
             slots.last_call_began_at = began_at
             slots.last_call_ended_at = now
         else:
             slots.priorities.on_end(frames.read_priority(exchange.meta), now - began_at, now)
         slots.allocator.on_call_ended()
-        if is_slow or not self._exchanges:
-            self.link.flush()  # After any offer to another router, which is more urgent.
+        if is_urgent:
+            self.link.flush()
         if slots.on_idle is not None and not slots.running:
             slots.on_idle()
 

@@ -336,6 +336,10 @@ class SlotAllocator:
         self._is_offer_due = False
         """Slots have become free in this iteration of the loop, and are yet to be offered."""
 
+    @property
+    def has_line(self) -> bool:
+        return bool(self._line)
+
     def on_start(self, router: ReplicaSide, call_id: int, priority: int = NORMAL) -> bool:
         """Take a slot for the call and return True, or send REFUSED and return False."""
         if self._is_offer_due:
