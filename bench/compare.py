@@ -1,4 +1,4 @@
-"""Measure miniserve beside Starlette on uvicorn, Mosec, LitServe and Ray Serve.
+"""Measure miniserve beside Starlette on uvicorn, Mosec, LitServe, BentoML and Ray Serve.
 
     python bench/compare.py
     python bench/compare.py --servers miniserve,uvicorn --cases noop,memory
@@ -61,8 +61,12 @@ def read_options():
 
 def prepare(options):
     """Fetch what is missing. For Ray, then start again with no network but loopback."""
+    further_packages = []
+    if "images" in options.cases:
+        further_packages = environments.image_packages()
+        os.environ["BENCH_IMAGE_MODEL"] = environments.export_image_model()
     for name in options.servers:
-        environments.python_of(name)
+        environments.install(name, further_packages)
     if "embed" in options.cases and "BENCH_MODEL" not in os.environ:
         os.environ["BENCH_MODEL"] = environments.fetch_model()
     if set(RAYS).intersection(options.servers) and not environments.has_only_loopback():

@@ -1,6 +1,7 @@
 """The cases. Each yields samples as (row, entrant, value), and report.py names the rows."""
 
 import asyncio
+import importlib.resources
 import json
 import math
 import statistics
@@ -10,7 +11,7 @@ import psutil
 
 from comparison import clients
 from comparison.clients import Exchange, ask, check, first_answer, wrk
-from comparison.servers import NAMES, PlainLoop, Server
+from comparison.servers import FRAMEWORKS, NAMES, PlainLoop, Server
 from comparison.simulated_cluster import SimulatedCluster
 
 NOOP = Exchange(b'{"x":1}', lambda answer: json.loads(answer) == {"y": 1})
@@ -23,14 +24,15 @@ def _entrants(app, *names):
     return {name: (name, app) for name in names}
 
 
-def _under_wrk(stage, entrants, exchange, turn):
-    def warm_up(server):
-        check(server, exchange, first_answer(server, exchange.body))
-        until = time.monotonic() + _WARM_UP_S
-        while time.monotonic() < until:
-            check(server, exchange)
+def _warm_up(server, exchange):
+    check(server, exchange, first_answer(server, exchange.body, exchange.content_type))
+    until = time.monotonic() + _WARM_UP_S
+    while time.monotonic() < until:
+        check(server, exchange)
 
-    return stage.compete(entrants, warm_up, turn)
+
+def _under_wrk(stage, entrants, exchange, turn):
+    return stage.compete(entrants, lambda server: _warm_up(server, exchange), turn)
 
 
 def _rates(stage, app, exchange, connections):
@@ -53,6 +55,22 @@ def noop(stage):
 
 def defaults(stage):
     return _rates(stage, "defaults", NOOP, 64)
+
+
+def proxies(stage):
+    def turn(server, _):
+        yield "proxies", wrk(server, NOOP, 64, stage.seconds).rate
+
+    entrants = {"two": ("miniserve", "two_proxies"), "one proxy": ("miniserve", "defaults")}
+    return _under_wrk(stage, entrants, NOOP, turn)
+
+
+def lone(stage):
+    def turn(server, _):
+        yield "lone", 1000 * wrk(server, NOOP, 1, max(1, stage.seconds // 2)).median_s
+
+    entrants = {"batched": ("miniserve", "batched"), "unbatched": ("miniserve", "defaults")}
+    return _under_wrk(stage, entrants, NOOP, turn)
 
 
 def threads(stage):
@@ -121,9 +139,13 @@ def controller(stage):
         for _ in range(10):  # In short turns, since the machine's speed changes within a second.
             for label, cluster in clusters.items():
                 passes[label] += [cluster.time_pass() for _ in range(3)]
-        for label, cluster in clusters.items():
+        replacements = {label: [] for label in clusters}
+        for _ in range(5):
+            for label, cluster in clusters.items():
+                replacements[label].append(cluster.time_replacement())
+        for label in clusters:
             yield "pass", label, 1000 * statistics.median(passes[label])
-            yield "change", label, 1000 * cluster.time_replacement()
+            yield "change", label, 1000 * statistics.median(replacements[label])
 
 
 def choice(stage):
@@ -151,23 +173,47 @@ def handles(stage):
     return stage.compete(_entrants("handles", "miniserve", "ray"), warm_up, turn, repeat=3)
 
 
-def embed(stage):
-    # wrk does not count the batch that is running as a turn ends, which is 2% of a short one.
-    seconds = 3 * stage.seconds
+def _beside_plain_loop(stage, row, loop, entrants, exchange_for, connections, seconds):
+    loop.rate(2)  # PyTorch's first calls are slow.
+
+    def warm_up(server):
+        _warm_up(server, exchange_for(server))
 
     def turn(server, _):
-        if (server.name, server.app) == ("miniserve", "embed"):
-            yield "embed", loop.rate(seconds), "plain loop"
-        yield "embed", wrk(server, exchange, 64, seconds).rate
+        if (server.name, server.app) == ("miniserve", row):
+            yield row, loop.rate(seconds), "plain loop"
+        yield row, wrk(server, exchange_for(server), connections, seconds).rate
 
-    entrants = _entrants("embed", *NAMES) | {"unbatched": ("miniserve", "embed_unbatched")}
-    with PlainLoop(SENTENCE) as loop:
-        vector = json.loads(loop.vector)
-        exchange = Exchange(
-            json.dumps({"text": SENTENCE}).encode(),
-            lambda answer: math.dist(json.loads(answer), vector) < 1e-3,
-        )
-        yield from _under_wrk(stage, entrants, exchange, turn)
+    return stage.compete(entrants, warm_up, turn)
+
+
+def embed(stage):
+    def is_right(answer):
+        return math.dist(answer, vector) < 1e-3
+
+    def exchange_for(server):
+        if server.name == "bentoml":  # Its batched methods take and return lists.
+            body = json.dumps({"text": [SENTENCE]}).encode()
+            return Exchange(body, lambda answer: is_right(json.loads(answer)[0]))
+        body = json.dumps({"text": SENTENCE}).encode()
+        return Exchange(body, lambda answer: is_right(json.loads(answer)))
+
+    # wrk does not count the batch that is running as a turn ends, which is 2% of a short one.
+    seconds = 3 * stage.seconds
+    entrants = _entrants("embed", *FRAMEWORKS) | {"unbatched": ("miniserve", "embed_unbatched")}
+    with PlainLoop("model.py", SENTENCE) as loop:
+        vector = json.loads(loop.result)
+        yield from _beside_plain_loop(stage, "embed", loop, entrants, exchange_for, 64, seconds)
+
+
+def images(stage):
+    photo = importlib.resources.files("sklearn") / "datasets/images/china.jpg"
+    entrants = _entrants("images", "miniserve", "uvicorn", "mosec", "bentoml", "ray")
+    seconds = 2 * stage.seconds
+    with PlainLoop("image_model.py", photo) as loop:
+        right = {"label": json.loads(loop.result)}
+        upload = Exchange(photo.read_bytes(), lambda body: json.loads(body) == right, "image/jpeg")
+        yield from _beside_plain_loop(stage, "images", loop, entrants, lambda _: upload, 4, seconds)
 
 
 def mixed(stage):
@@ -220,7 +266,10 @@ def killed(stage):
 
 
 # The cheap ones come first, and those that share the Ray instance follow each other.
-_WITHOUT_RAY = launch, memory, defaults, threads, fastapi, streams, bodies, controller, choice, idle
-_WITH_RAY = noop, embed, handles, mixed, killed, zero
+_WITHOUT_RAY = (
+    *(launch, memory, defaults, proxies, lone, threads, fastapi, streams, bodies),
+    *(controller, choice, idle),
+)
+_WITH_RAY = noop, embed, images, handles, mixed, killed, zero
 CASES = {case.__name__: case for case in (*_WITHOUT_RAY, *_WITH_RAY)}
 RAY_CASES = {case.__name__ for case in _WITH_RAY}

@@ -17,9 +17,10 @@ import aiohttp
 
 from comparison import BenchError
 
+_JSON = "application/json"
 _WRK_SCRIPT = """
 wrk.method = "POST"
-wrk.headers["Content-Type"] = "application/json"
+wrk.headers["Content-Type"] = "%s"
 wrk.body = io.open("body", "rb"):read("*a")
 function done(summary, latency)
   local e = summary.errors
@@ -33,6 +34,7 @@ end
 class Exchange:
     body: bytes
     is_right: Callable[[bytes], bool]
+    content_type: str = _JSON
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,10 @@ class Run:
     per_cpu_second: float
 
 
-def post(server, body):
+def post(server, body, content_type=_JSON):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
     try:
-        connection.request("POST", server.path, body, {"content-type": "application/json"})
+        connection.request("POST", server.path, body, {"content-type": content_type})
         response = connection.getresponse()
         answer = response.read()
     except (OSError, http.client.HTTPException) as error:
@@ -63,10 +65,10 @@ def ask(server, **fields):
     return json.loads(post(server, json.dumps(fields).encode()))
 
 
-def first_answer(server, body):
+def first_answer(server, body, content_type=_JSON):
     def attempt():
         try:
-            return post(server, body)
+            return post(server, body, content_type)
         except BenchError:
             return None
 
@@ -74,7 +76,7 @@ def first_answer(server, body):
 
 
 def check(server, exchange, answer=None):
-    answer = answer or post(server, exchange.body)
+    answer = answer or post(server, exchange.body, exchange.content_type)
     if not exchange.is_right(answer):
         raise BenchError(f"{server.name} gave a wrong answer: {answer[:200]!r}")
 
@@ -83,7 +85,7 @@ def wrk(server, exchange, connections, seconds):
     """wrk sees every status. Reading every body would slow it, so two are checked on the side."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "body").write_bytes(exchange.body)
-        Path(folder, "post.lua").write_text(_WRK_SCRIPT)
+        Path(folder, "post.lua").write_text(_WRK_SCRIPT % exchange.content_type)
         command = f"wrk -t1 -c{connections} -d{seconds}s --timeout 60s -s post.lua {server.url}"
         cpu_before = server.cpu_seconds()
         with subprocess.Popen(command.split(), cwd=folder, stdout=subprocess.PIPE) as process:

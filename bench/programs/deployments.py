@@ -79,6 +79,28 @@ class Embed:
 
 
 @serve.deployment(**OPTIONS)
+class Images:
+    def __init__(self):
+        from image_model import ImageModel
+
+        self._model = ImageModel()
+
+    async def __call__(self, request):
+        label = self._model.submit(await request.body())
+        return {"label": await asyncio.wrap_future(label)}
+
+
+@serve.deployment
+class Batched:
+    @serve.batch
+    async def _answer(self, questions):
+        return [{"y": question["x"]} for question in questions]
+
+    async def __call__(self, request):
+        return await self._answer(await request.json())
+
+
+@serve.deployment(**OPTIONS)
 class Echo:
     async def __call__(self, value):
         return value
@@ -148,6 +170,8 @@ defaults = serve.deployment(Noop).bind()
 noop, noop_10 = noops(1), noops(10)
 threads, streams, bodies = Threads.bind(), Streams.bind(), Bodies.bind()
 embed, embed_unbatched = Embed.bind(True), Embed.bind(False)
+images = Images.bind()
+batched = Batched.bind()
 handles = Caller.bind(Echo.bind())
 choice_2 = ChoiceTimer.bind(Echo.options(num_replicas=2).bind())
 choice_200 = ChoiceTimer.bind(Echo.options(num_replicas=200).bind())

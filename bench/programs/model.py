@@ -2,12 +2,12 @@
 
 import os
 import sys
-import time
 
 import numpy as np
 import onnxruntime
 import orjson
-from tokenizers import Padding, Tokenizer
+from plain_loop import report_rates
+from tokenizers import Tokenizer
 
 BATCH = 32
 WAIT_S = 0.005
@@ -16,7 +16,8 @@ WAIT_S = 0.005
 class Model:
     def __init__(self):
         folder = os.environ["BENCH_MODEL"]
-        self._tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
+        self._tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self._tokenizer.enable_padding()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = len(os.sched_getaffinity(0))
         # Threads that spin between batches would take the cores from the server around them.
@@ -25,7 +26,7 @@ class Model:
 
     def embed(self, texts):
         """A unit vector for each text, as JSON."""
-        encoded = self._tokenizer.encode_batch(texts, padding=Padding())
+        encoded = self._tokenizer.encode_batch(texts)
         ids = np.array([one.ids for one in encoded])
         mask = np.array([one.attention_mask for one in encoded])
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
@@ -35,14 +36,8 @@ class Model:
 
 
 def loop(text):
-    """Prints the text's vector. Then, for each number of seconds read, the texts a second."""
     model = Model()
-    print(model.embed([text] * BATCH)[0].decode(), flush=True)
-    for seconds in sys.stdin:
-        began, count = time.perf_counter(), 0
-        while (spent := time.perf_counter() - began) < float(seconds):
-            count += len(model.embed([text] * BATCH))
-        print(count / spent, flush=True)
+    report_rates(lambda: [vector.decode() for vector in model.embed([text] * BATCH)])
 
 
 if __name__ == "__main__":

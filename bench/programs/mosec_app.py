@@ -31,12 +31,28 @@ class Embed(Noop):
         return data
 
 
+class Images(Noop):
+    def __init__(self):
+        from image_model import ImageModel
+
+        super().__init__()
+        self._model = ImageModel()
+
+    def deserialize(self, data):
+        return data
+
+    def forward(self, data):
+        return {"label": self._model.classify(data)}
+
+
 if __name__ == "__main__":
     server = Server()
     if os.environ["BENCH_APP"] == "embed":
         from model import BATCH, WAIT_S
 
         server.append_worker(Embed, max_batch_size=BATCH, max_wait_time=round(WAIT_S * 1000))
+    elif os.environ["BENCH_APP"] == "images":
+        server.append_worker(Images)
     else:
         server.append_worker(Noop)
     server.run()

@@ -1,5 +1,6 @@
 """The bare web server: one Starlette process. It has no batching, so it embeds text by text."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 from starlette.applications import Starlette
@@ -43,6 +44,18 @@ async def _embed(request):
     return Response(vector, media_type="application/json")
 
 
+@asynccontextmanager
+async def _load_image_model(app):
+    from image_model import ImageModel
+
+    yield {"model": ImageModel()}
+
+
+async def _images(request):
+    label = request.state.model.submit(await request.body())
+    return JSONResponse({"label": await asyncio.wrap_future(label)})
+
+
 def _app(handler, **options):
     return Starlette(routes=[Route("/", handler, methods=["POST"])], **options)
 
@@ -52,3 +65,4 @@ threads = _app(_in_a_thread)
 streams = _app(_streams)
 bodies = _app(_bodies)
 embed = _app(_embed, lifespan=_load_model)
+images = _app(_images, lifespan=_load_image_model)
