@@ -149,7 +149,7 @@ class ConnectionFromRouter:
             self._slow_call_flushed_at = now
         slots = self._slots
         is_urgent = is_slow or not self._exchanges
-        # An offer to a waiting router is more urgent still, so it is written first.
+        # If the freed slot is offered at once, that is more urgent still, and is written first.
         self.link.send_promptly(last_frame, is_urgent and not slots.allocator.has_line)
 
         if slots.priorities is None:

@@ -133,6 +133,8 @@ class Link(asyncio.Protocol):
         self._pack = msgpack.Packer(default=self._write_attachment, unicode_errors="replace").pack
 
         # Receiving.
+        self._wants_input = True
+        """False once this side has closed the link. After a failed write, input still counts."""
         self._attachments: deque[bytes | bytearray] = deque()
         """Attachments that have arrived ahead of their frames."""
         self._partial_header = b""
@@ -153,11 +155,13 @@ class Link(asyncio.Protocol):
 
     def close(self) -> None:
         """Close once everything sent has been written."""
+        self._wants_input = False
         self.flush()
         self.transport.close()
 
     def abort(self) -> None:
         """Close at once, and drop what has not been written."""
+        self._wants_input = False
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -342,7 +346,7 @@ class Link(asyncio.Protocol):
 
     def _read_records(self, data: memoryview) -> None:
         """Consume bytes that may begin and end anywhere within a record."""
-        while data and not self.transport.is_closing():
+        while data and self._wants_input:
             if not self._record_missing_bytes:
                 if len(data) < _RECORD_HEADER.size:
                     self._partial_header = bytes(data)

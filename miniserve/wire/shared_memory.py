@@ -16,7 +16,7 @@ The two sides exchange notes, in order with the link's other records:
     REFUSE    receiver   It cannot, as from another container. The sender offers no other.
     BLOCKS    sender     An attachment is in these blocks.
     FREED     receiver   It has copied out this many more attachments.
-    WITHDRAW  sender     The segment has been idle, and both sides unmap it.
+    WITHDRAW  sender     The segment has been idle, or nearly so, and both sides unmap it.
 
 An attachment goes through the socket whenever there is no accepted segment with room for it.
 """
@@ -33,8 +33,10 @@ IS_AVAILABLE = hasattr(os, "memfd_create")
 BLOCK_BYTES = 2**18
 SEGMENT_BYTES = 2**26
 """Only the blocks that have been used take memory."""
+_BLOCK_COUNT = SEGMENT_BYTES // BLOCK_BYTES
 IDLE_S = 5.0
-"""A segment is withdrawn after it has been unused for between this time and twice this time."""
+_IDLE_SHARE = 0.25
+"""A segment is withdrawn if for IDLE_S it has used at most this share of its highest use."""
 _MIN_FREED_BLOCKS = 8
 """A FREED note wakes the sender, so it waits until this many blocks can be named."""
 
@@ -56,10 +58,14 @@ class SharedMemory:
     def __init__(
         self, send_note: SendNote, on_attachment: Callable[[bytes | bytearray], None]
     ) -> None:
+        def send_soon(note: Note) -> None:
+            # Not while input is being read: if the peer has exited, a write closes the link.
+            asyncio.get_running_loop().call_soon(send_note, note)
+
         self.sender = _Sender(send_note)
-        self._receiver = _Receiver(send_note)
+        self._receiver = _Receiver(send_soon)
         self._on_attachment = on_attachment
-        send_note((HELLO,))
+        send_soon((HELLO,))
 
     def handle(self, note: Note) -> None:
         """Raises LookupError, TypeError or ValueError if the note is malformed or out of order."""
@@ -91,7 +97,9 @@ class _Sender:
         """A stack, so that the same few blocks are used again and the others take no memory."""
         self._in_use: deque[list[int]] = deque()
         """The blocks of each attachment that the receiver has not freed, oldest first."""
-        self._was_used = False
+        self._peak_blocks = 0
+        """The most blocks that were in use at once, which is how many take memory."""
+        self._recent_peak_blocks = 0
         self._idle_timer: asyncio.TimerHandle | None = None
 
     def write(self, data: bytes | bytearray | memoryview, is_writable: bool) -> bool:
@@ -109,7 +117,7 @@ class _Sender:
             self._segment.seek(block * BLOCK_BYTES)
             self._segment.write(view[offset : offset + BLOCK_BYTES])
         self._in_use.append(blocks)
-        self._was_used = True
+        self._recent_peak_blocks = max(self._recent_peak_blocks, _BLOCK_COUNT - len(self._free))
         self._send_note((BLOCKS, blocks, len(data), is_writable))
         return True
 
@@ -138,16 +146,18 @@ class _Sender:
         os.close(self._offered)
         self._offered = None
         if self._segment is not None:
-            self._free = list(reversed(range(SEGMENT_BYTES // BLOCK_BYTES)))
+            self._free = list(reversed(range(_BLOCK_COUNT)))
             self._in_use.clear()
+            self._peak_blocks = 0
             self._check_idle_later()
 
     def _check_idle_later(self) -> None:
-        self._was_used = False
+        self._recent_peak_blocks = 0
         self._idle_timer = asyncio.get_running_loop().call_later(IDLE_S, self._check_idle)
 
     def _check_idle(self) -> None:
-        if self._was_used:
+        self._peak_blocks = max(self._peak_blocks, self._recent_peak_blocks)
+        if self._recent_peak_blocks > _IDLE_SHARE * self._peak_blocks:
             self._check_idle_later()
             return
         self.close()  # The receiver's own mapping keeps the blocks that it has yet to read.

@@ -311,7 +311,7 @@ class ReplicaSide:
         self.reserved_priority = NORMAL
         """The priority of its last offer."""
         self.wanted_slots = 1
-        """The number in its last WANT."""
+        """The number in the WANT with which it is in line."""
         self.reserved_slots = 0
 
 
@@ -356,6 +356,8 @@ class SlotAllocator:
             return True
         if router.reserved_slots:
             self._apply(router, LineEvent.USE_RESERVATION)
+        if router not in self._line:
+            router.wanted_slots = 1  # The number in its last WANT is out of date.
         self._join_line(router, LineEvent.SEND_REFUSED, priority)
         router.send(frames.make_refused(call_id))
         if is_reserved:
@@ -396,6 +398,7 @@ class SlotAllocator:
         self.offer_free_slots()
 
     def _on_offer_expired(self, router: ReplicaSide) -> None:
+        router.wanted_slots = 1  # It may be frozen, and must not keep many slots idle again.
         self._apply(router, LineEvent.EXPIRE_OFFER)
         self.offer_free_slots()
 

@@ -317,6 +317,15 @@ def test_the_unused_slots_of_an_offer_go_to_the_next_router():
     assert full.offers == [("b", 4), ("a", 3)]
 
 
+def test_a_router_that_is_refused_later_does_not_keep_the_number_of_its_last_want():
+    full = FullReplica()
+    full.allocator.on_want(full.b, NORMAL, 10)
+    full.end(4)
+    assert full.start(full.b, 5) == 4
+    full.end(4)
+    assert full.offers == [("b", 4), ("b", 1)]
+
+
 @pytest.mark.parametrize("want", [(frames.WANT, 0), (frames.WANT, 0, NORMAL)], ids=str)
 def test_an_older_router_is_offered_one_slot_at_a_time(want):
     full = FullReplica()

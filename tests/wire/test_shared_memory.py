@@ -107,6 +107,36 @@ async def test_an_idle_segment_is_given_back_and_offered_again_when_needed(monke
             await until(lambda: segments() == pair.segments_before)
 
 
+async def test_light_traffic_does_not_keep_the_memory_of_a_burst(monkeypatch):
+    monkeypatch.setattr(shared_memory, "IDLE_S", 0.3)
+    async with Pair() as pair:
+        while await pair.used_socket(bytes(SEGMENT_BYTES // 2)):
+            await pair.wait_until_shared()
+        async with asyncio.timeout(10):
+            while not await pair.used_socket(bytes(50_000)):
+                pass
+
+
+@pytest.mark.parametrize("answers_at_once", [False, True])
+async def test_what_a_peer_sent_before_it_exited_is_delivered(answers_at_once):
+    def on_frames(frames):
+        pair.received.extend(frames)
+        if answers_at_once:
+            pair.receiver.send_promptly(("This write fails.",), at_once=True)
+
+    async with Pair() as pair:
+        await pair.wait_until_shared()
+        pair.receiver._on_frames = on_frames
+        pair.receiver.transport.pause_reading()
+        pair.sender.send_promptly((Attachment(bytes(4_000_000)),), at_once=True)
+        pair.sender.send(("last",))
+        pair.sender.close()
+        await until(lambda: not pair.sender.is_open)
+        pair.receiver.transport.resume_reading()
+        await until(lambda: not pair.receiver.is_open)
+        assert [len(value) for (value,) in pair.received] == [4_000_000, 4]
+
+
 def forbidden(*arguments):
     raise PermissionError
 
