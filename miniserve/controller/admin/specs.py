@@ -119,7 +119,8 @@ def _restarts_of(deployment_name: str, spec: AppSpec | None) -> int:
 def batch_size_warnings(spec: AppSpec) -> list[str]:
     return [
         f"deployment {deployment.name}: max_batch_size is {deployment.largest_batch}, but "
-        f"max_ongoing_requests is {deployment.max_ongoing_requests}, so a batch can never fill."
+        f"max_ongoing_requests is {deployment.max_ongoing_requests}, so a batch can fill only if "
+        "a request makes several calls."
         for deployment in spec.deployments
         if deployment.largest_batch > deployment.max_ongoing_requests
     ]
