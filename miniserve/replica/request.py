@@ -10,9 +10,10 @@ from typing import Any
 
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
 
-_MAX_PIECES = 128
-"""These are at most 32 MB."""
+_MAX_RESERVED_BYTES = 2**25
+"""The most that is allocated for a body before it has arrived."""
 
 
 class HandlerRequest(Request):
@@ -27,27 +28,34 @@ class HandlerRequest(Request):
     async def body(self) -> bytes:
         if self._was_streamed or hasattr(self, "_body"):
             return await super().body()
-        pieces = []
-        while True:
-            message = await self.receive()
-            if message["type"] != "http.request":
-                raise ClientDisconnect
-            pieces.append(message["body"])
-            if not message["more_body"]:
-                self._body = b"".join(pieces)
-                return self._body
-            if len(pieces) == _MAX_PIECES:
-                self._body = await self._read_long_body(pieces)
-                return self._body
+        message = await self._next_piece()
+        if message["more_body"]:
+            self._body = await self._read_in_pieces(message)
+        else:
+            self._body = message["body"]
+        return self._body
 
-    async def _read_long_body(self, first_pieces: list[bytes]) -> bytes:
-        """Slower than joining all pieces at the end, but that would hold the body twice."""
-        buffer = io.BytesIO()
-        buffer.writelines(first_pieces)
-        first_pieces.clear()
-        async for piece in super().stream():
-            buffer.write(piece)
+    async def _read_in_pieces(self, message: Message) -> bytes:
+        """Starlette keeps every piece until the end, and then needs as much again to join them."""
+        # A buffer that has to grow is copied several times.
+        buffer = io.BytesIO(bytes(min(self._declared_size(), _MAX_RESERVED_BYTES)))
+        buffer.write(message["body"])
+        while message["more_body"]:
+            message = await self._next_piece()
+            buffer.write(message["body"])
+        buffer.truncate()
         return buffer.getvalue()
+
+    def _declared_size(self) -> int:
+        # The proxy has checked it, but allows more leading zeros than `int` does.
+        digits = self.headers.get("content-length", "").lstrip("0")
+        return int(digits or 0)
+
+    async def _next_piece(self) -> Message:
+        message = await self.receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        return message
 
     async def json(self) -> Any:
         if not hasattr(self, "_json"):

@@ -82,14 +82,20 @@ def test_reads_in_any_order_give_the_same(run, first):
         assert run(outcomes(HandlerRequest, names)) == run(outcomes(requests.Request, names)), names
 
 
-def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run):
+@pytest.mark.parametrize(
+    "declared",
+    [None, b"4194304", b"0" * 5000 + b"4194304", b"5000000", b"1"],
+    ids=["absent", "exact", "leading zeros", "too long", "too short"],
+)
+def test_a_body_in_pieces_is_held_once_and_a_client_that_leaves_raises(run, declared):
     def request_with(last):
         messages = [{"type": "http.request", "more_body": True}] * 64
 
         async def receive():
             return messages.pop() | {"body": bytes(2**16)} if messages else last
 
-        return HandlerRequest({"type": "http", "headers": []}, receive)
+        headers = [(b"content-length", declared)] if declared else []
+        return HandlerRequest({"type": "http", "headers": headers}, receive)
 
     async def peak_and_size():
         tracemalloc.start()
