@@ -54,6 +54,16 @@ def test_the_winner_meets_the_goal_for_less_than_any_fixed_count(instance, goal)
     assert report["replica_seconds"] < min(one["replica_seconds"] for one in fixed)
 
 
+def test_a_fixed_count_wins_over_a_policy_that_never_scales(instance):
+    chance = random.Random(4)  # With these arrivals, rounding errors favour the policy.
+    rows = [f"{index / 8 + chance.uniform(0, 0.01):.6f},0.3" for index in range(16)]
+    instance.write("trace.csv", "\n".join(["timestamp,duration_s", *rows]))
+    report = simulate(
+        instance, "--tune", "--max-p99", 0.45, "--set=max_ongoing_requests=1", "--json"
+    )
+    assert report["tuning"]["options"]["num_replicas"] == 3
+
+
 def test_settings_that_fail_on_the_held_out_part_do_not_win(instance):
     write_trace(instance, [3] * 15 + [18])
     printed = simulate(instance, "--tune", "--max-late", 0.01)

@@ -26,6 +26,8 @@ from miniserve.tools.simulate.tuning.ladders import Bounds, Ladder, Settings
 MIN_REQUESTS = 10
 _TUNED_SHARE = 0.7
 _MAX_PROCESSES = 8
+# A policy that never scales costs the same as the fixed count, but for rounding errors.
+_TIED_COST = 1e-6
 # Under a limit on p99, the adaptive policy tries these shares of the time that is left for waiting.
 _TARGET_WAIT_SHARES = (0.25, 0.5, 1)
 _MIN_TARGET_WAIT_S = 0.001
@@ -116,7 +118,7 @@ class Tuner:
             # In order, so that a tie always has the same winner.
             for done, (finalist, more_trials) in enumerate(pool.imap(_climb, others), 2):
                 trials += more_trials
-                if finalist.meets_goal and finalist.cost < winner.cost:
+                if finalist.meets_goal and finalist.cost < winner.cost - _TIED_COST:
                     winner = finalist
                 on_progress(done, 1 + len(others), winner)
         return Outcome(winner._replace(was_raised=winner.was_raised or was_count_raised), trials)
