@@ -43,7 +43,9 @@ class AutoscalingConfig(Options):
     )
     max_replicas: Int = option(1, "The maximum replica count.", ge=1, le=MAX_REPLICAS)
     initial_replicas: Int | None = option(
-        None, "The replica count at the first deploy. If unset, min_replicas.", ge=0
+        None,
+        "The replica count at the first deploy, and at one that raises it. If unset, min_replicas.",
+        ge=0,
     )
     min_active_replicas: Int | None = option(
         None, "The minimum replica count while there is traffic.", ge=1

@@ -50,6 +50,21 @@ def test_a_new_controller_keeps_the_ages_and_the_autoscaled_count():
     assert ready(world) == before[:2]
 
 
+@pytest.mark.parametrize("before", [{}, {"autoscaling_config": {"max_replicas": 4}}])
+def test_a_deploy_that_raises_the_initial_count_applies_it_once(before):
+    world = serving(deployment(**before))
+    scaling = {"max_replicas": 4, "initial_replicas": 3, "downscale_delay_s": 5}
+    world.deploy(deployment(autoscaling_config=scaling))
+    world.settle()
+    assert len(ready(world)) == 3
+
+    world.run_until(lambda: len(ready(world)) == 1)
+    world.deploy(deployment(autoscaling_config=scaling | {"max_replicas": 5}))
+    world.run(2)
+    assert world.find().spec.config.scaling.max_replicas == 5
+    assert len(ready(world)) == 1
+
+
 def test_a_new_controller_does_nothing_until_every_node_has_reported_or_its_wait_is_over():
     world = serving(deployment(num_replicas=2), head={}, b={})
     before = ready(world)

@@ -63,7 +63,10 @@ class TargetControl:
         self.autoscaler = _create_autoscaler(self._record.spec)
 
     def on_new_spec(self, old_config: DeploymentConfig) -> None:
-        """Follow the record's new spec. An autoscaled count is kept, within the new bounds."""
+        """Follow the record's new spec.
+
+        An autoscaled count is kept, within the new bounds, unless `initial_replicas` has risen.
+        """
         scaling = self._record.spec.config.scaling
         if scaling is None or self._record.spec.is_paused:
             self.reset()
@@ -71,6 +74,8 @@ class TargetControl:
         low = scaling.min_replicas
         high = scaling.max_replicas
         self._set(min(max(self._record.target, low), high), f"the bounds are {low} to {high}")
+        if self._record.spec.initial_count > old_config.initial_count:
+            self.raise_to(self._record.spec.initial_count, "set by a deploy")
         old_scaling = old_config.scaling
         if (
             not (old_scaling and self.autoscaler)
