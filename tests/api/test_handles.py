@@ -422,6 +422,33 @@ def test_large_arrays_travel_outside_the_pickle_and_arrive_writable(root, leaf):
     assert response.result()[-1, -1] == 1_999_999
 
 
+@pytest.mark.parametrize("length", [10_000, 9_000_000], ids=["shared memory", "socket"])
+def test_a_handler_may_reuse_the_array_that_it_returned(deploy, handle_of, length):
+    name = f"reusing{length}"
+    source = f"""
+        import numpy as np
+
+        @serve.deployment
+        class Reusing:
+            def __init__(self):
+                self.output = np.zeros({length})
+                self.all_have_come = asyncio.Barrier(3)
+
+            async def __call__(self, number):
+                await self.all_have_come.wait()
+                self.output[:] = number
+                return self.output
+
+        app = Reusing.bind()
+        """
+    deploy(name, source)
+    handle = handle_of(name)
+    for _ in range(3):  # The first large result is what sets up the shared memory.
+        responses = [handle.remote(number) for number in range(3)]
+        for number, response in enumerate(responses):
+            assert (response.result() == number).all()
+
+
 @pytest.mark.skipif(not shared_memory.IS_AVAILABLE, reason="needs memfd_create")
 def test_large_values_go_through_shared_memory_which_a_killed_replica_does_not_leak(
     deploy, handle_of
