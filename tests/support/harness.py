@@ -232,12 +232,15 @@ class Instance:
     def admin(self, path, method="GET", body=None):
         return fetch(self.admin_port, path, method, body, {"authorization": f"Bearer {self.token}"})
 
-    def status(self):
+    def _read_admin(self, path):
         def ask():
             with contextlib.suppress(ConnectionError):  # The controller is being restarted.
-                return self.admin("/api/serve/applications/").json()
+                return self.admin(path)
 
-        return wait_until(ask)
+        return wait_until(ask).json()
+
+    def status(self):
+        return self._read_admin("/api/serve/applications/")
 
     def app(self, name="default"):
         return self.status()["applications"][name]
@@ -257,7 +260,7 @@ class Instance:
         return [replica["pid"] for replica in self.replicas(name, app)]
 
     def events(self):
-        return self.admin("/api/serve/events?limit=1000").json()
+        return self._read_admin("/api/serve/events?limit=1000")
 
     def get(self, path="/", **how):
         return fetch(self.port, path, **how)
